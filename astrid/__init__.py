@@ -1,0 +1,3 @@
+"""A terminal coding agent that can be trusted alone."""
+
+__version__ = "0.1.0"

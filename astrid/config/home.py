@@ -1,0 +1,20 @@
+"""Where astrid keeps its own files."""
+
+import os
+from pathlib import Path
+
+from astrid.core.errors import UsageError
+
+PROJECT_FOLDER = ".astrid"
+
+
+def astrid_home() -> Path:
+    """The user's folder, made private on first use."""
+    home = Path(os.environ.get("ASTRID_HOME") or "~/.astrid").expanduser().resolve()
+    try:
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if home.stat().st_mode & 0o077:
+            home.chmod(0o700)
+    except OSError as error:
+        raise UsageError(f"Cannot use {home}: {error.strerror}. Set ASTRID_HOME to a folder of your own.") from error
+    return home

@@ -1,0 +1,56 @@
+"""Every setting, with its default."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from astrid.core.effects import Mode
+from astrid.core.limits import Count, Limits
+
+Api = Literal["anthropic", "openai-responses", "openai-chat"]
+Effort = Literal["low", "medium", "high", "xhigh", "max"]
+Line = Annotated[str, Meta(pattern=r"\A[^\n]*\Z", max_length=200)]
+
+
+class Section(Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class Spark(Section, frozen=True, rename={"role": "class"}):
+    callsign: Line = ""
+    role: Line = ""
+    aura: Line = ""
+    signal: Line = ""
+    core: Annotated[str, Meta(max_length=2000)] = ""
+
+
+class Permissions(Section, frozen=True):
+    allow: tuple[str, ...] = ()
+    ask: tuple[str, ...] = ()
+    deny: tuple[str, ...] = ()
+
+
+class ProviderSettings(Section, frozen=True):
+    """What is left out comes from the preset of the same name."""
+
+    api: Api | None = None
+    base_url: str | None = None
+    api_key_env: str | None = None
+    context_window: Count | None = None
+
+
+class Budget(Section, frozen=True):
+    session_usd: Annotated[float, Meta(gt=0)] = 100
+
+
+class Settings(Section, frozen=True):
+    model: str | None = None  # None picks the default model of the first provider that has a key
+    effort: Effort | None = None
+    mode: Mode = "safe"
+    system_prompt: str | None = None
+    add_dirs: tuple[str, ...] = ()
+    spark: Spark = Spark()
+    permissions: Permissions = Permissions()
+    limits: Limits = Limits()
+    budget: Budget = Budget()
+    providers: dict[str, ProviderSettings] = {}

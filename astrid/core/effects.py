@@ -1,0 +1,30 @@
+"""What a call would do to the world. The gate decides on these, never on a tool's arguments."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+Mode = Literal["plan", "safe", "guided", "autonomous"]  # from strictest to loosest
+Access = Literal["workspace", "git", "network", "full"]
+Risk = Literal["low", "medium", "high"]
+Scope = Literal["once", "session", "workspace", "always"]
+
+
+@dataclass(frozen=True)
+class Read:
+    path: Path  # real: absolute, with every link resolved
+
+
+@dataclass(frozen=True)
+class Write:
+    path: Path
+
+
+@dataclass(frozen=True)
+class Run:
+    command: str
+    cwd: Path
+    access: Access = "workspace"
+
+
+Effect = Read | Write | Run

@@ -1,0 +1,39 @@
+"""Errors that people or models are meant to read. Each message names the cause and the way out."""
+
+
+class AstridError(Exception):
+    """Shown to the user as one line, never as a traceback."""
+
+    exit_code = 1
+
+
+class UsageError(AstridError):
+    """A flag, a setting or an input is wrong."""
+
+    exit_code = 2
+
+
+class MissingKeyError(UsageError):
+    """The chosen provider needs a key and none is at hand."""
+
+
+class SessionBusyError(UsageError):
+    """Another astrid has this session open."""
+
+
+class ProviderError(AstridError):
+    """The model could not be asked, and retrying will not help."""
+
+
+class ProviderSetupError(ProviderError):
+    """The provider refused the key or does not know the model."""
+
+    exit_code = 2
+
+
+class ContextOverflowError(ProviderError):
+    """The history no longer fits the model's window."""
+
+
+class ToolError(Exception):
+    """A call failed. The model reads the message and the turn goes on."""

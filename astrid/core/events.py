@@ -1,0 +1,125 @@
+"""Everything that happens in a session. The screen, JSON output and resume are views of these."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from astrid.core.effects import Mode, Risk, Scope
+from astrid.core.messages import Diff, Message, Prefix, Tagged, Usage
+
+MAIN = "main"
+
+Stop = Literal["done", "output_limit", "refusal", "step_limit", "budget", "stuck", "cancelled", "error"]
+
+
+class Outcome(Tagged, frozen=True, tag="outcome"):
+    """How a turn ended."""
+
+    stop: Stop
+    usage: Usage
+    model_seconds: float
+    steps: int
+    reason: str = ""  # for any stop but "done": one line with the cause and the way on
+    exit_code: int = 0
+
+
+class ModeChanged(Tagged, frozen=True, tag="mode"):
+    mode: Mode
+
+
+class Granted(Tagged, frozen=True, tag="granted"):
+    """Rules that the user allowed for the rest of the session."""
+
+    rules: tuple[str, ...]
+
+
+class Remark(Tagged, frozen=True, tag="remark"):
+    """A line from astrid to the user, which no model sees."""
+
+    text: str
+    level: Literal["info", "warning", "error"] = "info"
+
+
+Stored = Prefix | Message | Outcome | ModeChanged | Granted | Remark
+
+
+class Delta(Tagged, frozen=True, tag="delta"):
+    """A piece of the reply being written. The finished `Reply` replaces them all."""
+
+    kind: Literal["text", "reasoning", "tool_name"]
+    text: str
+
+
+class Retrying(Tagged, frozen=True, tag="retrying"):
+    """The attempt failed, and its deltas are void."""
+
+    reason: str
+    attempt: int
+    attempts: int
+    delay_seconds: float
+
+
+class CallStarted(Tagged, frozen=True, tag="call_started"):
+    call_id: str
+    tool: str
+    title: str
+
+
+class CallOutput(Tagged, frozen=True, tag="call_output"):
+    call_id: str
+    text: str
+
+
+class Approval(Tagged, frozen=True, tag="approval"):
+    """A question that a call waits on. `Session.answer` settles it."""
+
+    id: str
+    call_id: str
+    tool: str
+    title: str  # the whole command, path or pattern
+    reasons: tuple[str, ...]
+    risk: Risk
+    scopes: tuple[Scope, ...]  # the ways to say yes that are on offer
+    rules: tuple[str, ...]  # exactly what any yes but "once" would allow from now on
+    diff: Diff | None = None
+
+
+class Answer(Struct, frozen=True):
+    scope: Scope | None  # None denies
+    reason: str = ""  # passed on to the model with a denial
+
+
+class Settled(Tagged, frozen=True, tag="settled"):
+    """An approval was answered or withdrawn."""
+
+    id: str
+
+
+class Status(Tagged, frozen=True, tag="status"):
+    """What a header and a status line show. Sent whenever it changes."""
+
+    model: str
+    mode: Mode
+    workspace: str
+    branch: str
+    callsign: str
+    role: str
+    busy: bool
+    usage: Usage
+    context_tokens: int
+    context_window: int | None
+    pending: tuple[str, ...]  # typed during the turn and not yet read by the model
+
+
+Transient = Delta | Retrying | CallStarted | CallOutput | Approval | Settled | Status
+Event = Stored | Transient
+
+
+class Entry(Struct, frozen=True, omit_defaults=True):
+    """An event and whose it is. Only stored ones have an id."""
+
+    event: Event
+    agent: str
+    id: int | None = None
+    parent: int | None = None
+    time: float | None = None

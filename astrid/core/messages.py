@@ -1,0 +1,145 @@
+"""What a model is sent and what it answers. Once made, none of it changes."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+
+class Tagged(Struct, frozen=True, omit_defaults=True, tag_field="type"):
+    """Base of everything that is stored or printed as JSON. Tags and field names are a stored format."""
+
+
+class Text(Tagged, frozen=True, tag="text"):
+    text: str
+
+
+class Reasoning(Tagged, frozen=True, tag="reasoning"):
+    text: str
+
+
+class ToolCall(Tagged, frozen=True, tag="tool_call"):
+    id: str
+    name: str
+    arguments: str  # JSON exactly as the model wrote it, so possibly not JSON at all
+
+
+class Image(Struct, frozen=True):
+    media_type: str
+    base64: str
+
+
+class Usage(Struct, frozen=True):
+    input_tokens: int = 0  # includes both cache counts
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    cost_usd: float | None = 0.0  # None where a price is unknown
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: Usage) -> Usage:
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cache_read_tokens + other.cache_read_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
+            None if self.cost_usd is None or other.cost_usd is None else self.cost_usd + other.cost_usd,
+        )
+
+
+class UserMessage(Tagged, frozen=True, tag="user"):
+    text: str
+    images: tuple[Image, ...] = ()
+
+
+class Notice(Tagged, frozen=True, tag="notice"):
+    """News for the model from anyone but the user. It is appended, so that nothing already sent changes."""
+
+    source: str
+    text: str
+    authority: bool = False  # whether the model should obey it, or only know of it
+
+    def render(self) -> str:
+        """The text as a model gets it. Neither the source nor the body can close the wrapper or forge another."""
+        source = self.source.replace("<", "&lt;").replace('"', "&quot;")
+        body = self.text.replace("<", "&lt;")
+        return f'<notice source="{source}" authority="{"yes" if self.authority else "no"}">\n{body}\n</notice>'
+
+
+# "paused": ask again to let it go on. "malformed": the provider says that its calls must not run.
+Finish = Literal["end", "paused", "output_limit", "refusal", "malformed"]
+
+
+class Reply(Tagged, frozen=True, tag="reply"):
+    blocks: tuple[Text | Reasoning | ToolCall, ...]
+    finish: Finish
+    usage: Usage
+    seconds: float = 0.0
+    native: str = ""  # the provider's own JSON for exact replay; good only under the prefix that it answered
+
+    @property
+    def text(self) -> str:
+        return "\n\n".join(block.text for block in self.blocks if isinstance(block, Text))
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [block for block in self.blocks if isinstance(block, ToolCall)]
+
+
+class Diff(Tagged, frozen=True, tag="diff"):
+    path: str  # relative to the workspace where it lies inside
+    hunks: str  # a unified diff from its first @@ line on
+
+
+class Exit(Tagged, frozen=True, tag="exit"):
+    code: int | None  # None where the command was killed at its time limit
+
+
+class FileVersion(Struct, frozen=True):
+    """The state of a file as the model last knew it."""
+
+    path: str
+    stamp: str
+
+
+CallStatus = Literal["ok", "failed", "invalid", "denied", "skipped", "cancelled"]
+
+
+class ToolResult(Tagged, frozen=True, tag="tool_result"):
+    call_id: str
+    status: CallStatus
+    content: str  # for the model
+    title: str = ""  # for the screen, as are the details: the path, pattern or command
+    details: Diff | Exit | None = None
+    images: tuple[Image, ...] = ()
+    seen: tuple[FileVersion, ...] = ()
+
+
+Message = UserMessage | Notice | Reply | ToolResult
+
+
+class ToolSpec(Struct, frozen=True):
+    name: str
+    description: str
+    schema: dict[str, Any]
+
+
+class Prefix(Tagged, frozen=True, tag="prefix"):
+    """The start of a history. `carried` is what it keeps of the one before, without reasoning or `native`."""
+
+    model: str
+    system: str
+    tools: tuple[ToolSpec, ...]
+    carried: tuple[Message, ...] = ()
+
+
+class History:
+    """All that a model is sent. It only grows, so a provider can encode each message once."""
+
+    def __init__(self, prefix: Prefix) -> None:
+        self.prefix = prefix
+        self.messages: list[Message] = list(prefix.carried)

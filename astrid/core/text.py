@@ -1,0 +1,56 @@
+"""Other people's bytes as text, and back again unchanged."""
+
+import codecs
+from dataclasses import dataclass
+
+# UTF-32 LE comes before UTF-16 LE, whose mark is the start of its own.
+_MARKS = (
+    (codecs.BOM_UTF8, "utf-8"),
+    (codecs.BOM_UTF32_LE, "utf-32-le"),
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+)
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """A byte-order mark names the encoding. Without one it is UTF-8, and stray bytes ride along as surrogates."""
+
+    name: str = "utf-8"
+    mark: bytes = b""
+
+    @classmethod
+    def of(cls, data: bytes) -> "Encoding":
+        return next((cls(name, mark) for mark, name in _MARKS if data.startswith(mark)), cls())
+
+    @property
+    def errors(self) -> str:
+        return "surrogateescape" if self.name == "utf-8" else "surrogatepass"
+
+    def decode(self, data: bytes) -> str:
+        return data[len(self.mark) :].decode(self.name, self.errors)
+
+    def encode(self, text: str) -> bytes:
+        return self.mark + text.encode(self.name, self.errors)
+
+
+def valid(text: str) -> str:
+    """Text that can be stored, shown and sent: each lone surrogate becomes U+FFFD."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def readable(data: bytes) -> str:
+    """The valid text, with LF line ends, of a file that astrid reads and does not write back."""
+    encoding = Encoding.of(data)
+    return data[len(encoding.mark) :].decode(encoding.name, "replace").replace("\r\n", "\n")
+
+
+# C0 controls become their pictures; C1 and the marks that reorder text have none.
+_VISIBLE = {code: 0x2400 + code for code in range(32) if chr(code) not in "\n\t"} | {0x7F: 0x2421}
+_VISIBLE |= dict.fromkeys([*range(0x80, 0xA0), *range(0x202A, 0x202F), *range(0x2066, 0x206A)], 0xFFFD)
+
+
+def printable(text: str) -> str:
+    """Text that cannot steer a terminal."""
+    return valid(text).replace("\r\n", "\n").translate(_VISIBLE)

@@ -1,0 +1,81 @@
+"""A tool turns arguments into an `Action`, which the gate judges and then runs."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+
+from astrid.core.effects import Effect
+from astrid.core.messages import Diff, Exit, FileVersion, Image, ToolSpec
+
+
+class Arguments(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Base of a tool's arguments. The subclass's docstring is the description that the model reads."""
+
+
+A = TypeVar("A", bound=Arguments)
+
+
+@dataclass(frozen=True)
+class Output:
+    content: str
+    failed: bool = False
+    details: Diff | Exit | None = None
+    images: tuple[Image, ...] = ()
+    seen: tuple[FileVersion, ...] = ()
+
+
+@dataclass(frozen=True)
+class Running:
+    """What an action is handed once it may run."""
+
+    call_id: str
+    show: Callable[[str], None]  # live output, for the screen alone
+
+
+@dataclass(frozen=True)
+class Action:
+    """One call, resolved. Making it touches nothing and reads no file's contents: the gate has not spoken yet."""
+
+    title: str
+    effects: tuple[Effect, ...]
+    run: Callable[[Running], Awaitable[Output]]
+    preview: Callable[[], Awaitable[Diff]] | None = None  # once it was called, `run` does exactly that or fails
+
+
+@dataclass(frozen=True)
+class Tool:
+    spec: ToolSpec
+    resolve: Callable[[str], Action]  # raises msgspec.DecodeError for bad arguments, else ToolError
+
+    @classmethod
+    def define(cls, name: str, arguments: type[A], resolve: Callable[[A], Action]) -> Tool:
+        spec = ToolSpec(name, " ".join(inspect.cleandoc(arguments.__doc__ or "").split()), _schema(arguments))
+        # Lax decoding takes "5" for 5, as smaller models like to write it.
+        return cls(spec, lambda text: resolve(msgspec.json.decode(text or "{}", type=arguments, strict=False)))
+
+
+def _schema(arguments: type[Arguments]) -> dict[str, Any]:
+    """The struct's JSON Schema, flat and without the parts that only cost tokens."""
+    (root,), definitions = msgspec.json.schema_components([arguments], ref_template="{name}")
+
+    def lean(node: dict[str, Any]) -> dict[str, Any]:
+        if "$ref" in node:
+            return lean(definitions[node["$ref"]])
+        if "properties" in node:
+            properties = {name: lean(value) for name, value in node["properties"].items()}
+            return {"type": "object", "properties": properties, "required": node["required"]}
+        node = {key: value for key, value in node.items() if key != "default" or value}
+        choices = [choice for choice in node.get("anyOf", ()) if choice != {"type": "null"}]
+        if len(choices) == 1:  # an optional argument is simply left out
+            del node["anyOf"]
+            return lean(choices[0]) | node
+        if "enum" in node:
+            return {"type": "string"} | node
+        return node | {"items": lean(node["items"])} if "items" in node else node
+
+    return lean(root)

@@ -1,0 +1,1 @@
+"""What may run, and within which walls."""

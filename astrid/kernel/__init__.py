@@ -1,0 +1,1 @@
+"""One turn: the step loop and the tool batch."""

@@ -1,0 +1,1 @@
+"""Sessions, the gate and slash commands: all that a front end sees."""
