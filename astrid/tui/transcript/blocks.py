@@ -1,0 +1,69 @@
+"""The simple blocks: space, the user's words, reasoning and astrid's own notes."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from rich.segment import Segment
+
+from astrid.tui.palette import Palette
+from astrid.tui.transcript.lines import Line, clean, fill, hang, ink, shorten, wrap_text
+
+MARGIN = 2  # columns left of all text, where marks stand
+
+Level = Literal["info", "warning", "error"]
+
+_FOLDED_THOUGHT = 4  # rows
+
+
+@dataclass(frozen=True)
+class _Gap:
+    def lines(self, width: int, palette: Palette) -> list[Line]:
+        return [[]]
+
+
+GAP = _Gap()
+
+
+@dataclass(frozen=True)
+class Said:
+    """A run of the user's lines."""
+
+    text: str
+    first: bool
+
+    def lines(self, width: int, palette: Palette) -> list[Line]:
+        mark = Segment("❯ " if self.first else "  ", ink(palette.accent, bold=True))
+        lines = hang(mark, wrap_text(self.text, ink(), width - MARGIN))
+        return [fill(line, width, ink(on=palette.surface)) for line in lines]
+
+
+@dataclass(frozen=True)
+class Thought:
+    """Reasoning. Folded, it keeps its end: that is what moves, and what leads to the next step."""
+
+    text: str
+    folded: bool = False
+
+    def lines(self, width: int, palette: Palette) -> list[Line]:
+        style, width = ink(palette.muted, italic=True), width - MARGIN
+        text = self.text.replace("**", "")  # summaries come with bold titles
+        lines = wrap_text(text, style, width)
+        if self.folded:
+            lines = [[Segment("… earlier reasoning · ctrl+o", ink(palette.muted))], *lines[-_FOLDED_THOUGHT:]]
+        return hang(Segment(" " * MARGIN), lines)
+
+
+@dataclass(frozen=True)
+class Note:
+    text: str
+    level: Level = "info"
+    brief: bool = False  # one row, however long
+
+    def lines(self, width: int, palette: Palette) -> list[Line]:
+        tones = {"info": ("· ", palette.muted), "warning": ("! ", palette.warning), "error": ("✗ ", palette.error)}
+        mark, colour = tones[self.level]
+        if self.brief:
+            lines = [shorten([Segment(" ".join(clean(self.text[: width * 4]).split()), ink(colour))], width - MARGIN)]
+        else:
+            lines = wrap_text(self.text, ink(colour), width - MARGIN)
+        return hang(Segment(mark, ink(colour)), lines)

@@ -1,0 +1,103 @@
+"""A tool call: one quiet line, and beneath it only what is worth a look."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from rich.segment import Segment
+
+from astrid.core.messages import CallStatus, Diff, Exit
+from astrid.tui.palette import Palette
+from astrid.tui.transcript.blocks import MARGIN
+from astrid.tui.transcript.diff import draw_diff, tally
+from astrid.tui.transcript.lines import Line, cells, clean, fold, hang, ink, more, plain, shorten
+
+State = CallStatus | Literal["running", "waiting"]
+
+_TAIL = 5  # rows of output on a folded card
+_FOLDED_DIFF = 16
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+_VERBS = {
+    "bash": "Run",
+    "edit_file": "Edit",
+    "glob": "Find",
+    "grep": "Search",
+    "list_directory": "List",
+    "read_file": "Read",
+    "write_file": "Write",
+    "spark": "Spark",
+    "find_tools": "Find tools",
+    "use_tool": "Use",
+}
+
+# The mark, the palette's colour for it, and the word after the title.
+_STATES: dict[State, tuple[str, str, str]] = {
+    "running": ("●", "accent", ""),
+    "waiting": ("?", "warning", "needs approval"),
+    "ok": ("✓", "success", ""),
+    "failed": ("✗", "error", "failed"),
+    "invalid": ("✗", "error", "invalid"),
+    "denied": ("⊘", "warning", "denied"),
+    "skipped": ("○", "muted", "skipped"),
+    "cancelled": ("○", "muted", "cancelled"),
+}
+
+
+@dataclass(frozen=True)
+class Card:
+    tool: str
+    title: str = ""
+    state: State = "running"
+    output: str = ""
+    details: Diff | Exit | None = None
+    expanded: bool = False
+
+    def lines(self, width: int, palette: Palette) -> list[Line]:
+        mark, colour, _ = _STATES[self.state]
+        width -= MARGIN
+        lines = self._head(width, palette) + self._body(width, palette)
+        return hang(Segment(f"{mark} ", ink(getattr(palette, colour))), lines)
+
+    def _head(self, width: int, palette: Palette) -> list[Line]:
+        verb = Segment(clean(_VERBS.get(self.tool, self.tool)).replace("\n", " ") + " ", ink(bold=True))
+        first, *others = ([Segment(title, ink(palette.muted))] for title in clean(self.title).strip().split("\n"))
+        ending = self._ending(palette)
+        if self.expanded:
+            titles = [[verb, *first], *others]
+            titles[-1] += ending
+            return [row for title in titles for row in fold(title, width)]
+        etc = [Segment(" …", ink(palette.muted))] if others else []
+        return [shorten([verb, *first, *etc], width - cells(plain(ending))) + ending]
+
+    def _ending(self, palette: Palette) -> Line:
+        _, colour, word = _STATES[self.state]
+        if isinstance(self.details, Diff) and self.state == "ok":
+            added, removed = tally(self.details)
+            counts = ((f" +{added}", palette.success, added), (f" −{removed}", palette.error, removed))
+            return [Segment(" "), *(Segment(text, ink(tone)) for text, tone, count in counts if count)]
+        if isinstance(self.details, Exit) and self.details.code != 0 and self.state != "cancelled":
+            word = "timed out" if self.details.code is None else f"exit {self.details.code}"
+        return [Segment(f"  {word}", ink(getattr(palette, colour)))] if word else []
+
+    def _body(self, width: int, palette: Palette) -> list[Line]:
+        if isinstance(self.details, Diff) and self.state == "ok":
+            return draw_diff(self.details, width, palette, None if self.expanded else _FOLDED_DIFF)
+        if not self.output.strip() or not (self.expanded or self.state in ("running", "failed", "invalid", "denied")):
+            return []
+        sources = self.output.rstrip().lstrip("\n").split("\n")
+        shown = sources if self.expanded else sources[-_TAIL:]
+        folded = [fold([Segment(_as_on_a_terminal(source), ink(palette.muted))], width - 2) for source in shown]
+        rows = [row for line in folded for row in line]
+        if not self.expanded:
+            hidden = len(sources) - len(shown) + max(len(rows) - _TAIL, 0)
+            rows = rows[-_TAIL:]
+            if hidden and self.state != "running":
+                rows.insert(0, more(hidden, palette, "earlier"))
+        bar = Segment("│ ", ink(palette.border))
+        return hang(bar, rows, bar)
+
+
+def _as_on_a_terminal(line: str) -> str:
+    """Without colour codes, and with only the last state of a progress bar."""
+    return clean(_COLOUR_CODE.sub("", line).rstrip("\r").rpartition("\r")[2])

@@ -1,0 +1,130 @@
+"""One agent's events as a list of items. Nothing is parsed or drawn here."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from astrid.core.events import Approval, CallOutput, CallStarted, Delta, Event, Outcome, Remark, Retrying, Settled
+from astrid.core.messages import Notice, Prefix, Reasoning, Reply, ToolCall, ToolResult, UserMessage
+from astrid.tui.transcript.blocks import GAP, Level, Note
+from astrid.tui.transcript.card import Card, State
+from astrid.tui.transcript.items import Answer, Call, Fixed, Item, News, Request, Thinking
+from astrid.tui.transcript.lines import Block
+
+_LIVE_OUTPUT = 8000  # characters kept of a running command's output
+
+
+class Feed:
+    def __init__(self) -> None:
+        self.items: list[Item] = []
+        self._expanded = False
+        self._drafts: list[Item] = []  # made from deltas, until the reply replaces them
+        self._tools: dict[str, str] = {}  # by call id, as a result does not name its tool
+        self._running: dict[str, Call] = {}
+        self._asking: dict[str, str] = {}  # call id by approval id
+        self._model: str | None = None
+
+    def blocks(self, index: int) -> Sequence[Block]:
+        """An item's blocks, with the space above it. Calls in a row stand close."""
+        item = self.items[index]
+        blocks = item.blocks()
+        close = index > 0 and isinstance(item, Call) and isinstance(self.items[index - 1], Call)
+        return blocks if close or not blocks else [GAP, *blocks]
+
+    def add(self, item: Item) -> None:
+        item.expanded = self._expanded
+        self.items.append(item)
+
+    def toggle_details(self) -> None:
+        self._expanded = not self._expanded
+        for item in self.items:
+            item.expanded = self._expanded
+
+    def apply(self, event: Event) -> None:
+        match event:
+            case Delta():
+                self._draft(event)
+            case Reply():
+                self._reply(event)
+            case CallStarted() | CallOutput() | Approval() | Settled() | ToolResult():
+                self._call(event)
+            case UserMessage():
+                self.add(Request(event))
+            case Notice():
+                self.add(News(event))
+            case Remark():
+                self._note(event.text, event.level)
+            case Retrying(reason, attempt, attempts, delay):
+                self._replace_drafts([])
+                self._note(f"{reason.rstrip('.')} · retrying in {delay:.0f} s ({attempt} of {attempts})", "warning")
+            case Outcome():
+                self._end(event)
+            case Prefix():
+                if self._model not in (None, event.model):
+                    self._note(f"Model changed to {event.model}")
+                self._model = event.model
+
+    def _note(self, text: str, level: Level = "info") -> None:
+        self.add(Fixed(Note(text, level)))
+
+    def _draft(self, delta: Delta) -> None:
+        last = self._drafts[-1] if self._drafts else None
+        kind = Answer if delta.kind == "text" else Thinking
+        if delta.kind != "tool_name" and isinstance(last, kind):
+            last.write(delta.text)
+            return
+        self._drafts.append(Call(Card(delta.text, "…")) if delta.kind == "tool_name" else kind(delta.text))
+        self.add(self._drafts[-1])
+
+    def _reply(self, reply: Reply) -> None:
+        self._tools = {call.id: call.name for call in reply.calls}
+        texts = [block for block in reply.blocks if not isinstance(block, ToolCall) and block.text]
+        self._replace_drafts([(Thinking if isinstance(text, Reasoning) else Answer)(text.text) for text in texts])
+
+    def _replace_drafts(self, items: list[Item]) -> None:
+        """What arrived among the drafts, such as a command's answer, stays after the new items."""
+        start = len(self.items)
+        while self._drafts and self.items[start:][:1] != self._drafts[:1]:
+            start -= 1
+        others = [item for item in self.items[start:] if item not in self._drafts]
+        del self.items[start:]
+        for item in items:
+            self.add(item)
+        for item, draft in zip(items, self._drafts, strict=False):
+            item.expanded = draft.expanded
+        self.items += others
+        self._drafts = []
+
+    def _call(self, event: CallStarted | CallOutput | Approval | Settled | ToolResult) -> None:
+        match event:
+            case CallStarted():
+                self._running[event.call_id] = Call(Card(event.tool, event.title))
+                self.add(self._running[event.call_id])
+            case CallOutput() if call := self._running.get(event.call_id):
+                call.card = replace(call.card, output=(call.card.output + event.text)[-_LIVE_OUTPUT:])
+            case Approval():
+                self._asking[event.id] = event.call_id
+                self._set_state(event.call_id, "waiting")
+            case Settled():
+                self._set_state(self._asking.pop(event.id, ""), "running")
+            case ToolResult():
+                if not (call := self._running.pop(event.call_id, None)):
+                    self.add(call := Call(Card(self._tools.get(event.call_id, "Tool"))))
+                call.card = Card(
+                    call.card.tool, event.title or call.card.title, event.status, event.content, event.details
+                )
+
+    def _set_state(self, call_id: str, state: State) -> None:
+        if call := self._running.get(call_id):
+            call.card = replace(call.card, state=state)
+
+    def _end(self, outcome: Outcome) -> None:
+        partial: list[Item] = [draft for draft in self._drafts if not isinstance(draft, Call)]
+        self._replace_drafts(partial)
+        for call_id in self._running:
+            self._set_state(call_id, "cancelled")
+        self._running.clear()
+        if partial or outcome.stop == "cancelled":
+            self._note("Interrupted")
+        if outcome.stop not in ("done", "cancelled"):
+            reason = outcome.reason or f"Stopped: {outcome.stop.replace('_', ' ')}"
+            self._note(reason, "error" if outcome.stop == "error" else "warning")

@@ -1,0 +1,99 @@
+"""What a feed lists. An item changes as events arrive, and says which blocks show it now."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from astrid.core.messages import Notice, UserMessage
+from astrid.tui.transcript.blocks import Note, Said, Thought
+from astrid.tui.transcript.card import Card
+from astrid.tui.transcript.lines import Block
+from astrid.tui.transcript.markdown import Markdown
+
+_RUN = 50  # lines to a block, so that a long text is drawn only where it is seen
+_SHORT_THOUGHT = 500  # characters
+_SHORT_THOUGHT_LINES = 6
+
+
+class Item:
+    folds = False  # whether `expanded` makes a difference
+    expanded = False
+
+    def blocks(self) -> Sequence[Block]:
+        raise NotImplementedError
+
+
+class Fixed(Item):
+    def __init__(self, block: Block) -> None:
+        self._block = block
+
+    def blocks(self) -> Sequence[Block]:
+        return [self._block]
+
+
+class Request(Item):
+    def __init__(self, message: UserMessage) -> None:
+        self._message = message
+
+    def blocks(self) -> Sequence[Block]:
+        return self._blocks
+
+    @cached_property
+    def _blocks(self) -> list[Block]:
+        text = self._message.text.strip("\r\n") + "\n[image]" * len(self._message.images)
+        return [Said(run, first=not index) for index, run in enumerate(_runs(text))]
+
+
+class News(Item):
+    folds = True
+
+    def __init__(self, notice: Notice) -> None:
+        self._text = f"{notice.source}: {notice.text.strip()}"
+
+    def blocks(self) -> Sequence[Block]:
+        return [Note(self._text, brief=not self.expanded)]
+
+
+class Answer(Item):
+    def __init__(self, text: str) -> None:
+        self._markdown = Markdown()
+        self.write(text)
+
+    def write(self, text: str) -> None:
+        self._markdown.write(text)
+
+    def blocks(self) -> Sequence[Block]:
+        return self._markdown.blocks()
+
+
+class Thinking(Item):
+    folds = True
+
+    def __init__(self, text: str) -> None:
+        self._pieces = [text]
+
+    def write(self, text: str) -> None:
+        self._pieces.append(text)
+
+    def blocks(self) -> Sequence[Block]:
+        self._pieces = ["".join(self._pieces)]
+        text = self._pieces[0].strip()
+        if self.expanded or (len(text) <= _SHORT_THOUGHT and text.count("\n") < _SHORT_THOUGHT_LINES):
+            return [Thought(run) for run in _runs(text) if text]
+        # The cut moves in whole steps, so that the rows do not wrap anew with every word.
+        return [Thought(text[max(len(text) // 4000 - 1, 0) * 4000 :], folded=True)]
+
+
+class Call(Item):
+    folds = True
+
+    def __init__(self, card: Card) -> None:
+        self.card = card
+
+    def blocks(self) -> Sequence[Block]:
+        return [replace(self.card, expanded=True) if self.expanded else self.card]
+
+
+def _runs(text: str) -> list[str]:
+    lines = text.replace("\r\n", "\n").split("\n")
+    return ["\n".join(lines[start : start + _RUN]) for start in range(0, len(lines), _RUN)]

@@ -1,0 +1,90 @@
+"""The part of a feed that is in sight. Its work depends on the window's height, never on the feed's length."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from rich.segment import Segment
+from textual.strip import Strip
+
+from astrid.tui.palette import Palette
+from astrid.tui.transcript.feed import Feed
+from astrid.tui.transcript.lines import Block, ink, strips
+
+_SPARE_LINES = 300  # kept drawn, besides the blocks in sight
+
+
+class Place(NamedTuple):
+    item: int
+    block: int
+    line: int
+
+
+class Row(NamedTuple):
+    place: Place
+    strip: Strip
+
+
+class Window:
+    def __init__(self, feed: Feed, palette: Palette) -> None:
+        self.feed = feed
+        self.top: Place | None = None  # None follows the end
+        self._palette = palette
+        self._width = self._height = 0
+        self._cache: OrderedDict[Block, list[Strip]] = OrderedDict()
+
+    def resize(self, width: int, height: int) -> None:
+        if width != self._width:
+            self._cache.clear()
+        self._width, self._height = width, height
+
+    def rows(self) -> list[Row]:
+        """What to show. A window that reaches the end follows it from then on."""
+        rows = list(islice(self._down(self.top), self._height + 1)) if self.top else []
+        if len(rows) <= self._height:
+            self.top = None
+            rows = list(islice(self._up(Place(len(self.feed.items), 0, 0)), self._height))[::-1]
+        self._trim_cache(len({row.place[:2] for row in rows}) + 1)
+        return rows[: self._height]
+
+    def scroll(self, lines: int) -> None:
+        if not (rows := self.rows()):
+            return
+        top = rows[0].place
+        passed = list(islice(self._up(top), -lines) if lines < 0 else islice(self._down(top), lines + 1))
+        if passed:
+            self.top = passed[-1].place
+
+    def _down(self, start: Place) -> Iterator[Row]:
+        """Rows from `start` on. If its block has shrunk, from that block's last line."""
+        for item in range(start.item, len(self.feed.items)):
+            blocks = self.feed.blocks(item)
+            for block in range(start.block if item == start.item else 0, len(blocks)):
+                lines = self._strips(blocks[block])
+                first = max(min(start.line, len(lines) - 1), 0) if (item, block) == start[:2] else 0
+                for line in range(first, len(lines)):
+                    yield Row(Place(item, block, line), lines[line])
+
+    def _up(self, end: Place) -> Iterator[Row]:
+        """Rows before `end`, nearest first."""
+        for item in reversed(range(min(end.item + 1, len(self.feed.items)))):
+            blocks = self.feed.blocks(item)
+            for block in reversed(range(end.block + 1 if item == end.item else len(blocks))):
+                lines = self._strips(blocks[block])
+                for line in reversed(range(end.line if (item, block) == end[:2] else len(lines))):
+                    yield Row(Place(item, block, line), lines[line])
+
+    def _strips(self, block: Block) -> list[Strip]:
+        if (cached := self._cache.get(block)) is not None:
+            self._cache.move_to_end(block)
+            return cached
+        lines = ([Segment(" "), *line] for line in block.lines(max(self._width - 2, 8), self._palette))
+        self._cache[block] = drawn = strips(lines, self._width, ink(self._palette.text, self._palette.background))
+        return drawn
+
+    def _trim_cache(self, in_sight: int) -> None:
+        """The blocks in sight were used last, and stay whatever their size."""
+        spare = sum(map(len, islice(reversed(self._cache.values()), in_sight, None)))
+        while spare > _SPARE_LINES:
+            spare -= len(self._cache.popitem(last=False)[1])
