@@ -1,0 +1,88 @@
+"""One agent's working state, which its tools share."""
+
+import contextlib
+import os
+import unicodedata
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from astrid.core.effects import Effect, Read
+from astrid.core.errors import ToolError
+from astrid.core.limits import Limits
+from astrid.core.messages import FileVersion
+from astrid.core.text import valid
+from astrid.tools.processes import Processes
+
+_LONGEST_PATH = 4096
+# Models retype these by sight: macOS puts a narrow space in a screenshot's name.
+_LOOKALIKES = str.maketrans("‘’“”\u00a0\u202f", "''\"\"  ")
+
+
+class Desk:
+    def __init__(
+        self, root: Path, spill: Path, limits: Limits, may_read: Callable[[Path], bool], environment: Mapping[str, str]
+    ) -> None:
+        self.root = _real(root)
+        self.spill = _real(spill)
+        self.limits = limits
+        self.environment = environment
+        self.cwd = self.root
+        self.seen: dict[str, str] = {}
+        self.processes = Processes()
+        self._may_read = may_read
+
+    def resolve(self, path_text: str) -> Path:
+        """The real path that the model means, whether or not it exists."""
+        if "\0" in path_text or len(path_text) > _LONGEST_PATH:
+            raise ToolError(f"That is not a path: it holds a NUL or is over {_LONGEST_PATH} characters long.")
+        if (home := self.environment.get("HOME")) and path_text.partition("/")[0] == "~":
+            path_text = home + path_text[1:]
+        path = self.root / os.path.expanduser(path_text)
+        return _real(path if os.path.lexists(path) else _as_on_disk(path))
+
+    def label(self, path: Path) -> str:
+        return valid(str(path.relative_to(self.root) if path.is_relative_to(self.root) else path))
+
+    def may_read(self, path: Path) -> bool:
+        return path.is_relative_to(self.spill) or self._may_read(path)
+
+    def reading(self, path: Path) -> tuple[Effect, ...]:
+        """The effects of reading `path`: none for a spill file, which holds what the model was already allowed."""
+        return () if path.is_relative_to(self.spill) else (Read(path),)
+
+    def confirm(self, path: Path) -> None:
+        """The gate judged a real path. A link put there since would lead somewhere that it did not judge."""
+        if _real(path) != path:
+            raise ToolError(f"{self.label(path)} now leads elsewhere through a link. Nothing was done; call again.")
+
+    def remember(self, path: Path, stamp: str) -> tuple[FileVersion, ...]:
+        key = valid(str(path))
+        self.seen[key] = stamp
+        return (FileVersion(key, stamp),)
+
+    def changed_since_seen(self, path: Path, stamp: str) -> bool:
+        return self.seen.get(valid(str(path)), stamp) != stamp
+
+    async def close(self) -> None:
+        await self.processes.close()
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _as_on_disk(path: Path) -> Path:
+    """Respell each missing part as the one entry of its folder that looks the same, if there is just one."""
+    found = Path(path.anchor)
+    for name in path.parts[1:]:
+        alike = []
+        if not os.path.lexists(found / name):
+            look = _look(name)
+            with contextlib.suppress(OSError):
+                alike = [entry for entry in os.listdir(found) if _look(entry) == look]
+        found /= alike[0] if len(alike) == 1 else name
+    return found
+
+
+def _look(name: str) -> str:
+    return name if name.isascii() else unicodedata.normalize("NFC", valid(name)).translate(_LOOKALIKES)

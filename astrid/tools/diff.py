@@ -1,0 +1,94 @@
+"""Line diffs whose time grows with the file, not with its square."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from astrid.core.text import valid
+
+_WINDOW = 4000  # lines compared at once; a longer insertion gives a diff that is right but not the shortest
+_CONTEXT = 3
+
+
+class Gap(NamedTuple):
+    """old[old_start:old_end] became new[new_start:new_end]."""
+
+    old_start: int
+    old_end: int
+    new_start: int
+    new_end: int
+
+
+def split_lines(text: str) -> list[str]:
+    """With their ends. Unlike `str.splitlines`, a form feed or a lone CR ends no line."""
+    return re.findall(r"[^\n]*\n|[^\n]+", text)
+
+
+def gaps(old: list[str], new: list[str]) -> Iterator[Gap]:
+    i = j = 0
+    for old_at, new_at, size in (*_matches(old, new), (len(old), len(new), 0)):
+        if (old_at, new_at) != (i, j):
+            yield Gap(i, old_at, j, new_at)
+        i, j = old_at + size, new_at + size
+
+
+def _matches(old: list[str], new: list[str]) -> Iterator[tuple[int, int, int]]:
+    shorter = min(len(old), len(new))
+    head = next((n for n in range(shorter) if old[n] != new[n]), shorter)
+    tail = next((n for n in range(shorter - head) if old[-1 - n] != new[-1 - n]), shorter - head)
+    if head:
+        yield 0, 0, head
+    if shorter - head - tail > 0 and max(len(old), len(new)) - head - tail > 1:
+        for i, j, size in _windowed(old[head : len(old) - tail], new[head : len(new) - tail]):
+            yield head + i, head + j, size
+    if tail:
+        yield len(old) - tail, len(new) - tail, tail
+
+
+def _windowed(old: list[str], new: list[str]) -> Iterator[tuple[int, int, int]]:
+    from rapidfuzz.distance import Indel  # most edits never need it
+
+    i = j = 0
+    half = _WINDOW // 2
+    while i < len(old) and j < len(new):
+        blocks = Indel.editops(old[i : i + _WINDOW], new[j : j + _WINDOW]).as_matching_blocks()
+        # What lies late in a window may pair better with lines beyond it, so it is compared again.
+        early = [
+            (i + block.a, j + block.b, block.size) for block in blocks if block.size and min(block.a, block.b) < half
+        ]
+        yield from early
+        old_at, new_at, size = early[-1] if early else (i, j, half)
+        i, j = old_at + size, new_at + size
+
+
+def unified(before: str, after: str) -> str:
+    """A unified diff from its first @@ line on."""
+    old, new = split_lines(before), split_lines(after)
+    hunks: list[list[Gap]] = []
+    for gap in gaps(old, new):
+        if hunks and gap.old_start - hunks[-1][-1].old_end <= 2 * _CONTEXT:
+            hunks[-1].append(gap)
+        else:
+            hunks.append([gap])
+    return valid("".join(row for hunk in hunks for row in _rows(old, new, hunk))).replace("\r\n", "\n")
+
+
+def _rows(old: list[str], new: list[str], hunk: list[Gap]) -> Iterator[str]:
+    first, last = hunk[0], hunk[-1]
+    lead, trail = min(_CONTEXT, first.old_start), min(_CONTEXT, len(old) - last.old_end)
+    at = first.old_start - lead
+    yield f"@@ -{_span(at, last.old_end + trail)} +{_span(first.new_start - lead, last.new_end + trail)} @@\n"
+    for gap in hunk:
+        yield from _marked(" ", old[at : gap.old_start])
+        yield from _marked("-", old[gap.old_start : gap.old_end])
+        yield from _marked("+", new[gap.new_start : gap.new_end])
+        at = gap.old_end
+    yield from _marked(" ", old[at : at + trail])
+
+
+def _span(start: int, end: int) -> str:
+    return f"{start + (end > start)},{end - start}"
+
+
+def _marked(mark: str, lines: list[str]) -> Iterator[str]:
+    return (mark + line + ("" if line.endswith("\n") else "\n\\ No newline at end of file\n") for line in lines)

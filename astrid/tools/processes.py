@@ -1,0 +1,190 @@
+"""Starts programs, each in a session of its own, and sees to it that none outlives astrid."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import AsyncIterator, Mapping, Sequence
+from pathlib import Path
+
+from astrid.core.errors import ToolError
+from astrid.tools import reaper
+
+_PIPE_BYTES = 1024 * 1024  # the most that a pipe holds, so one read empties it
+_GRACE_SECONDS = 0.3  # for git and its like to remove their lock files
+_STRAGGLER_SECONDS = 0.25
+# Each line lists the live sessions. The pipe closes however astrid ends, and the last line is then acted on.
+_LIFELINE = 'while read -r line; do live=$line; done; [ -z "$live" ] || exec "$0" -I -S "$1" $live'
+
+
+class Process:
+    """A program with no terminal, whose two output streams are one."""
+
+    def __init__(self, argv: Sequence[str], cwd: Path, environment: Mapping[str, str], stdin: int) -> None:
+        self._child = subprocess.Popen(
+            argv,
+            cwd=cwd,
+            env=environment,
+            stdin=stdin,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        assert self._child.stdout
+        self._pipe = self._child.stdout
+        os.set_blocking(self._pipe.fileno(), False)
+        self._exit = _exit_descriptor(self._child)
+        self.session = self._child.pid
+
+    @property
+    def code(self) -> int | None:
+        """The exit status as a shell gives it, or None while it runs."""
+        code = self._child.poll()
+        return 128 - code if code and code < 0 else code
+
+    @property
+    def gone(self) -> bool:
+        return self.code is not None and not reaper.groups(self.session)
+
+    async def output(self) -> AsyncIterator[bytes]:
+        """Ends when the program does, even if a child of it still holds the pipe."""
+        watched = [self._exit, self._pipe.fileno()]
+        running = True
+        while running:
+            await _any_readable(watched)
+            running = self.code is None
+            if chunk := self.read():
+                yield chunk
+            elif chunk is not None:
+                watched = [self._exit]
+
+    def read(self) -> bytes | None:
+        try:
+            return os.read(self._pipe.fileno(), _PIPE_BYTES)
+        except BlockingIOError:
+            return None
+
+    async def end(self) -> None:
+        try:
+            reaper.send(self.session, signal.SIGTERM)
+            await self._grace()
+        finally:
+            reaper.send(self.session, signal.SIGKILL)
+        await self._grace()
+
+    async def _grace(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_GRACE_SECONDS):
+                while not self.gone:
+                    await asyncio.sleep(0.005)
+
+    def release(self) -> None:
+        self._pipe.close()
+        os.close(self._exit)
+
+
+class Processes:
+    """All that one agent started."""
+
+    def __init__(self) -> None:
+        self._live: set[Process] = set()
+        self._followers: set[asyncio.Task[None]] = set()
+        self._lifeline: subprocess.Popen[bytes] | None = None
+
+    @contextlib.asynccontextmanager
+    async def start(
+        self, argv: Sequence[str], cwd: Path, environment: Mapping[str, str], stdin: int = subprocess.DEVNULL
+    ) -> AsyncIterator[Process]:
+        """Leaving before the program has exited ends its session. What it left in the background lives till `close`."""
+        try:
+            self._tell_lifeline()
+            process = Process(argv, cwd, environment, stdin)
+        except OSError as error:
+            raise ToolError(f"Could not start {argv[0]} in {cwd}: {error.strerror}.") from error
+        self._live.add(process)
+        try:
+            self._tell_lifeline()
+            yield process
+        finally:
+            try:
+                if process.code is None:
+                    await process.end()
+            finally:
+                self._retire(process)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(process.end() for process in self._live))
+        for follower in self._followers:
+            follower.cancel()
+        await asyncio.gather(*self._followers, return_exceptions=True)
+        if lifeline := self._lifeline:
+            self._lifeline = None
+            await asyncio.to_thread(lifeline.communicate, b"\n")
+
+    def _retire(self, process: Process) -> None:
+        if process.gone:
+            self._forget(process)
+            return
+        follower = asyncio.create_task(_follow(process))
+        self._followers.add(follower)
+        follower.add_done_callback(self._followers.discard)
+        follower.add_done_callback(lambda _: self._forget(process))
+
+    def _forget(self, process: Process) -> None:
+        if not process.gone:  # its follower was cancelled
+            reaper.send(process.session, signal.SIGKILL)
+        process.release()
+        self._live.discard(process)
+        if self._lifeline:
+            self._tell_lifeline()
+
+    def _tell_lifeline(self) -> None:
+        if not self._lifeline or self._lifeline.poll() is not None:
+            self._lifeline = subprocess.Popen(
+                ["/bin/sh", "-c", _LIFELINE, sys.executable, reaper.__file__],
+                bufsize=0,
+                cwd="/",
+                env={},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        assert self._lifeline.stdin
+        self._lifeline.stdin.write(" ".join(str(process.session) for process in self._live).encode() + b"\n")
+
+
+async def _follow(process: Process) -> None:
+    """Keep a background child's pipe from filling, and notice its end before the system reuses its id."""
+    while not process.gone:
+        process.read()
+        await asyncio.sleep(_STRAGGLER_SECONDS)
+
+
+def _exit_descriptor(child: subprocess.Popen[bytes]) -> int:
+    """Becomes readable when the child exits. Only where there is no pidfd does that take a thread."""
+    if pidfd_open := getattr(os, "pidfd_open", None):
+        with contextlib.suppress(OSError):
+            return int(pidfd_open(child.pid))
+    exited, running = os.pipe()
+
+    def wait() -> None:
+        child.wait()
+        os.close(running)
+
+    threading.Thread(target=wait, daemon=True).start()
+    return exited
+
+
+async def _any_readable(descriptors: Sequence[int]) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    for descriptor in descriptors:
+        loop.add_reader(descriptor, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        for descriptor in descriptors:
+            loop.remove_reader(descriptor)

@@ -1,0 +1,95 @@
+"""The `read_file` tool."""
+
+import asyncio
+import io
+import os
+from pathlib import Path
+from typing import Annotated, TextIO
+
+from msgspec import Meta
+
+from astrid.core.errors import ToolError
+from astrid.core.text import valid
+from astrid.core.tools import Action, Arguments, Output, Running
+from astrid.tools.desk import Desk
+from astrid.tools.textfile import SNIFF_BYTES, explained, numbered, open_regular, stamp, text_encoding
+
+_CHUNK = 1024 * 1024
+_NOTE_BYTES = 120
+
+
+class ReadFile(Arguments, frozen=True):
+    """Read a text file. Each line comes as its number, a tab and its text. A long file comes in pages that say how
+    to go on. Paths in all tools are absolute or relative to the workspace root."""
+
+    file_path: str
+    offset: Annotated[int, Meta(ge=0, description="First line, from 1")] | None = None
+    limit: Annotated[int, Meta(ge=1, description="Number of lines")] | None = None
+    column: Annotated[int, Meta(ge=0, description="Where to start in a very long first line")] | None = None
+
+
+def read_file(desk: Desk, call: ReadFile) -> Action:
+    path = desk.resolve(call.file_path)
+
+    async def run(_: Running) -> Output:
+        page, version = await asyncio.to_thread(_read, desk, path, call)
+        return Output(page, seen=desk.remember(path, version))
+
+    return Action(desk.label(path), desk.reading(path), run)
+
+
+def _read(desk: Desk, path: Path, call: ReadFile) -> tuple[str, str]:
+    label = desk.label(path)
+    desk.confirm(path)
+    with explained("read", label), open_regular(path, label) as file:
+        encoding = text_encoding(file.read(SNIFF_BYTES), label)
+        file.seek(0)
+        editable = os.fstat(file.fileno()).st_size <= desk.limits.edit_bytes
+        version = stamp(file.read()) if editable else "too large to edit"
+        file.seek(len(encoding.mark))
+        text = io.TextIOWrapper(file, encoding.name, encoding.errors, newline="\n")
+        first, column = call.offset or 1, call.column or 1
+        _skip_lines(text, first - 1)
+        _skip_columns(text, column - 1)
+        page = _page(text, first, column, call.limit, desk.limits.result_bytes - _NOTE_BYTES)
+    if not page and first > 1:
+        raise ToolError(f"{label} ends before line {first}. Use a lower offset.")
+    return page or "[The file is empty.]", version
+
+
+def _skip_lines(text: TextIO, count: int) -> None:
+    while count:
+        start = text.tell()
+        chunk = text.read(_CHUNK)
+        if not chunk:
+            return
+        if (ends := chunk.count("\n")) >= count:
+            text.seek(start)
+            text.read(len(chunk) - len(chunk.split("\n", count)[-1]))
+            return
+        count -= ends
+
+
+def _skip_columns(text: TextIO, count: int) -> None:
+    while count:
+        piece = text.readline(min(count, _CHUNK))
+        if not piece or piece.endswith("\n"):
+            raise ToolError("The line ends before that column. Leave column out.")
+        count -= len(piece)
+
+
+def _page(text: TextIO, first: int, column: int, limit: int | None, room: int) -> str:
+    rows: list[str] = []
+    size = room
+    while line := text.readline(size):
+        number = first + len(rows)
+        row = numbered(number, valid(line.replace("\r\n", "\n").removesuffix("\n")))
+        room -= len(row.encode()) + 1
+        if rows and (room < 0 or len(rows) == limit):
+            return "\n".join([*rows, f"[More follows: go on with offset={number}.]"])
+        if room < 0:
+            row = row.encode()[: size - 1].decode(errors="ignore")
+            column += len(row) - len(numbered(number, ""))
+            return f"{row}\n[The line is cut: go on with offset={number}, column={column}.]"
+        rows.append(row)
+    return "\n".join(rows)

@@ -1,0 +1,187 @@
+"""The `glob`, `grep` and `list_directory` tools."""
+
+import asyncio
+import os
+import re
+import stat
+from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta
+
+from astrid.core.errors import ToolError
+from astrid.core.text import valid
+from astrid.core.tools import Action, Arguments, Output, Running
+from astrid.tools.desk import Desk
+from astrid.tools.globs import matcher
+from astrid.tools.ripgrep import ripgrep
+from astrid.tools.textfile import explained
+
+_NOTE_BYTES = 200
+_PIECE_BYTES = 400  # of a long line
+_GREP = ("--null", "--with-filename", "--no-heading", "--line-number", "--column", "--no-context-separator", "--crlf")
+_LONG_LINES = ("--max-columns=1000000", "--max-columns-preview")
+_HIT = re.compile(rb"\./([^\0]+)\0(\d+)(?::(\d+):|-|:)(.*?)\r?", re.DOTALL)
+_IGNORED = re.compile(rb"ignoring \./(.+): Ignore\(IgnoreMatch\(Gitignore")
+
+
+class Glob(Arguments, frozen=True):
+    """Find files by pattern, such as `src/**/*.{ts,tsx}`. With no slash it matches names at any depth. Skips ignored
+    files; to see into an ignored folder, give it as path."""
+
+    pattern: str
+    path: Annotated[str, Meta(description="Folder to search")] | None = None
+
+
+class Grep(Arguments, frozen=True):
+    """Search file contents with a ripgrep regular expression. Gives path:line:text. Skips ignored and binary files."""
+
+    pattern: str
+    path: Annotated[str, Meta(description="File or folder to search")] | None = None
+    glob: Annotated[str, Meta(description="Only these files, such as *.py")] | None = None
+    context: Annotated[int, Meta(ge=0, description="Lines around each match")] | None = None
+    case_insensitive: bool = False
+
+
+class ListDirectory(Arguments, frozen=True):
+    """List one folder, by default the workspace root, without its ignored entries. Folders end in /, links in @."""
+
+    path: str | None = None
+
+
+class _Findings:
+    """Rows in order of path and line, no more than fit one result."""
+
+    def __init__(self, desk: Desk) -> None:
+        self._rows: list[tuple[str, int, str]] = []
+        self._most, self._room = desk.limits.search_results, desk.limits.result_bytes - _NOTE_BYTES
+        self._full = False
+
+    def add(self, label: str, line: int = 0, suffix: str = "") -> bool:
+        self._room -= len((label + suffix).encode()) + 1
+        self._full = self._room < 0 or len(self._rows) == self._most
+        if not self._full:
+            self._rows.append((label, line, suffix))
+        return not self._full
+
+    def text(self, otherwise: str) -> str:
+        rows = [label + suffix for label, _, suffix in sorted(self._rows)]
+        if self._full:
+            rows.append(f"[Stopped at {len(rows)} results; there are more. Narrow the path or the pattern.]")
+        return "\n".join(rows) or otherwise
+
+
+def glob(desk: Desk, call: Glob) -> Action:
+    folder, pattern = desk.resolve(call.path or "."), call.pattern
+    if pattern.startswith(("/", "~/", "../")):  # the fixed part says where to search, and the gate must see that
+        fixed = re.split(r"[*?[{]", pattern)[0].rpartition("/")[0] + "/"
+        folder = desk.resolve(fixed if fixed.startswith("~") else str(folder / fixed))
+        pattern = "./" + pattern.removeprefix(fixed)
+    wanted = matcher(pattern)
+
+    async def run(_: Running) -> Output:
+        _check(desk, folder, file_will_do=False)
+        findings = _Findings(desk)
+
+        def take(line: bytes) -> bool:
+            name = os.fsdecode(line[2:])
+            if line.startswith(b"./") and wanted(name) and desk.may_read(folder / name):
+                return findings.add(desk.label(folder / name))
+            return True
+
+        await ripgrep(desk, folder, ["--files", "./"], take)
+        return Output(findings.text("No files match."))
+
+    return Action(_title(desk, call.pattern, folder), desk.reading(folder), run)
+
+
+def grep(desk: Desk, call: Grep) -> Action:
+    if "\0" in call.pattern:
+        raise ToolError("The pattern holds a NUL character, which no text file has.")
+    path = desk.resolve(call.path or ".")
+    wanted = matcher((call.glob or "*").removeprefix(f"{path}/"))
+    options = [*_GREP, *_LONG_LINES, f"--context={min(call.context or 0, desk.limits.search_results // 2)}"]
+    options += ["--ignore-case"] * call.case_insensitive
+    if ending := re.fullmatch(r"(?:[\w*/]*/)?(\*\.\w+)", call.glob or ""):  # spares ripgrep the other files
+        options += [f"--type-add=wanted:{ending[1]}", "--type=wanted"]
+
+    async def run(_: Running) -> Output:
+        folder, target = (path, "") if _check(desk, path, file_will_do=True) else (path.parent, path.name)
+        findings, complaint = _Findings(desk), bytearray()
+
+        def take(line: bytes) -> bool:
+            if not (hit := _HIT.fullmatch(line)):
+                complaint.extend(line[: max(0, 1000 - len(complaint))] + b"\n")
+                return True
+            name = os.fsdecode(hit[1])
+            file = folder / name
+            if not ((wanted(name) or wanted(desk.label(file))) and desk.may_read(file)):
+                return True
+            number, mark = int(hit[2]), ":" if hit[3] else "-"
+            return findings.add(desk.label(file), number, f"{mark}{number}{mark}{_piece(hit[4], int(hit[3] or 1))}")
+
+        code = await ripgrep(desk, folder, [*options, "--regexp", call.pattern, f"./{target}"], take)
+        if code == 2 and b"regex" in complaint:
+            raise ToolError(f"The pattern is not valid. Escape what is meant literally.\n{_decoded(complaint).strip()}")
+        binary = target and b"binary file matches" in complaint and desk.may_read(path)
+        return Output(findings.text("It matches, but the file is binary." if binary else "No matches."))
+
+    return Action(_title(desk, call.pattern, path), desk.reading(path), run)
+
+
+def list_directory(desk: Desk, call: ListDirectory) -> Action:
+    folder = desk.resolve(call.path or ".")
+
+    async def run(_: Running) -> Output:
+        _check(desk, folder, file_will_do=False)
+        ignored: set[str] = set()
+
+        def take(line: bytes) -> bool:
+            ignored.update(map(os.fsdecode, _IGNORED.findall(line)))
+            return True
+
+        # ripgrep lists no folders, but its log names every entry that it skips.
+        await ripgrep(desk, folder, ["--files", "--max-depth=1", "--debug", "--threads=1", "./"], take)
+        listing = await asyncio.to_thread(_list, desk, folder, ignored)
+        return Output(listing + (f"\n[Left out by ignore files: {len(ignored)}.]" if ignored else ""))
+
+    return Action(desk.label(folder), desk.reading(folder), run)
+
+
+def _list(desk: Desk, folder: Path, ignored: set[str]) -> str:
+    findings = _Findings(desk)
+    with explained("list", desk.label(folder)), os.scandir(folder) as entries:
+        for entry in sorted(entries, key=lambda entry: entry.name):
+            if entry.name == ".git" or entry.name in ignored or not desk.may_read(folder / entry.name):
+                continue
+            if not findings.add(valid(entry.name), suffix="@" if entry.is_symlink() else "/" if entry.is_dir() else ""):
+                break
+    return findings.text("[Nothing to list.]")
+
+
+def _check(desk: Desk, path: Path, file_will_do: bool) -> bool:
+    """Whether `path` is a folder, having refused what cannot be searched."""
+    desk.confirm(path)
+    with explained("search", desk.label(path)):
+        mode = path.stat().st_mode
+    if not (stat.S_ISDIR(mode) or (file_will_do and stat.S_ISREG(mode))):
+        raise ToolError(f"{desk.label(path)} is not a folder{' or a regular file' * file_will_do}. Give another path.")
+    return stat.S_ISDIR(mode)
+
+
+def _title(desk: Desk, pattern: str, path: Path) -> str:
+    return pattern if path == desk.root else f"{pattern} in {desk.label(path)}"
+
+
+def _piece(line: bytes, column: int) -> str:
+    if len(line) <= _PIECE_BYTES:
+        return _decoded(line)
+    if column > len(line):
+        return f"[The match is at byte {column} of a very long line; read_file takes a column.]"
+    start = max(0, column - 1 - _PIECE_BYTES // 2)
+    end = start + _PIECE_BYTES
+    return "…" * (start > 0) + line[start:end].decode(errors="ignore") + "…" * (end < len(line))
+
+
+def _decoded(data: bytes | bytearray) -> str:
+    return data.decode(errors="replace")

@@ -1,0 +1,40 @@
+"""Cuts a long result down to its head and tail, and keeps the whole in a file."""
+
+import os
+from pathlib import Path
+
+from astrid.core.files import write_atomically
+from astrid.core.limits import Limits
+from astrid.core.text import valid
+
+
+def clip(text: str, folder: Path, limits: Limits) -> str:
+    data = valid(text).encode()
+    if len(data) <= limits.result_bytes:
+        return text
+    path = folder / f"{os.urandom(4).hex()}.txt"
+    kept = data.replace(b"\0", "␀".encode())  # or read_file would refuse it as binary
+    whole = len(kept) <= limits.spill_bytes
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        write_atomically(path, kept if whole else _ends(kept, limits.spill_bytes, "It was not kept."), 0o600)
+    except OSError as error:
+        where = f"It could not be saved: {error.strerror}."
+    else:
+        where = f"{'The whole' if whole else 'More of it'} is in {valid(str(path))} for read_file or grep."
+    return _ends(data, limits.result_bytes, where).decode()
+
+
+def _ends(data: bytes, size: int, where: str) -> bytes:
+    """At most `size` bytes: the two ends, cut at line ends where some are near, and a note between them."""
+
+    def note(missing: int, line: int) -> bytes:
+        return f"\n[{missing:,} bytes left out, from line {line}. {where}]\n".encode()
+
+    half = max(0, size - len(note(len(data), len(data)))) // 2
+    head, tail = data[:half], data[len(data) - half :]
+    if (cut := head.rfind(b"\n", half * 3 // 4)) >= 0:
+        head = head[: cut + 1]
+    tail = tail[tail.find(b"\n", 0, half // 4) + 1 :]
+    middle = note(len(data) - len(head) - len(tail), head.count(b"\n") + 1)
+    return (head.removesuffix(b"\n") + middle + tail).decode(errors="ignore").encode()
