@@ -1,0 +1,141 @@
+"""The screen: it composes the widgets and routes keys."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from textual import events
+from textual.app import App, ComposeResult
+
+from astrid.core.events import Status
+from astrid.tui.bars import Activity, Header, StatusLine
+from astrid.tui.dock import Dock
+from astrid.tui.driver import LoopDriver
+from astrid.tui.palette import DEFAULT, textual_theme
+from astrid.tui.transcript.view import Transcript
+
+if TYPE_CHECKING:
+    from astrid.runtime.options import Options
+    from astrid.runtime.session import Session
+    from astrid.tui.link import Link
+
+KEYS = {
+    "enter": "send",
+    "escape": "interrupt",
+    "shift+tab": "next_mode",
+    "ctrl+c": "clear_or_quit",
+    "ctrl+o": "toggle_details",
+    "pageup": "page(-1)",
+    "pagedown": "page(1)",
+}
+
+
+class AstridApp(App[None]):
+    CSS = """
+    Screen { overflow: hidden; }
+    Transcript { height: 1fr; }
+    Bar { height: 1; padding: 0 1; }
+    Header { background: $surface; }
+    Dock { height: 3; padding: 0 1; }
+    """
+    ENABLE_COMMAND_PALETTE = False
+    AUTO_FOCUS = None
+
+    def __init__(self, options: Options, link: Link | None = None) -> None:
+        super().__init__(driver_class=LoopDriver)
+        self.register_theme(theme := textual_theme(DEFAULT))
+        self.theme = theme.name
+        self.transcript = Transcript(DEFAULT)
+        self.header, self.activity, self.status_line = Header(DEFAULT), Activity(DEFAULT), StatusLine(DEFAULT)
+        self.dock = Dock(DEFAULT, self.activity.wait)
+        self.entered: asyncio.Queue[str] = asyncio.Queue()
+        self.session: Session | None = None
+        self.failure: Exception | None = None
+        self._options, self._link = options, link
+        self._controlling: asyncio.Task[None] | None = None
+        self._quitting = self._echo_due = False
+
+    def compose(self) -> ComposeResult:
+        yield from (self.header, self.transcript, self.activity, self.dock, self.status_line)
+
+    def on_ready(self) -> None:
+        self._controlling = asyncio.create_task(self._control())
+
+    async def _control(self) -> None:
+        try:
+            # The runtime loads after the first paint, and beside the keys that are already coming in.
+            module = await asyncio.to_thread(import_module, "astrid.tui.controller")
+            await module.Controller(self).run(self._options, self._link)
+        except Exception as error:
+            self.failure = error
+            self.exit()
+
+    async def on_unmount(self) -> None:
+        if self._controlling:
+            self._controlling.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await self._controlling
+
+    def show_status(self, status: Status) -> None:
+        for bar in (self.header, self.activity, self.status_line):
+            bar.show(status)
+        self.dock.show_pending(status.pending)
+
+    async def on_event(self, event: events.Event) -> None:
+        """Keys are handled here and not passed from queue to queue, so each sees what the one before it did."""
+        if isinstance(event, events.Key):
+            await self._press(event)
+        elif isinstance(event, events.Paste):
+            self.dock.editor.insert(event.text)
+        else:
+            await super().on_event(event)
+            return
+        if not self._echo_due:
+            self._echo_due = True
+            self.call_later(self._echo)
+
+    async def _press(self, key: events.Key) -> None:
+        if key.key != "ctrl+c":
+            self._quitting = False
+            self.activity.hint("")
+        if self.dock.offer(key):
+            return
+        if key.key in KEYS:
+            await self.run_action(KEYS[key.key])
+        else:
+            self.dock.edit(key)
+
+    def _echo(self) -> None:
+        """Paint the prompt now, not at the next frame. A burst of keys is painted once."""
+        self._echo_due = False
+        self.dock.redraw()
+        self.screen._compositor.update_widgets({self.dock})
+        self.screen._compositor_refresh()
+
+    def action_send(self) -> None:
+        if self.dock.draft.text.strip():
+            self.entered.put_nowait(self.dock.take_draft())
+            self.transcript.follow()
+
+    def action_interrupt(self) -> None:
+        if self.session:
+            self.session.cancel()
+
+    def action_next_mode(self) -> None:
+        self.entered.put_nowait("/mode next")
+
+    def action_clear_or_quit(self) -> None:
+        if self._quitting:
+            self.exit()
+        self.dock.editor.take()
+        self._quitting = True
+        self.activity.hint("Press Ctrl+C again to quit")
+
+    def action_toggle_details(self) -> None:
+        self.transcript.toggle_details()
+
+    def action_page(self, direction: int) -> None:
+        self.transcript.page(direction)

@@ -1,0 +1,103 @@
+"""Carries what the user enters to the session, and what the session does to the widgets."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+from typing import TYPE_CHECKING
+
+from astrid.core.errors import AstridError
+from astrid.core.events import MAIN, Approval, Entry, Outcome, Remark, Settled, Status
+from astrid.runtime.commands import is_command, run_command
+from astrid.runtime.commands.base import Choose, Quit, Show, Switch
+from astrid.tui.dialogs.approval import decide
+from astrid.tui.dialogs.picker import Picker
+from astrid.tui.link import Link
+from astrid.tui.opening import ask_trust, open_link
+
+if TYPE_CHECKING:
+    from astrid.runtime.options import Options
+    from astrid.tui.app import AstridApp
+
+
+class Controller:
+    link: Link
+
+    def __init__(self, app: AstridApp) -> None:
+        self._app = app
+        self._approvals: dict[str, asyncio.Task[None]] = {}
+        self._one_approval = asyncio.Lock()
+
+    async def run(self, options: Options, link: Link | None) -> None:
+        """Open the session unless that is done, and act on each thing entered, in order, until cancelled."""
+        app = self._app
+        if link is None:
+            await ask_trust(app.dock, options)
+            link = await open_link(app.dock, options, self._say)
+        try:
+            self._attach(link)
+            gc.freeze()  # what start-up made lives to the end, so no collection need look at it again
+            gc.enable()
+            while True:
+                await self._enter(await app.entered.get())
+        finally:
+            await self._close(self.link)
+
+    async def _enter(self, text: str) -> None:
+        try:
+            if is_command(text):
+                await self._command(text)
+            else:
+                self.link.session.send(text)
+        except AstridError as error:
+            self._say(Remark(str(error), "error"))
+            if not is_command(text):
+                self._app.dock.put_back([text])
+
+    async def _command(self, text: str) -> None:
+        app = self._app
+        match await run_command(self.link.session, text):
+            case Show() as shown:
+                app.transcript.show_markdown(shown.markdown)
+            case Choose() as menu:
+                index = await app.dock.ask(Picker(menu.title, [(item.label, item.detail) for item in menu.choices]))
+                if index is not None:
+                    await self._command(menu.choices[index].command)
+            case Switch() as switch:
+                new, old = await open_link(app.dock, switch.options, self._say), self.link
+                app.dock.put_back(old.session.take_back())
+                self.link = new
+                await self._close(old)
+                self._attach(new)
+            case Quit():
+                app.exit()
+
+    def _attach(self, link: Link) -> None:
+        self.link = link
+        self._app.session = link.session
+        link.attach(self._app.transcript.load, self._show)
+        self._app.show_status(link.session.status)
+
+    async def _close(self, link: Link) -> None:
+        while self._approvals:
+            self._approvals.popitem()[1].cancel()
+        await link.close()
+
+    def _show(self, entry: Entry) -> None:
+        self._app.transcript.apply(entry)
+        match event := entry.event:
+            case Status():
+                self._app.show_status(event)
+            case Approval():
+                self._approvals[event.id] = asyncio.create_task(self._approve(event))
+            case Settled() if event.id in self._approvals:
+                self._approvals.pop(event.id).cancel()
+            case Outcome() if event.stop != "done" and entry.agent == MAIN:
+                self._app.dock.put_back(self.link.session.take_back())
+
+    async def _approve(self, approval: Approval) -> None:
+        async with self._one_approval:
+            self.link.session.answer(approval.id, await decide(self._app.dock, approval))
+
+    def _say(self, remark: Remark) -> None:
+        self._app.transcript.apply(Entry(remark, MAIN))

@@ -1,0 +1,1 @@
+"""Questions that astrid puts to the user, drawn just above the prompt."""

@@ -1,0 +1,68 @@
+"""A list to choose from, narrowed by typing."""
+
+from collections.abc import Sequence
+
+from rich.cells import cell_len
+from textual.events import Key
+from textual.strip import Strip
+
+from astrid.tui.dialogs.base import Dialog, heading, key_hints
+from astrid.tui.editor import Editor
+from astrid.tui.lines import row, shorten
+from astrid.tui.palette import Palette
+
+ROWS = 10
+STEPS = {"up": -1, "ctrl+p": -1, "down": 1, "ctrl+n": 1, "pageup": -ROWS, "pagedown": ROWS}
+
+
+class Picker(Dialog[int]):
+    """The items are labels with details, and the result is an index into them."""
+
+    editor: Editor
+
+    def __init__(self, title: str, items: Sequence[tuple[str, str]]) -> None:
+        super().__init__()
+        self.editor = Editor("Type to filter")
+        self._title, self._items = title, items
+        self._query = ""
+        self._at = 0
+
+    def press(self, key: Key) -> bool:
+        matches = self._matches()
+        if key.key in STEPS:
+            self._at = max(0, min(len(matches) - 1, self._at + STEPS[key.key]))
+        elif key.key == "escape":
+            self.finish(None)
+        elif key.key == "enter" and matches:
+            self.finish(matches[self._at])
+        return key.key in (*STEPS, "escape", "enter")
+
+    def lines(self, width: int, height: int, palette: Palette) -> list[Strip]:
+        matches = self._matches()
+        hints = key_hints({"↑↓": "move", "enter": "choose", "esc": "cancel"}, width, palette)
+        count = max(1, min(ROWS, len(self._items), height - 2 - len(hints)))
+        top = max(0, min(self._at - count // 2, len(matches) - count))
+        column = min(max((cell_len(label) for label, _ in self._items), default=0), width * 3 // 5) + 2
+        rows = []
+        for index in matches[top : top + count]:
+            label, detail = self._items[index]
+            chosen = index == matches[self._at]
+            name = row(("▸ " + label, f"bold {palette.accent}") if chosen else ("  " + label, palette.text))
+            if detail:
+                name = shorten(name, column).extend_cell_length(column) + row(("  " + detail, palette.muted))
+            rows.append(shorten(name, width))
+        rows = rows or [row(("  Nothing matches", palette.muted))]
+        return [
+            heading(self._title, width, palette, f"{self._at + 1} of {len(matches)}" if matches else ""),
+            *self.editor.lines(width, 1, palette),
+            *rows,
+            *[row()] * (count - len(rows)),
+            *hints,
+        ]
+
+    def _matches(self) -> list[int]:
+        if self._query != self.editor.text:
+            self._query, self._at = self.editor.text, 0
+        words = self._query.casefold().split()
+        texts = (" ".join(item).casefold() for item in self._items)
+        return [index for index, text in enumerate(texts) if all(word in text for word in words)]

@@ -1,0 +1,147 @@
+"""The foot of the screen: unread messages, a dialog if one is open, and the prompt."""
+
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from textual.events import Key, MouseScrollDown, MouseScrollUp
+from textual.geometry import Offset
+from textual.strip import Strip
+from textual.widget import Widget
+
+from astrid.tui.dialogs.base import Dialog, T
+from astrid.tui.editor import Editor
+from astrid.tui.lines import row, rule, spread
+from astrid.tui.palette import Palette
+
+# A key answers a question only after a pause in typing, and once there has been time to see the question.
+PAUSE_SECONDS = 1.0
+GLANCE_SECONDS = 0.3
+MARGIN = 1
+BARS = 3  # rows that the header, the indicator and the status line take
+DRAFT_ROWS = 10
+PENDING_ROWS = 3
+
+
+class Dock(Widget):
+    ALLOW_SELECT = False
+
+    def __init__(self, palette: Palette, asking: Callable[[bool], None]) -> None:
+        super().__init__()
+        self.palette = palette
+        self.draft = Editor("Ask for a change, or /help")
+        self._asking = asking
+        self._dialogs: list[Dialog[Any]] = []
+        self._pending: tuple[str, ...] = ()
+        self._strips: list[Strip] = []
+        self._typed_at = self._opened_at = float("-inf")
+
+    @property
+    def dialog(self) -> Dialog[Any] | None:
+        return self._dialogs[0] if self._dialogs else None
+
+    @property
+    def editor(self) -> Editor:
+        """Where typing goes."""
+        return (self.dialog and self.dialog.editor) or self.draft
+
+    async def ask(self, dialog: Dialog[T]) -> T | None:
+        """Dialogs take turns. Cancelling withdraws this one."""
+        self._dialogs.append(dialog)
+        self._turn_to(dialog)
+        try:
+            return await dialog.result
+        finally:
+            self._dismiss(dialog)
+
+    def offer(self, key: Key) -> bool:
+        """Whether the open dialog took the key."""
+        dialog = self.dialog
+        if dialog is None:
+            return False
+        if dialog.editor is None and key.is_printable:
+            if key.time - self._typed_at < PAUSE_SECONDS:
+                return False
+            if key.time - self._opened_at < GLANCE_SECONDS:
+                return not self.draft.text  # a second tap on the last answer is not the start of a message
+        taken = dialog.press(key)
+        if dialog.result.done():
+            self._dismiss(dialog)
+        return taken
+
+    def edit(self, key: Key) -> None:
+        self.editor.press(key)
+        if self.editor is self.draft:
+            self._typed_at = key.time
+
+    def take_draft(self) -> str:
+        self._typed_at = float("-inf")
+        return self.draft.take()
+
+    def put_back(self, texts: list[str]) -> None:
+        if texts:
+            self.draft.put_back(texts)
+            self.redraw()
+
+    def show_pending(self, pending: tuple[str, ...]) -> None:
+        if pending != self._pending:
+            self._pending = pending
+            self.redraw()
+
+    def redraw(self) -> None:
+        """Lay the screen out again only if the number of rows has changed."""
+        width, height = self.app.size
+        strips = self._lines(max(8, width - 2 * MARGIN), height - BARS)
+        if len(strips) != len(self._strips):
+            self.styles.height = len(strips)
+        self._strips = strips
+        self.refresh()
+        for y, strip in enumerate(strips, height - 1 - len(strips)):
+            x = MARGIN
+            for segment in strip:
+                if segment.style and segment.style.reverse:  # an input method opens its window at the real cursor
+                    self.app.cursor_position = Offset(x, y)
+                x += segment.cell_length
+
+    def render_line(self, y: int) -> Strip:
+        strip = self._strips[y] if y < len(self._strips) else row()
+        return strip.adjust_cell_length(self.size.width).apply_style(self.rich_style)
+
+    def on_resize(self) -> None:
+        self.redraw()
+
+    def on_mouse_scroll_up(self, _: MouseScrollUp) -> None:
+        self.offer(Key("up", None))
+        self.redraw()
+
+    def on_mouse_scroll_down(self, _: MouseScrollDown) -> None:
+        self.offer(Key("down", None))
+        self.redraw()
+
+    def _dismiss(self, dialog: Dialog[Any]) -> None:
+        if dialog in self._dialogs:
+            successor = self._dialogs[1] if dialog is self.dialog and self._dialogs[1:] else None
+            self._dialogs.remove(dialog)
+            self._turn_to(successor)
+
+    def _turn_to(self, dialog: Dialog[Any] | None) -> None:
+        if dialog is self.dialog:
+            self._opened_at = monotonic()
+        self._asking(bool(self._dialogs))
+        self.redraw()
+
+    def _lines(self, width: int, height: int) -> list[Strip]:
+        palette = self.palette
+        border = rule(width, palette.border)
+        foot = [border] if height >= 13 else []
+        if self.dialog:
+            if self.draft.text and self.editor is self.draft:
+                foot = [*foot, *self.draft.lines(width, 1, palette, active=False), *foot]
+            return [*self.dialog.lines(width, max(height * 5 // 6, min(height, 12)) - len(foot), palette), *foot]
+        shown = self._pending[-max(1, min(PENDING_ROWS, height // 6)) :]
+        count = f"{len(self._pending)} pending" if len(shown) < len(self._pending) else "pending"
+        pending = [
+            spread(row(("↳ ", palette.accent), (text[:width], palette.muted)), row((count, palette.muted)), width)
+            for text in shown
+        ]
+        return [*pending, border, *self.draft.lines(width, max(1, min(DRAFT_ROWS, height // 3)), palette), *foot]

@@ -1,0 +1,57 @@
+"""Textual's terminal driver, reading and writing on the event loop.
+
+Its threads poll ten times a second, make each key wait for the interpreter lock, and die when the terminal hangs up.
+"""
+
+import codecs
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Iterable
+
+from textual._xterm_parser import XTermParser
+from textual.constants import ESCAPE_DELAY
+from textual.drivers.linux_driver import LinuxDriver
+from textual.message import Message
+
+# Textual asks kitty's keyboard protocol for all text as escape codes, and then garbles a phrase from an input method.
+# Telling Shift+Enter from Enter takes only the first level.
+_ALL_KEYS, _AMBIGUOUS_KEYS = "\x1b[>25u", "\x1b[>1u"
+
+
+class LoopDriver(LinuxDriver):
+    def start_application_mode(self) -> None:
+        super().start_application_mode()  # type: ignore[no-untyped-call]
+        self._parser = XTermParser()
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._loop.add_reader(self.fileno, self._read)
+
+    def disable_input(self) -> None:
+        self._loop.remove_reader(self.fileno)
+        super().disable_input()
+
+    def run_input_thread(self) -> None:
+        """`_read` does this thread's work."""
+
+    def write(self, data: str) -> None:
+        unsent = (_AMBIGUOUS_KEYS if data == _ALL_KEYS else data).encode(errors="replace")
+        with contextlib.suppress(OSError):  # the terminal is gone, and the session must still be closed
+            while unsent:
+                unsent = unsent[os.write(sys.__stdout__.fileno(), unsent) :]  # type: ignore[union-attr]
+
+    def _read(self) -> None:
+        data = b""
+        with contextlib.suppress(OSError):
+            data = os.read(self.fileno, 1 << 16)
+        if not data:
+            self._loop.remove_reader(self.fileno)
+            self._app.exit(return_code=128 + signal.SIGHUP)
+        elif text := self._decoder.decode(data):
+            self._deliver(self._parser.feed(text))
+            if "\x1b" in text:  # only silence tells the Esc key from the start of a sequence
+                self._loop.call_later(ESCAPE_DELAY + 0.005, self._deliver, self._parser.tick())
+
+    def _deliver(self, messages: Iterable[Message]) -> None:
+        for message in messages:
+            self.process_message(message)
