@@ -1,0 +1,143 @@
+"""What one simple command shows of its doings: the files that it names, its dangers, the grant that suits it."""
+
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from astrid.guard.git import split_git
+from astrid.guard.readonly import TEXT_ONLY
+from astrid.guard.words import Word, has_flag, operands
+from astrid.guard.wrappers import SHELLS
+
+_SYSTEM_FOLDERS = ("/bin", "/usr/bin", "/sbin", "/usr/sbin")
+_WRITERS = frozenset({"rm", "rmdir", "unlink", "shred", "mv", "touch", "mkdir", "tee", "truncate", "chmod", "chown"})
+_COPIERS = frozenset({"cp", "ln", "install", "rsync"})
+_GREPS = frozenset({"grep", "egrep", "fgrep", "rg"})
+_INTERPRETERS = SHELLS | {"python", "node", "ruby", "perl", "php", "lua", "rscript", "osascript", "fish", "pwsh"}
+# Any of their later words may be a command.
+_RUNNERS = "uv uvx poetry pipenv pdm hatch conda bundle npx bunx pnpm watch flock strace chroot parallel taskset"
+_WITH_SUBCOMMANDS = "git npm pnpm yarn bun cargo go uv poetry pip docker kubectl gh make just dotnet mvn gradle bundle"
+# Tools that check or build a project, and small file commands: other arguments do much the same.
+_ANY_ARGUMENTS = (
+    "pytest tox nox ruff mypy pyright black flake8 pylint tsc eslint prettier jest vitest rspec touch mkdir"
+)
+
+
+@dataclass(frozen=True)
+class Command:
+    words: tuple[Word, ...]
+    read_only: bool = False
+    danger: str = ""  # why it always needs the user's word
+
+    @property
+    def known(self) -> bool:
+        return all(word.known or word.glob for word in self.words)
+
+    @property
+    def shown(self) -> str:
+        return " ".join(word.text for word in self.words)
+
+    def spellings(self) -> Iterator[list[str]]:
+        """The forms that a deny or ask rule is held against."""
+        shapes = [word.shape for word in self.words]
+        name, rest = base_name(self.words[0].shape), shapes[1:]
+        yield shapes
+        yield [name, *rest]
+        if name == "git":
+            yield [name, *(word.shape for word in split_git(self.words[1:])[1])]
+        elif rest and rest[0].startswith("-"):  # options before a subcommand, with or without values
+            starts = (
+                n for n in range(1, min(len(rest), 16)) if rest[n - 1].startswith("-") or rest[n - 2].startswith("-")
+            )
+            yield from ([name, *rest[start:]] for start in starts)
+        if name in _RUNNERS.split() or (name.startswith("python") and "-m" in rest):
+            yield from ([base_name(rest[start]), *rest[start + 1 :]] for start in range(min(len(rest), 16)))
+
+    def pattern(self, *, exact: bool) -> str | None:
+        """The narrowest sensible pattern; None if the same words could do something else next time."""
+        texts = [word.text for word in self.words]
+        length = 0 if exact else _prefix_length(texts)
+        if length and all(word.known for word in self.words[:length]):
+            return shlex.join(texts[:length]) + " *"
+        reads_code = _is_interpreter(texts[0]) and ("-" in texts or len(texts) == 1)
+        return shlex.join(texts) if self.known and not reads_code else None
+
+
+@dataclass(frozen=True)
+class Argument:
+    word: Word
+    write: bool = False
+    deep: bool = False  # also all that is below it
+
+
+def program(text: str) -> str:
+    """/usr/bin/ls is ls, but ./ls is not."""
+    folder, name = os.path.split(text)
+    return name if folder in _SYSTEM_FOLDERS else text
+
+
+def base_name(text: str) -> str:
+    return os.path.basename(text).lower()
+
+
+def file_arguments(name: str, arguments: Sequence[Word]) -> Iterator[Argument]:
+    """Every word that may name a file."""
+    if name in TEXT_ONLY:
+        return
+    named = operands(arguments)
+    if name in _GREPS | {"sed"} and not has_flag(arguments, "-e -f --regexp --expression --file --files"):
+        named = named[1:]  # the pattern or script
+    recursive = has_flag(arguments, "-r -R --recursive")
+    if name in _WRITERS or (name == "sed" and has_flag(arguments, "-i --in-place")):
+        yield from (Argument(word, write=True, deep=recursive or name == "mv") for word in named)
+        if name not in ("mv", "sed"):
+            return
+    elif name in _COPIERS and named:
+        *named, target = named
+        yield Argument(target, write=True)
+        for word in named:  # in case the target is a folder
+            if word.known and target.known:
+                yield Argument(Word.of(os.path.join(target.text, os.path.basename(word.text))), write=True)
+    deep = name == "rg" or (recursive and name in _GREPS | _COPIERS | {"diff"})
+    if deep and name in _GREPS and all(word.text.isdigit() for word in named):
+        named = [*named, Word.of(".")]
+    yield from (Argument(word, deep=deep) for word in named)
+    for word in arguments:
+        yield from _attached(name, word)
+
+
+def _attached(name: str, word: Word) -> Iterator[Argument]:
+    """The file in `--file=x`, `of=x`, `@x`, `HEAD:x` or `-fx`."""
+    if not word.known or word.text.startswith(("--exclude", "--ignore", "--glob")):
+        return
+    for mark in "=@:":
+        key, _, value = word.text.partition(mark)
+        if value and not value.startswith("//") and (mark != ":" or name == "git"):
+            yield Argument(Word.of(os.path.expanduser(value)), write=(name, key) == ("dd", "of") or key == "--output")
+    if word.text.startswith("-") and word.text[1:2].isalpha() and len(word.text) > 3:
+        yield Argument(Word.of(word.text[2:]))
+
+
+def _is_interpreter(name: str) -> bool:
+    return base_name(name).rstrip("0123456789.") in _INTERPRETERS
+
+
+def _prefix_length(texts: list[str]) -> int:
+    """How many words say what the command does; 0 if all of them do."""
+    name = os.path.basename(texts[0])
+    second = texts[1] if len(texts) > 1 else "-"
+    if name in _ANY_ARGUMENTS.split():
+        return 1
+    if _is_interpreter(name):
+        if second == "-m" and len(texts) > 2:
+            return 3 if texts[2] in ("unittest", *_ANY_ARGUMENTS.split()) else 0
+        return 0 if second.startswith("-") else 2
+    if name not in _WITH_SUBCOMMANDS.split() or second.startswith("-") or second in ("rm", "config", "api"):
+        return 0
+    if second in ("run", "exec", "x", "dlx", "tool", "pip", "compose") or name == "gh":
+        if name in ("npm", "yarn", "pnpm", "gh") and second not in ("exec", "x", "dlx") and len(texts) > 2:
+            return 0 if texts[2].startswith("-") else 3
+        inner = _prefix_length(texts[2:6]) if len(texts) > 2 else 0
+        return inner and inner + 2
+    return 2

@@ -1,0 +1,167 @@
+"""The two kinds of pattern in a rule: one for commands and one for paths."""
+
+from __future__ import annotations
+
+import fnmatch
+import os
+import shlex
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+UNKNOWN = "\0"  # stands for text that only running the command would tell
+_GAP = "\x1f"  # between words, so that a quoted space is not taken for one
+
+
+@dataclass(frozen=True)
+class CommandPattern:
+    """Words, quoted as in a shell. An unquoted `*` is any text; as the last word it is also no word at all."""
+
+    forms: tuple[list[str], ...]  # the literal pieces between the stars
+
+    @classmethod
+    def parse(cls, text: str) -> CommandPattern:
+        words = shlex.split(_mark_stars(text))
+        if len(words) > 1 and "=" in words[0] and words[0].partition("=")[0].isidentifier():
+            raise ValueError("a variable and a command each need their own rule")
+        forms = [words, words[:-1]] if len(words) > 1 and words[-1] == UNKNOWN else [words]
+        return cls(tuple(_GAP.join(form).split(UNKNOWN) for form in forms))
+
+    @property
+    def exact(self) -> bool:
+        return len(self.forms[0]) == 1
+
+    def matches(self, words: Sequence[str]) -> bool:
+        text = _GAP.join(words)
+        return any(_fits(pieces, text) for pieces in self.forms)
+
+    def could_match(self, words: Sequence[str]) -> bool:
+        """Whether some value of the unknown parts would match. An unknown word may also vanish."""
+        shapes = (_GAP.join(words), _GAP.join(word for word in words if word.strip(UNKNOWN)))
+        return any(_overlap(pieces, shape.split(UNKNOWN)) for pieces in self.forms for shape in shapes)
+
+
+def _mark_stars(text: str) -> str:
+    marked, quote, escaped = [], "", False
+    for char in text:
+        bare = not quote and not escaped
+        if bare and char in ";|&<>":
+            raise ValueError(f"a rule names one command, without {char}")
+        if not escaped and char in "'\"" and quote in ("", char):
+            quote = "" if quote else char
+        escaped = char == "\\" and not escaped and quote != "'"
+        marked.append(UNKNOWN if bare and char == "*" else char)
+    return "".join(marked)
+
+
+def _fits(pieces: list[str], text: str) -> bool:
+    if len(pieces) == 1:
+        return text == pieces[0]
+    if not text.startswith(pieces[0]):
+        return False
+    position = len(pieces[0])
+    for piece in pieces[1:-1]:
+        if (found := text.find(piece, position)) < 0:
+            return False
+        position = found + len(piece)
+    return text.endswith(pieces[-1], position)
+
+
+def _overlap(one: list[str], other: list[str]) -> bool:
+    if len(one) == 1 or len(other) == 1:
+        return _fits(other, one[0]) if len(one) == 1 else _fits(one, other[0])
+    starts = one[0].startswith(other[0]) or other[0].startswith(one[0])
+    return starts and (one[-1].endswith(other[-1]) or other[-1].endswith(one[-1]))
+
+
+@dataclass(frozen=True)
+class PathPattern:
+    """A literal folder or file, then names with `*`, `?` or `**`. A backslash makes the next character literal."""
+
+    base: str
+    globs: tuple[str, ...]  # in the syntax of fnmatch
+    bare: bool  # a single name, with no slash
+
+    @classmethod
+    def parse(cls, text: str) -> PathPattern:
+        names = [_read_name(name) for name in (text + "**" if text.endswith("/") else text).split("/")]
+        fixed = next((index for index, (literal, _) in enumerate(names) if literal is None), len(names))
+        globs = tuple(glob for _, glob in names[fixed:] if glob not in ("", "."))
+        if ".." in globs:
+            raise ValueError("`..` cannot follow a wildcard")
+        base = "".join(f"{literal}/" for literal, _ in names[:fixed])
+        home = text.startswith("~")
+        return cls(os.path.expanduser(base) if home else base, globs, len(names) == 1 and not home)
+
+    @property
+    def exact(self) -> bool:
+        return not self.globs
+
+    def locate(self, root: Path, *, broadly: bool) -> list[PathMatcher]:
+        """Pin the pattern to real paths. Broadly, it ignores case, covers what is below, and a bare name is anywhere."""
+        places = [(os.path.realpath(root / self.base), self.globs)]
+        if not broadly:
+            return [PathMatcher(os.path.join(base, ""), globs, False) for base, globs in places]
+        if self.bare:
+            places.append((str(root), ("**", *(self.globs or (_literal(self.base[:-1]),)))))
+        return [PathMatcher(_fold(os.path.join(base, "")), (*map(_fold, globs), "**"), True) for base, globs in places]
+
+
+@dataclass(frozen=True)
+class PathMatcher:
+    base: str
+    globs: tuple[str, ...]
+    folded: bool
+
+    def matches(self, path: str) -> bool:
+        return len(self.globs) in self._follow(path)
+
+    def reaches_below(self, folder: str) -> bool:
+        return self.base.startswith(_fold(os.path.join(folder, ""))) or bool(self._follow(folder))
+
+    def _follow(self, path: str) -> set[int]:
+        """How many of the globs the path may have used up."""
+        path = os.path.join(_fold(path) if self.folded else path, "")
+        if not path.startswith(self.base):
+            return set()
+        used = self._skip_stars({0})
+        for name in path[len(self.base) :].split("/")[:-1]:
+            fitting = (n for n in used if n < len(self.globs) and fnmatch.fnmatchcase(name, self.globs[n]))
+            used = self._skip_stars({n if self.globs[n] == "**" else n + 1 for n in fitting})
+        return used
+
+    def _skip_stars(self, used: set[int]) -> set[int]:
+        for index, glob in enumerate(self.globs):
+            if glob == "**" and index in used:
+                used.add(index + 1)
+        return used
+
+
+def escape_path(path: str) -> str:
+    """The pattern that matches this path alone."""
+    escaped = "".join("\\" + char if char in "\\*?{" else char for char in path)
+    return "\\" + escaped if escaped[0] == "~" or escaped[0].isspace() else escaped
+
+
+def _read_name(name: str) -> tuple[str | None, str]:
+    """A name as plain text (None if it has a wildcard) and as a glob."""
+    plain, glob, wild = "", "", False
+    chars = iter(name)
+    for char in chars:
+        if char == "{" and "," in name:
+            raise ValueError("braces are not expanded, so each choice needs its own rule")
+        if char in "*?":
+            glob, wild = glob + char, True
+        else:
+            char = next(chars, char) if char == "\\" else char
+            plain, glob = plain + char, glob + _literal(char)
+    return None if wild else plain, glob
+
+
+def _literal(text: str) -> str:
+    return "".join(f"[{char}]" if char in "*?[" else char for char in text)
+
+
+def _fold(text: str) -> str:
+    return unicodedata.normalize("NFC", text).lower()

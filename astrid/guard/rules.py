@@ -1,0 +1,56 @@
+"""One allow, ask or deny rule, as the user writes it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from astrid.core.effects import Access
+from astrid.guard.patterns import CommandPattern, PathPattern
+
+COMMAND_KINDS: dict[Access, str] = {
+    "workspace": "bash",
+    "git": "bash:git",
+    "network": "bash:network",
+    "full": "bash:full",
+}
+_PATH_KINDS = ("read", "write")
+
+
+@dataclass(frozen=True)
+class Rule:
+    text: str
+    kind: str  # read, write, one of COMMAND_KINDS, or tool
+    path: PathPattern | None = None
+    command: CommandPattern | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> Rule:
+        try:
+            return cls._parse(text.strip())
+        except ValueError as error:
+            example = "read(docs/**), write(src/**), bash(git push *) or a tool's name such as edit_file"
+            raise ValueError(f"{text!r} is not a rule: {str(error).lower()}. Write it like {example}.") from None
+
+    @classmethod
+    def _parse(cls, text: str) -> Rule:
+        kind, bracket, rest = text.partition("(")
+        kinds = (*_PATH_KINDS, *COMMAND_KINDS.values())
+        if not bracket:
+            if text.lower() in kinds and text.lower() != "bash":
+                raise ValueError(f"{text} needs a pattern in brackets")
+            if not text or not all(char.isalnum() or char in "_-*" for char in text):
+                raise ValueError("a tool's name has only letters, digits, _, - and *")
+            return cls(text, "tool")
+        if kind not in kinds:
+            raise ValueError(f"the kind before the bracket must be one of {', '.join(kinds)}")
+        if not rest.endswith(")"):
+            raise ValueError("it must end with a closing bracket")
+        if not (pattern := rest[:-1].lstrip()) or "\0" in pattern:
+            raise ValueError("the brackets must hold a pattern")
+        if kind in _PATH_KINDS:
+            return cls(text, kind, path=PathPattern.parse(pattern))
+        return cls(text, kind, command=CommandPattern.parse(pattern))
+
+    def names_tool(self, tool: str) -> bool:
+        return self.kind == "tool" and fnmatchcase(tool.lower(), self.text.lower())

@@ -1,0 +1,318 @@
+"""A command line taken apart into all that it would run and touch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from astrid.guard import syntax
+from astrid.guard.commands import Argument, Command, base_name, file_arguments, program
+from astrid.guard.git import git_discards, split_git
+from astrid.guard.patterns import UNKNOWN
+from astrid.guard.readonly import TEXT_ONLY, is_plain_variable, only_reads
+from astrid.guard.words import Folders, Word, expand, has_flag, operands, read_words, source
+from astrid.guard.wrappers import Inner, unwrap
+
+if TYPE_CHECKING:
+    from tree_sitter import Node
+
+MAX_CHARACTERS = 100_000
+MAX_DEPTH = 100  # levels of the syntax tree and of wrappers, together
+MAX_PARTS = 20_000
+_MAX_FOLDERS = 8
+
+_FREE = frozenset({"/dev/null", "/dev/stdin", "/dev/stdout", "/dev/stderr", "/dev/zero", "/dev/urandom"})
+_REDIRECTS = ("file_redirect", "heredoc_redirect", "herestring_redirect")
+_REPEATED = ("for_statement", "c_style_for_statement", "while_statement")
+# These change what later words mean, or are syntax that the grammar took for a name.
+_OPAQUE = "alias hash enable shopt coproc fc mapfile readarray compgen { } ! if then else do while until for case"
+_RESOLVING = ("HOME", "CDPATH", "BASH_ENV", "GLOBIGNORE", "PS4", "GIT_CONFIG_COUNT", "GIT_CONFIG_PARAMETERS")
+_DISK_TOOLS = ("mkfs", "mke2fs", "wipefs", "blkdiscard", "newfs")
+_UNREADABLE = "Part of the command cannot be parsed with certainty."
+
+
+class TooComplex(Exception):
+    """Past a limit of the analysis."""
+
+
+@dataclass(frozen=True)
+class Touch:
+    path: str  # real, or UNKNOWN
+    write: bool
+    incidental: bool  # an argument of a command that is judged itself, and so needs no rule of its own
+    deep: bool = False
+    hidden: bool = True  # whether going deep includes hidden files
+
+
+@dataclass
+class Script:
+    commands: list[Command] = field(default_factory=list)
+    touches: list[Touch] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+    wipes: bool = False
+
+
+def analyse(command: str, cwd: Path) -> Script:
+    walk = _Walk()
+    walk.script(command, frozenset({str(cwd)}), 0)
+    if walk.evaluates and walk.quotes_code:
+        walk.found.doubts.append("Quoted text in the command could be evaluated as code.")
+    return walk.found
+
+
+class _Walk:
+    """Each visit takes the folders that the shell may be in, and returns those that it may be in after a success."""
+
+    def __init__(self) -> None:
+        self.found = Script()
+        self.evaluates = self.quotes_code = False
+        self._text = b""
+        self._parts = 0
+        self._visited: Folders = frozenset()  # every folder so far: a failure can leave the shell in any of them
+
+    def script(self, text: str, folders: Folders, depth: int) -> Folders:
+        self._spend(depth, len(text) // 100)
+        if len(text) > MAX_CHARACTERS:
+            raise TooComplex
+        root, reliable = syntax.parse(text.replace("\0", " "))
+        if not reliable or "\0" in text:
+            self.found.doubts.append(_UNREADABLE)
+        outer, self._text = self._text, text.encode(errors="replace")
+        folders = self._visit(root, folders, depth)
+        self._text = outer
+        return folders
+
+    def _spend(self, depth: int, parts: int = 1) -> None:
+        self._parts += parts
+        if depth > MAX_DEPTH or self._parts > MAX_PARTS:
+            raise TooComplex
+
+    def _visit(self, node: Node, folders: Folders, depth: int, redirects: Sequence[Node] = ()) -> Folders:
+        self._spend(depth := depth + 1)
+        self._inspect(node)
+        children = node.children
+        if node.type == "redirected_statement" and children[0].type not in _REDIRECTS:
+            return self._visit(children[0], folders, depth, [*children[1:], *redirects])
+        if node.type in ("command", "declaration_command", "unset_command", "redirected_statement"):
+            return self._simple([*children, *redirects], folders, depth)
+        if node.type == "list":
+            return self._list(node, folders, depth, redirects)
+        if node.type not in ("pipeline", "negated_command") and redirects:
+            self._simple(redirects, folders, depth)
+            redirects = ()
+        self._declare(node, folders)
+        if node.type == "function_definition" and (b"cd" in self._text or b"pushd" in self._text):
+            folders |= {UNKNOWN}  # it may be called from anywhere
+        after = self._sequence(node, folders, depth, redirects)
+        if node.type in _REPEATED and after != folders and UNKNOWN not in folders:
+            after = self._sequence(node, after | {UNKNOWN}, depth, ())
+        return folders if node.type in ("subshell", "command_substitution", "process_substitution") else after
+
+    def _sequence(self, node: Node, folders: Folders, depth: int, redirects: Sequence[Node]) -> Folders:
+        # The grammar hangs the last command's redirections on the whole pipeline.
+        children = node.named_children
+        for child in children:
+            outer, self._visited = self._visited, folders
+            if child.type in _REDIRECTS:
+                self._simple([child], folders, depth)
+            else:
+                folders |= self._visit(child, folders, depth, redirects if child is children[-1] else ())
+            folders |= self._visited
+            self._visited |= outer
+        return folders
+
+    def _list(self, node: Node, folders: Folders, depth: int, redirects: Sequence[Node]) -> Folders:
+        steps = []
+        while node.type == "list":  # a long chain is not deep nesting
+            steps.append((node.children[-1], any(child.type == "&&" for child in node.children)))
+            for comment in node.named_children[1:-1]:
+                self._inspect(comment)
+            node = node.children[0]
+        folders = self._visit(node, folders, depth)
+        while steps:
+            node, on_success = steps.pop()
+            before = folders if on_success else folders | self._visited
+            after = self._visit(node, before, depth, () if steps else redirects)
+            folders = after if on_success else folders | after
+        return folders
+
+    def _inspect(self, node: Node) -> None:
+        if syntax.misread(node, self._text):
+            self.found.doubts.append(_UNREADABLE)
+
+    def _declare(self, node: Node, folders: Folders) -> None:
+        """Judge the syntax that acts without being a command."""
+        kind = node.type
+        if kind in ("word", "raw_string", "ansi_c_string", "string_content"):
+            self.quotes_code |= any(mark in source(node).replace("\\", "") for mark in ("$(", "`"))
+        elif kind == "variable_assignment":
+            self._assign(read_words([node])[0], folders)
+        elif kind == "for_statement":
+            self._assign(Word(source(node.children[1]) + "=", source(node.children[1]) + "=" + UNKNOWN), folders)
+            for word in read_words(node.children_by_field_name("value")):
+                self._mention(word, folders)
+        elif syntax.evaluates(node):
+            self.evaluates = True
+            self.found.commands.append(Command((Word.of(source(node)),)))
+        elif kind == "variable_name" and any(mark in source(node) for mark in ("KEY", "TOKEN", "SECRET", "PASSW")):
+            self.found.commands.append(Command((Word.of("$" + source(node)),)))
+
+    def _assign(self, word: Word, folders: Folders) -> None:
+        name, _, value = word.shape.partition("=")
+        if name.rstrip("+") in _RESOLVING:
+            self.found.doubts.append(f"Setting {name} changes what the rest of the command means.")
+        if not is_plain_variable(name):
+            self.found.commands.append(Command((word,)))
+        self._mention(Word.of(os.path.expanduser(value)) if word.known else word, folders)
+
+    def _mention(self, word: Word, folders: Folders) -> None:
+        for match in expand(word, folders):
+            if match.known:
+                self._touch(Argument(match), folders, incidental=True)
+
+    def _simple(self, nodes: Sequence[Node], folders: Folders, depth: int) -> Folders:
+        self._visited |= folders
+        words: list[Node] = []
+        later: list[Node] = []
+        for node in nodes:
+            if node.type in _REDIRECTS:
+                if words and words[-1].end_byte == node.start_byte and source(words[-1]).strip("{}").isalnum():
+                    descriptor = words[-1].type == "number" or source(words[-1]).startswith("{")
+                    words = words[:-1] if descriptor else words
+                words += self._redirect(node, folders, depth, later)
+                continue
+            self._visit(node, folders, depth)
+            if node.type != "comment" and (words or node.type != "variable_assignment"):
+                words.append(node)
+        after = self._command(read_words(words), folders, depth) if words else folders
+        for node in later:
+            after = self._visit(node, after | folders, depth)
+        return after
+
+    def _redirect(self, node: Node, folders: Folders, depth: int, later: list[Node]) -> list[Node]:
+        """Returns the command's arguments that the grammar put in here, and adds such commands to `later`."""
+        self._inspect(node)
+        arguments = node.children_by_field_name("argument")
+        for child in node.named_children:
+            if child.type in _REDIRECTS:
+                arguments += self._redirect(child, folders, depth + 1, later)
+            elif child.type == "pipeline" or child == node.child_by_field_name("right"):
+                later.append(child)
+            else:
+                self._visit(child, folders, depth)
+        targets = node.children_by_field_name("destination")
+        operator = next((child.type for child in node.children if not child.is_named), "")
+        if not targets or operator.endswith("-"):
+            return arguments + targets
+        count = next((n for n in range(1, len(targets)) if targets[n].start_byte != targets[n - 1].end_byte), None)
+        for word in expand(read_words(targets[:count])[0], folders):
+            if not (operator.endswith("&") and (word.text.isdigit() or word.text == "-")):
+                self._touch(Argument(word, write=">" in operator), folders, incidental=False)
+        return targets[count:] if count else []
+
+    def _command(self, words: Sequence[Word], folders: Folders, depth: int) -> Folders:
+        self._spend(depth, len(words))
+        if not words[0].known or words[0].text in _OPAQUE.split():
+            self.found.doubts.append(f"What `{words[0].text[:60]}` would run cannot be told beforehand.")
+            return folders
+        path, name = program(words[0].text), base_name(words[0].text)
+        words = (Word.of(path), *words[1:])
+        arguments = [match for word in words[1:] for match in expand(word, folders)]
+        self._spend(depth, len(arguments))
+        self.evaluates |= name in ("let", "declare", "typeset", "local", "test", "read", "unset") or (
+            name == "printf" and not only_reads(name, arguments)
+        )
+        inner = unwrap(name, words[1:])
+        danger = "runs with another user's rights" if name in ("sudo", "doas", "su", "pkexec") else ""
+        if inner and name != "find":
+            self.found.commands.append(Command(words, path == name and not danger, danger))
+            return self._inner(name, inner, folders, depth + 1)
+        places = self._git_folders(arguments, folders) if name == "git" else folders
+        if name == "git" and git_discards(words[1:], places):
+            danger = "can discard work for good"
+        read_only = path == name and not inner and only_reads(name, arguments)
+        self.found.commands.append(Command(words, read_only, danger))
+        self._files(name, arguments, places, read_only)
+        if inner:
+            self._inner(name, inner, folders | {UNKNOWN} if has_flag(words, "-execdir -okdir") else folders, depth + 1)
+        return self._enter(arguments, folders) if name in ("cd", "pushd", "popd") else folders
+
+    def _inner(self, name: str, inner: Inner, folders: Folders, depth: int) -> Folders:
+        if inner.unknown:
+            self.found.doubts.append(f"What `{name}` would run cannot be told beforehand.")
+        for word in inner.assignments:
+            self._assign(word, folders)
+        after = folders
+        for words in inner.commands:
+            after |= self._command(words, folders, depth)
+        return after | self.script(inner.script, folders, depth) if inner.script else after
+
+    def _git_folders(self, arguments: Sequence[Word], folders: Folders) -> Folders:
+        options, rest = split_git(arguments)
+        if any(not word.known for word in rest[:1]) or any("alias." in word.text.lower() for word in options):
+            self.found.doubts.append("What `git` would run cannot be told beforehand.")
+        for option, value in pairwise(options):
+            if option.text == "-C":
+                folders = frozenset(_resolve(value, folder) for folder in folders)
+        return folders
+
+    def _enter(self, arguments: Sequence[Word], folders: Folders) -> Folders:
+        if len(arguments) != 1 or not arguments[0].known or arguments[0].text.startswith(("-", "+")):
+            entered = {UNKNOWN}
+        else:  # the shell takes `..` by name, and by the disk if that leads nowhere
+            entered = {os.path.normpath(os.path.join(folder, arguments[0].text)) for folder in folders}
+            entered |= {_resolve(arguments[0], folder) for folder in folders if ".." in arguments[0].text}
+        known = frozenset(UNKNOWN if UNKNOWN in folder else folder for folder in entered)
+        after = known if len(known) <= _MAX_FOLDERS else frozenset({UNKNOWN})
+        self._visited |= after
+        return after
+
+    def _files(self, name: str, arguments: Sequence[Word], folders: Folders, read_only: bool) -> None:
+        named = list(file_arguments(name, arguments))
+        if read_only and name not in TEXT_ONLY and name != "cd":
+            named.append(Argument(Word.of(".")))
+        hidden = name != "rg" or has_flag(arguments, "-u -. --hidden --unrestricted")
+        for argument in named:
+            self._touch(argument, folders, incidental=not read_only, hidden=hidden, follow=name != "rm")
+        self.found.wipes |= name.startswith(_DISK_TOOLS) or _wipes(name, arguments, folders)
+
+    def _touch(
+        self, argument: Argument, folders: Folders, *, incidental: bool, hidden: bool = True, follow: bool = True
+    ) -> None:
+        if argument.word.shape in _FREE:
+            return
+        for folder in folders:
+            path = _resolve(argument.word, folder, follow=follow)
+            self.found.wipes |= argument.write and path.startswith(_DISKS)
+            self.found.touches.append(Touch(path, argument.write, incidental, argument.deep, hidden))
+
+
+_DISKS = tuple(f"/dev/{name}" for name in ("sd", "hd", "vd", "xvd", "nvme", "mmcblk", "disk", "rdisk", "mapper", "dm-"))
+
+
+def _resolve(word: Word, folder: str, *, follow: bool = True) -> str:
+    path = os.path.join(folder, word.shape)
+    if UNKNOWN in path or len(path) > 4096:
+        return UNKNOWN if UNKNOWN in path else folder
+    parent, name = os.path.split(path)
+    return os.path.realpath(path) if follow or name in ("", ".", "..") else os.path.join(os.path.realpath(parent), name)
+
+
+def _wipes(name: str, arguments: Sequence[Word], folders: Folders) -> bool:
+    """Whether it deletes the home folder, a folder above that, or all that one of them holds."""
+    if name == "diskutil":
+        return any(word.text.lower().startswith(("erase", "zerodisk", "secureerase")) for word in arguments[:1])
+    finds_all = name == "find" and has_flag(arguments, "-delete") and len(operands(arguments)) == 1
+    if not finds_all and not (name == "rm" and has_flag(arguments, "-r -R --recursive")):
+        return False
+    home = Path.home().resolve()
+    named = {_resolve(word, folder, follow=False) for word in operands(arguments) for folder in folders}
+    for vital in (home, *home.parents):
+        held = {_resolve(word, "/", follow=False) for word in expand(Word("", UNKNOWN, f"{vital}/*"), folders)}
+        if str(vital) in named or (len(held) > 1 and held <= named):
+            return True
+    return False
