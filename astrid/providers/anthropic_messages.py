@@ -1,0 +1,175 @@
+"""Anthropic's Messages API."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+import msgspec
+
+from astrid.config.settings import Effort
+from astrid.core.events import Delta
+from astrid.core.messages import Finish, Image, Prefix, Reasoning, Text, ToolCall, ToolResult, Usage, UserMessage
+from astrid.core.text import valid
+from astrid.providers.failures import Failure
+from astrid.providers.wire import Block, Item, Json, Reader, Wire, encode, sendable_arguments, sendable_name
+
+if TYPE_CHECKING:
+    from anthropic.types import ImageBlockParam, TextBlockParam, ToolParam, ToolResultBlockParam
+
+VERSION = "2026-10-21"
+_BINDING_BETA = "thinking-binding-controls-2026-08-01"
+_OPTIONS = {
+    "binding": "bound to a different conversation",
+    "thinking": "adaptive",
+    "effort": r"\beffort\b|output_config",
+}
+_FINISHES: dict[str, Finish] = {
+    "max_tokens": "output_limit",
+    "model_context_window_exceeded": "output_limit",
+    "pause_turn": "paused",
+    "refusal": "refusal",
+    "schema_enforcement_failed": "malformed",
+}
+_DELTA_FIELDS = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
+
+
+class MessagesReader(Reader):
+    def __init__(self, show: Callable[[Delta], None], used_ids: set[str]) -> None:
+        super().__init__(show, used_ids)
+        self._blocks: dict[int, Json] = {}
+        self._pieces: defaultdict[int, list[str]] = defaultdict(list)
+        self._counts: Json = {}
+        self._stop_reason = ""
+
+    def read(self, event: Json) -> None:
+        match event.get("type"):
+            case "content_block_delta":
+                self._extend(event["index"], event["delta"])
+            case "content_block_start":
+                block = self._blocks[event["index"]] = event["content_block"]
+                if block["type"] == "tool_use":
+                    self.show(Delta("tool_name", valid(block["name"])))
+            case "message_start":
+                self._count(event["message"].get("usage"))
+            case "message_delta":
+                self._count(event.get("usage"))
+                self._stop_reason = event["delta"].get("stop_reason") or self._stop_reason
+            case "message_stop":
+                self.finish, self.closed = _FINISHES.get(self._stop_reason, "end"), True
+            case "error":
+                raise Failure.from_body(event)
+
+    def _extend(self, index: int, delta: Json) -> None:
+        kind = delta["type"]
+        if field := _DELTA_FIELDS.get(kind):
+            self._pieces[index].append(piece := delta[field])
+            if piece and kind != "input_json_delta":
+                self.show(Delta("text" if kind == "text_delta" else "reasoning", valid(piece)))
+        elif kind == "signature_delta":
+            self._blocks[index]["signature"] = delta["signature"]
+        elif kind == "citations_delta":
+            block = self._blocks[index]
+            block["citations"] = [*(block.get("citations") or ()), delta["citation"]]
+
+    def _count(self, counts: Json | None) -> None:
+        """Later counts are cumulative, or null where nothing changed."""
+        self._counts |= {name: count for name, count in (counts or {}).items() if count is not None}
+        read, written = (
+            self._counts.get("cache_read_input_tokens", 0),
+            self._counts.get("cache_creation_input_tokens", 0),
+        )
+        fresh, output = self._counts.get("input_tokens", 0), self._counts.get("output_tokens", 0)
+        self.usage = Usage(fresh + read + written, output, read, written, None)
+
+    def content(self) -> tuple[list[Block], Sequence[Item]]:
+        blocks: list[Block] = []
+        for index, block in self._blocks.items():
+            streamed = valid("".join(self._pieces[index]))
+            if (kind := block["type"]) in ("text", "thinking"):
+                text = block[kind] = valid(block.get(kind) or "") + streamed
+                blocks.append(Text(text) if kind == "text" else Reasoning(text))
+            elif kind == "tool_use":
+                call = self.call(block.get("id"), block["name"], streamed or encode(block.get("input") or {}).decode())
+                block |= _tool_use(call)
+                blocks.append(call)
+            elif streamed:
+                block["input"] = msgspec.Raw(sendable_arguments(streamed))
+        replayed = [block for block in self._blocks.values() if _is_accepted(block)]
+        answered = any(block["type"] not in ("thinking", "redacted_thinking") for block in replayed)
+        return blocks, [{"role": "assistant", "content": replayed}] if answered else []
+
+
+def _is_accepted(block: Json) -> bool:
+    """The API refuses blank text, and thinking that was cut off before its signature."""
+    if block["type"] == "text":
+        return bool(block["text"].strip())
+    return block["type"] != "thinking" or bool(block.get("signature"))
+
+
+def _tool_use(call: ToolCall) -> Json:
+    # Raw, because a signature covers the input as it was written.
+    arguments = msgspec.Raw(sendable_arguments(call.arguments))
+    return {"type": "tool_use", "id": call.id, "name": sendable_name(call.name), "input": arguments}
+
+
+def _parts(text: str, images: tuple[Image, ...]) -> list[TextBlockParam | ImageBlockParam]:
+    parts: list[TextBlockParam | ImageBlockParam] = [
+        {"type": "image", "source": {"type": "base64", "media_type": cast(Any, image.media_type), "data": image.base64}}
+        for image in images
+    ]
+    return [*parts, {"type": "text", "text": text}] if text else parts
+
+
+def _tool_result(result: ToolResult) -> ToolResultBlockParam:
+    content = _parts(result.content, result.images) if result.images else result.content
+    block: ToolResultBlockParam = {"type": "tool_result", "tool_use_id": result.call_id, "content": content}
+    if result.status != "ok":
+        block["is_error"] = True
+    return block
+
+
+class Messages(Wire):
+    path = "/v1/messages"
+    reader = MessagesReader
+
+    def fixed_fields(self, prefix: Prefix) -> Item:
+        fields: Json = {"model": self.model_id, "stream": True}
+        tools: list[ToolParam] = [
+            {"name": tool.name, "description": tool.description, "input_schema": tool.schema} for tool in prefix.tools
+        ]
+        if tools:
+            fields["tools"] = tools
+        if prefix.system.strip():  # a breakpoint of its own lets the next session start from the cache
+            system: TextBlockParam = {"type": "text", "text": prefix.system, "cache_control": {"type": "ephemeral"}}
+            fields["system"] = [system]
+        return fields
+
+    def request(self, items: msgspec.Raw, effort: Effort | None) -> Item:
+        fields: Json = {"max_tokens": self.output_tokens, "cache_control": {"type": "ephemeral"}}
+        if "thinking" not in self.refused:
+            fields["thinking"] = {"type": "adaptive", "display": "summarized"}
+            if "binding" in self.refused:
+                fields["thinking"]["block_binding"] = {"prefix_mismatch_behavior": "drop_block"}
+        if effort and "effort" not in self.refused:
+            fields["output_config"] = {"effort": effort}
+        return fields | {"messages": items}
+
+    def headers(self) -> dict[str, str]:
+        return {"anthropic-beta": _BINDING_BETA} if "binding" in self.refused else {}
+
+    def user_turn(self, results: list[ToolResult], said: list[UserMessage]) -> Sequence[Item]:
+        parts = (part for message in said for part in _parts(message.text, message.images))
+        return [{"role": "user", "content": [*map(_tool_result, results), *parts]}]
+
+    def foreign_reply(self, text: str, calls: list[ToolCall]) -> Sequence[Item]:
+        return [{"role": "assistant", "content": [*_parts(text, ()), *map(_tool_use, calls)]}]
+
+    def adapt(self, complaint: str) -> bool:
+        ceiling = re.search(r"max_tokens: \d+ > (\d+)", complaint)
+        if ceiling and int(ceiling[1]) < self.output_tokens:
+            self.output_tokens = int(ceiling[1])
+            return True
+        return self.give_up(complaint, _OPTIONS)

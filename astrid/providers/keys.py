@@ -1,0 +1,117 @@
+"""Where API keys come from: the environment, else what `astrid login` stored."""
+
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from urllib.parse import quote
+
+from astrid.config.settings import Settings
+from astrid.core.errors import AstridError, MissingKeyError, UsageError
+from astrid.core.files import write_atomically
+from astrid.core.text import readable
+from astrid.providers.presets import PRESETS, Endpoint
+
+KEYED_PROVIDERS = tuple(name for name, preset in PRESETS.items() if preset.needs_key)
+
+_SERVICE = "astrid"
+_KEYRING_SECONDS = 30  # time to answer an unlock dialog
+_SDK_SECRETS = ("ANTHROPIC_IDENTITY_TOKEN", "AZURE_OPENAI_AD_TOKEN")
+
+
+def secret_variables(settings: Settings) -> set[str]:
+    """The names of the environment variables that hold a provider's key."""
+    built_in = {name for preset in PRESETS.values() for name in preset.key_variables}
+    configured = {provider.api_key_env for provider in settings.providers.values() if provider.api_key_env}
+    return built_in | configured | set(_SDK_SECRETS)
+
+
+def has_key(endpoint: Endpoint, home: Path) -> bool:
+    """Quick: it does not open the keyring."""
+    return bool(_from_environment(endpoint)) or any(path.exists() for path in _paths(endpoint.name, home))
+
+
+def missing_key(endpoint: Endpoint) -> MissingKeyError:
+    return MissingKeyError(f"No key for {endpoint.name}. Run `astrid login`, or set {endpoint.key_variables[0]}.")
+
+
+def read_key(endpoint: Endpoint, home: Path) -> str:
+    """The key, or "" if there is none. It may wait on the keyring, so call it off the event loop."""
+    key = _from_environment(endpoint) or _stored(endpoint.name, home)
+    return key and tidy_key(endpoint.name, key)
+
+
+def tidy_key(provider: str, key: str) -> str:
+    key = key.strip()
+    if not (key and key.isascii() and key.isprintable()):
+        raise UsageError(f"The key for {provider} is empty or has a character that no key has. Copy it again.")
+    return key
+
+
+def store_key(provider: str, key: str, home: Path) -> str:
+    """Keep the key in the system's keyring, else in a private file, and say which."""
+    key = tidy_key(provider, key)
+    file, record = _paths(provider, home)
+    account = f"{provider} ({home})"
+
+    def save() -> str | None:
+        import keyring
+
+        keyring.set_password(_SERVICE, account, key)
+        return keyring.get_password(_SERVICE, account)  # the null backend takes a key and forgets it
+
+    in_keyring = _ask_keyring(save) == key
+    kept, content, stale = (record, account, file) if in_keyring else (file, key, record)
+    try:
+        kept.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_atomically(kept, content.encode(), 0o600)
+        kept.chmod(0o600)
+        stale.unlink(missing_ok=True)
+    except OSError as error:
+        raise AstridError(f"Cannot write {kept}: {error.strerror}. Mend that and log in again.") from error
+    return "the system keyring" if in_keyring else str(file)
+
+
+def _from_environment(endpoint: Endpoint) -> str:
+    return next((key for name in endpoint.key_variables if (key := os.environ.get(name, "").strip())), "")
+
+
+def _paths(provider: str, home: Path) -> tuple[Path, Path]:
+    """The file that holds the key, and the one that names its keyring entry. At most one exists."""
+    stem = quote(provider, safe="")
+    return home / "keys" / f"{stem}.key", home / "keys" / f"{stem}.keyring"
+
+
+def _stored(provider: str, home: Path) -> str:
+    file, record = _paths(provider, home)
+    try:
+        if not record.exists():
+            return readable(file.read_bytes()) if file.exists() else ""
+        account = readable(record.read_bytes())
+    except OSError as error:
+        raise UsageError(f"Cannot read {error.filename}: {error.strerror}. Run `astrid login` again.") from error
+
+    def load() -> str | None:
+        import keyring
+
+        return keyring.get_password(_SERVICE, account)
+
+    if key := _ask_keyring(load):
+        return key
+    raise MissingKeyError(f"The keyring did not give the key for {provider}. Unlock it, or run `astrid login` again.")
+
+
+def _ask_keyring(request: Callable[[], str | None]) -> str | None:
+    """None where there is no keyring, it fails, or it waits on a dialog that nobody sees."""
+    answers: list[str | None] = []
+
+    def ask() -> None:
+        try:
+            answers.append(request())
+        except Exception:  # each backend has errors of its own
+            answers.append(None)
+
+    thread = threading.Thread(target=ask, daemon=True)
+    thread.start()
+    thread.join(_KEYRING_SECONDS)
+    return answers[0] if answers else None

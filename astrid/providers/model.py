@@ -1,0 +1,178 @@
+"""One model at one provider: getting ready, the retry loop, and the price of a reply."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+from weakref import WeakKeyDictionary
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from astrid.config.settings import Api, Settings
+from astrid.core.errors import AstridError, ContextOverflowError
+from astrid.core.events import Delta, Retrying
+from astrid.core.messages import History, Reply, Usage
+from astrid.providers.anthropic_messages import Messages
+from astrid.providers.catalogue import Listing, look_up
+from astrid.providers.failures import MAKE_ROOM, Failure, Unreachable
+from astrid.providers.keys import read_key
+from astrid.providers.openai_chat import Chat
+from astrid.providers.openai_responses import Responses
+from astrid.providers.presets import Endpoint
+from astrid.providers.transcript import Transcript
+from astrid.providers.window import served_window
+from astrid.providers.wire import Json, Wire
+
+if TYPE_CHECKING:
+    from astrid.providers.direct import Direct
+    from astrid.providers.sdk import Sdk
+
+_WIRES: dict[Api, type[Wire]] = {"anthropic": Messages, "openai-responses": Responses, "openai-chat": Chat}
+_ASSUMED_WINDOW = 8192
+_DRAIN_SECONDS = 0.25
+
+
+class ModelFacts(Struct, frozen=True):
+    context_window: int | None
+    priced: bool
+    note: str = ""  # something that the user should be told
+
+
+class Model:
+    def __init__(self, endpoint: Endpoint, model_id: str, settings: Settings, home: Path) -> None:
+        self.name = f"{endpoint.name}/{model_id}"
+        self.effort = settings.effort
+        self._endpoint, self._model_id, self._limits, self._home = endpoint, model_id, settings.limits, home
+        self._wire = _WIRES[endpoint.api](endpoint, model_id, settings.limits.output_tokens)
+        self._transcripts: WeakKeyDictionary[History, Transcript] = WeakKeyDictionary()
+        self._preparing: asyncio.Task[ModelFacts] | None = None
+        self._transport: Direct | Sdk | AstridError | None = None
+        self._listing = Listing()
+        self._key = ""
+
+    async def prepare(self) -> ModelFacts:
+        """Do the slow part of connecting, once. Whatever stands in the way is raised by `reply`, not here."""
+        self._preparing = self._preparing or asyncio.create_task(self._prepare())
+        return await asyncio.shield(self._preparing)
+
+    async def reply(self, history: History, show: Callable[[Delta | Retrying], None]) -> Reply:
+        facts = await self.prepare()
+        transport = self._transport
+        assert transport
+        if isinstance(transport, AstridError):
+            self._preparing = None  # the keyring may be unlocked by the next time
+            raise transport
+        started, attempt = time.monotonic(), 0
+        while True:
+            try:
+                return await self._attempt(transport, history, facts, show, started)
+            except Failure as failure:
+                if failure.status in (400, 422) and self._adapt(failure, history):
+                    show(Retrying(failure.line(self._key), attempt + 1, self._limits.retries, 0))
+                    continue
+                attempt += 1
+                retries, delay = failure.retries(self._limits.retries), failure.delay(attempt)
+                if attempt > retries:
+                    raise failure.explain(self._endpoint, self._key) from failure
+                show(Retrying(failure.line(self._key), attempt, retries, delay))
+            await asyncio.sleep(delay)
+
+    async def aclose(self) -> None:
+        if preparing := self._preparing:
+            preparing.cancel()
+            await asyncio.wait([preparing])
+        transport, self._transport, self._preparing = self._transport, None, None
+        if transport and not isinstance(transport, AstridError):
+            await transport.aclose()
+
+    async def _prepare(self) -> ModelFacts:
+        endpoint = self._endpoint
+        if self._transport is None or isinstance(self._transport, AstridError):
+            self._transport = await asyncio.to_thread(self._open)
+        window = endpoint.context_window or self._listing.context_window
+        priced = bool(self._listing.tariffs)
+        if not (window or endpoint.vendor or isinstance(self._transport, AstridError)):
+            try:
+                window = await served_window(cast("Direct", self._transport), endpoint, self._model_id)
+            except Unreachable:
+                self._preparing = None  # ask again once the server is up
+        self._wire.context_window = window
+        if window or endpoint.vendor:
+            return ModelFacts(window, priced)
+        note = (
+            f"{endpoint.name} did not say how large its context window is, so astrid assumes {_ASSUMED_WINDOW:,} "
+            f"tokens. Set providers.{endpoint.name}.context_window to the real size."
+        )
+        return ModelFacts(_ASSUMED_WINDOW, priced, note)
+
+    def _open(self) -> "Direct | Sdk | AstridError":
+        from astrid.providers.direct import Direct
+        from astrid.providers.sdk import Sdk
+
+        self._listing = look_up(self._endpoint, self._model_id, self._home)
+        try:
+            self._key = read_key(self._endpoint, self._home)
+            return (Sdk if self._endpoint.sdk else Direct)(self._endpoint, self._key, self._limits.stall_seconds)
+        except AstridError as error:
+            return error
+
+    async def _attempt(
+        self,
+        transport: "Direct | Sdk",
+        history: History,
+        facts: ModelFacts,
+        show: Callable[[Delta], None],
+        started: float,
+    ) -> Reply:
+        if history not in self._transcripts:
+            self._transcripts[history] = Transcript(self._wire, history.prefix)
+        transcript = self._transcripts[history]
+        body = transcript.body(history, self.effort)
+        self._refuse_truncation(transcript.least_tokens, facts)
+        reader = self._wire.reader(show, transcript.call_ids)
+        try:
+            async with aclosing(transport.events(self._wire.path, body, self._wire.headers())) as events:
+                async for event in events:
+                    reader.read(event)
+                    if reader.closed:
+                        await _drain(events)
+                        break
+            if reader.finish is None:
+                raise Failure("the stream ended before the reply did")
+            return reader.reply(reader.finish, self._priced(reader.usage), time.monotonic() - started)
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise Failure(f"the stream is not in the {self._endpoint.api} format ({error!r})") from error
+
+    def _refuse_truncation(self, tokens: int, facts: ModelFacts) -> None:
+        """A self-hosted server may drop the start of a long prompt without a word. A guessed window stops only Ollama."""
+        name, window = self._endpoint.name, facts.context_window
+        if window and tokens > window and not self._endpoint.vendor and (name == "ollama" or not facts.note):
+            raise ContextOverflowError(
+                f"The conversation has over {tokens:,} tokens, and {self.name} holds {window:,}. {MAKE_ROOM}"
+            )
+
+    def _adapt(self, failure: Failure, history: History) -> bool:
+        """Leave out what this model turns out not to accept, so that it cannot spoil every later request."""
+        if self._wire.adapt(failure.message):
+            return True
+        if failure.says("image|multimodal") and (plainer := self._transcripts[history].without_images(history.prefix)):
+            self._transcripts[history] = plainer
+            return True
+        return False
+
+    def _priced(self, usage: Usage) -> Usage:
+        if usage.cost_usd is not None or not usage.tokens:  # the server named the price, or gave nothing to price
+            return usage
+        return replace(usage, cost_usd=self._listing.cost(usage, datetime.now(UTC)))
+
+
+async def _drain(events: AsyncGenerator[Json]) -> None:
+    """Read to the end of a finished response, so that its connection can carry the next."""
+    with suppress(TimeoutError, Failure, ValueError):
+        async with asyncio.timeout(_DRAIN_SECONDS):
+            async for _ in events:
+                pass

@@ -1,0 +1,224 @@
+"""Chat Completions, as the many servers that imitate it really speak it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from astrid.config.settings import Effort
+from astrid.core.events import Delta
+from astrid.core.messages import Finish, Prefix, Reasoning, Text, ToolCall, ToolResult, Usage, UserMessage
+from astrid.core.text import valid
+from astrid.providers.failures import Failure
+from astrid.providers.wire import (
+    Block,
+    Item,
+    Json,
+    Reader,
+    Wire,
+    data_url,
+    encode,
+    marked_content,
+    sendable_arguments,
+    sendable_name,
+)
+
+if TYPE_CHECKING:
+    from openai.types.chat import ChatCompletionFunctionToolParam, ChatCompletionMessageFunctionToolCallParam
+
+_FINISHES: dict[str, Finish] = {"length": "output_limit", "content_filter": "refusal"}
+_REASONING_FIELDS = ("reasoning_content", "reasoning")
+# What Gemini documents for a call that it did not make itself.
+_UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+
+
+@dataclass
+class _Draft:
+    """A call that is still arriving."""
+
+    id: str | None
+    index: int | None
+    name: str = ""
+    arguments: list[str] = field(default_factory=list)
+    extra: Json = field(default_factory=dict)
+
+
+class ChatReader(Reader):
+    def __init__(self, show: Callable[[Delta], None], used_ids: set[str]) -> None:
+        super().__init__(show, used_ids)
+        self._text: list[str] = []
+        self._reasoning: defaultdict[str, list[str]] = defaultdict(list)  # by the field that this server uses
+        self._details: list[Json] = []
+        self._drafts: list[_Draft] = []
+        self._extra: Json = {}
+        self._refused = False
+
+    def read(self, event: Json) -> None:
+        if event.get("error"):
+            raise Failure.from_body(event)
+        for choice in event.get("choices") or ():
+            self._extend(choice.get("delta") or {})
+            if reason := choice.get("finish_reason"):
+                if reason in ("error", "insufficient_system_resource"):
+                    raise Failure.from_body(choice if choice.get("error") else f"the reply ended with {reason}")
+                self.finish = "refusal" if self._refused else _FINISHES.get(reason, "end")
+        if counts := event.get("usage"):
+            self.usage = _usage(counts)
+        if event.get("type") == "done":
+            self.finish, self.closed = self.finish or "end", True
+
+    def _extend(self, delta: Json) -> None:
+        for name in _REASONING_FIELDS:
+            if (piece := delta.get(name)) is not None:
+                self._reasoning[name].append(piece)
+                if piece:
+                    self.show(Delta("reasoning", valid(piece)))
+                    break  # some servers fill both fields
+        if piece := delta.get("content") or delta.get("refusal"):
+            self._refused |= "refusal" in delta and bool(delta["refusal"])
+            self._text.append(piece)
+            self.show(Delta("text", valid(piece)))
+        for part in delta.get("tool_calls") or ():
+            self._extend_call(part)
+        self._details += delta.get("reasoning_details") or ()
+        if extra := delta.get("extra_content"):
+            self._extra = {"extra_content": extra}
+
+    def _extend_call(self, part: Json) -> None:
+        function = part.get("function") or {}
+        name, arguments = function.get("name"), function.get("arguments")
+        draft = self._draft_for(part.get("id"), part.get("index"))
+        # With ids and indexes missing or repeated, a second name is the only sign of a second call.
+        if draft is None or (name and draft.name and (name != draft.name or _is_whole(draft, arguments))):
+            self._drafts.append(draft := _Draft(part.get("id"), part.get("index")))
+        if name and not draft.name:
+            draft.name = name
+            self.show(Delta("tool_name", valid(name)))
+        if arguments:
+            draft.arguments.append(arguments if isinstance(arguments, str) else encode(arguments).decode())
+        if extra := part.get("extra_content"):
+            draft.extra = {"extra_content": extra}
+
+    def _draft_for(self, call_id: str | None, index: int | None) -> _Draft | None:
+        for draft in reversed(self._drafts):
+            if (not call_id or call_id == draft.id) and (index is None or draft.index in (index, None)):
+                return draft
+        return None
+
+    def content(self) -> tuple[list[Block], Sequence[Item]]:
+        text = valid("".join(self._text))
+        thoughts = {name: valid("".join(pieces)) for name, pieces in self._reasoning.items()}
+        calls = [self.call(draft.id, draft.name, "".join(draft.arguments)) for draft in self._drafts]
+        blocks: list[Block] = [Reasoning("".join(thoughts.values())), Text(text), *calls]
+        if not (calls or text.strip()):
+            return blocks, []
+        message = _assistant(text, calls, [draft.extra for draft in self._drafts]) | self._extra
+        if self._details:
+            message["reasoning_details"] = _joined_details(self._details)
+        elif calls:
+            message |= thoughts
+        return blocks, [message]
+
+
+def _is_whole(draft: _Draft, more: object) -> bool:
+    """Whether `more` must start another call, because this one's arguments are complete."""
+    if not (more and draft.arguments and draft.arguments[-1].rstrip().endswith("}") and str(more).strip()):
+        return False
+    arguments = valid("".join(draft.arguments))
+    return sendable_arguments(arguments) == arguments
+
+
+def _joined_details(details: list[Json]) -> list[Json]:
+    """OpenRouter streams a detail in pieces, and its signature holds only for the whole."""
+    joined: list[Json] = []
+    for detail in details:
+        last = joined[-1] if joined else {}
+        name = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(detail.get("type", ""))
+        if name and all(last.get(key) == detail.get(key) for key in ("type", "index")) and not last.get("signature"):
+            whole = (last.get(name) or "") + (detail.get(name) or "")
+            last |= {key: value for key, value in detail.items() if value} | {name: whole}
+        else:
+            joined.append(detail)
+    return joined
+
+
+def _usage(counts: Json) -> Usage:
+    details = counts.get("prompt_tokens_details") or {}
+    prompt = counts.get("prompt_tokens") or 0
+    # Gemini counts thinking in the total alone.
+    output = max(counts.get("completion_tokens") or 0, (counts.get("total_tokens") or 0) - prompt)
+    read = details.get("cached_tokens") or counts.get("prompt_cache_hit_tokens") or 0
+    cost = counts.get("cost")
+    return Usage(
+        prompt, output, read, details.get("cache_write_tokens") or 0, cost if isinstance(cost, float) else None
+    )
+
+
+def _assistant(text: str, calls: list[ToolCall], extras: list[Json]) -> Json:
+    message: Json = {"role": "assistant", "content": text if text.strip() else None}
+    if calls:
+        message["tool_calls"] = [{**_tool_call(call), **extra} for call, extra in zip(calls, extras, strict=True)]
+    return message
+
+
+def _tool_call(call: ToolCall) -> ChatCompletionMessageFunctionToolCallParam:
+    name, arguments = sendable_name(call.name), sendable_arguments(call.arguments)
+    return {"id": call.id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+class Chat(Wire):
+    path = "/chat/completions"
+    reader = ChatReader
+
+    def fixed_fields(self, prefix: Prefix) -> Item:
+        fields: Json = {"model": self.model_id, "stream": True}
+        tools: list[ChatCompletionFunctionToolParam] = [
+            {"type": "function", "function": {"name": t.name, "description": t.description, "parameters": t.schema}}
+            for t in prefix.tools
+        ]
+        if tools:
+            fields["tools"] = tools
+        if self.endpoint.name == "openrouter" and self.model_id.startswith("anthropic/"):
+            fields["cache_control"] = {"type": "ephemeral"}  # Claude caches only when asked to
+        return fields
+
+    def opening(self, prefix: Prefix) -> Sequence[Item]:
+        return [{"role": "system", "content": prefix.system}] if prefix.system.strip() else []
+
+    def request(self, items: msgspec.Raw, effort: Effort | None) -> Item:
+        optional: Json = {"stream_options": {"include_usage": True}}
+        if self.output_tokens < (self.context_window or float("inf")):  # a smaller window is the limit already
+            optional["max_tokens"] = self.output_tokens
+        if effort:
+            optional["reasoning_effort"] = effort
+        return {name: value for name, value in optional.items() if name not in self.refused} | {"messages": items}
+
+    def user_turn(self, results: list[ToolResult], said: list[UserMessage]) -> Sequence[Item]:
+        items: list[Item] = [{"role": "tool", "tool_call_id": r.call_id, "content": marked_content(r)} for r in results]
+        # A tool message holds only text. And many chat templates refuse two user messages in a row.
+        said = [UserMessage(f"Images from call {r.call_id}:", r.images) for r in results if r.images] + said
+        text = "\n\n".join(message.text for message in said if message.text)
+        images = [{"type": "image_url", "image_url": {"url": data_url(i)}} for message in said for i in message.images]
+        parts = [{"type": "text", "text": text}, *images] if text else images
+        return [*items, {"role": "user", "content": parts if images else text}] if said else items
+
+    def foreign_reply(self, text: str, calls: list[ToolCall]) -> Sequence[Item]:
+        extra = {"extra_content": _UNSIGNED} if self.endpoint.name == "gemini" else {}
+        message = _assistant(text, calls, [extra] * len(calls))
+        if calls and self.endpoint.name == "deepseek":
+            message["reasoning_content"] = ""
+        return [message]
+
+    def adapt(self, complaint: str) -> bool:
+        return self.give_up(
+            complaint,
+            {
+                "stream_options": "stream_options",
+                "reasoning_effort": "reasoning.effort|does not support thinking",
+                "max_tokens": rf"max_tokens|\b{self.output_tokens} (in the|output)",
+            },
+        )

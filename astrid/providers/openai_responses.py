@@ -1,0 +1,166 @@
+"""OpenAI's Responses API, used without server-side state."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from astrid.config.settings import Effort
+from astrid.core.events import Delta
+from astrid.core.messages import Finish, Image, Prefix, Reasoning, Text, ToolCall, ToolResult, Usage, UserMessage
+from astrid.core.text import valid
+from astrid.providers.failures import Failure
+from astrid.providers.wire import (
+    Block,
+    Item,
+    Json,
+    Reader,
+    Wire,
+    data_url,
+    encode,
+    marked_content,
+    sendable_arguments,
+    sendable_name,
+)
+
+if TYPE_CHECKING:
+    from openai.types.responses import FunctionToolParam, ResponseFunctionToolCallParam
+
+_OPTIONS = {
+    "summary": r"reasoning[. ]summar",
+    "reasoning": r"reasoning\.effort|parameter: 'reasoning'",
+    "max_output_tokens": "max_output_tokens",
+}
+
+
+class ResponsesReader(Reader):
+    def __init__(self, show: Callable[[Delta], None], used_ids: set[str]) -> None:
+        super().__init__(show, used_ids)
+        self._items: dict[int, Json] = {}
+        self._unfinished: defaultdict[int, list[str]] = defaultdict(list)  # the deltas of items not yet done
+        self._refused = False
+
+    def read(self, event: Json) -> None:
+        index = event.get("output_index", 0)
+        match event.get("type"):
+            case "response.output_text.delta" | "response.refusal.delta":
+                self._unfinished[index].append(event["delta"])
+                self.show(Delta("text", valid(event["delta"])))
+            case "response.function_call_arguments.delta":
+                self._unfinished[index].append(event["delta"])
+            case "response.reasoning_summary_text.delta" | "response.reasoning_text.delta":
+                self.show(Delta("reasoning", valid(event["delta"])))
+            case "response.reasoning_summary_part.added" if event.get("summary_index"):
+                self.show(Delta("reasoning", "\n\n"))
+            case "response.output_item.added":
+                item = self._items[index] = event["item"]
+                self._unfinished[index] = []
+                if item["type"] == "function_call":
+                    self.show(Delta("tool_name", valid(item["name"])))
+            case "response.output_item.done":
+                self._items[event.get("output_index", len(self._items))] = item = event["item"]
+                self._unfinished.pop(index, None)
+                self._refused |= any(part.get("type") == "refusal" for part in item.get("content") or ())
+            case "response.completed" | "response.incomplete":
+                self._end(event["response"], event["type"] == "response.completed")
+            case "response.failed":
+                raise Failure.from_body(event["response"])
+            case "error":
+                raise Failure.from_body(event)
+
+    def _end(self, response: Json, completed: bool) -> None:
+        counts = response.get("usage") or {}
+        details = counts.get("input_tokens_details") or {}
+        read, written = details.get("cached_tokens") or 0, details.get("cache_write_tokens") or 0
+        self.usage = Usage(counts.get("input_tokens") or 0, counts.get("output_tokens") or 0, read, written, None)
+        filtered = (response.get("incomplete_details") or {}).get("reason") == "content_filter"
+        finish: Finish = "end" if completed else "output_limit"
+        self.finish, self.closed = "refusal" if self._refused or filtered else finish, True
+
+    def content(self) -> tuple[list[Block], Sequence[Item]]:
+        blocks: list[Block] = []
+        replayed: list[Json] = []
+        thoughts: list[Json] = []  # a reasoning item is accepted only with the item that followed it
+        for index, item in self._items.items():
+            streamed = "".join(self._unfinished.get(index, ()))
+            if item["type"] == "reasoning":
+                blocks.append(Reasoning(_text_of(item.get("summary") or item.get("content"), "\n\n")))
+                if index not in self._unfinished and (item.get("encrypted_content") or item.get("content")):
+                    thoughts.append(item)
+                continue
+            if item["type"] == "function_call":
+                blocks.append(call := self.call(item.get("call_id"), item["name"], item.get("arguments") or streamed))
+                item |= _function_call(call)
+            elif item["type"] == "message":
+                if not item.get("content"):
+                    item["content"] = [{"type": "output_text", "text": streamed, "annotations": []}]
+                blocks.append(Text(text := _text_of(item["content"], "")))
+                if not text.strip():
+                    thoughts = []
+                    continue
+            replayed += [*thoughts, item]
+            thoughts = []
+        return blocks, replayed
+
+
+def _text_of(parts: list[Json] | None, separator: str) -> str:
+    return valid(separator.join(part.get("text") or part.get("refusal") or "" for part in parts or ()))
+
+
+def _function_call(call: ToolCall) -> ResponseFunctionToolCallParam:
+    name, arguments = sendable_name(call.name), sendable_arguments(call.arguments)
+    return {"type": "function_call", "call_id": call.id, "name": name, "arguments": arguments}
+
+
+def _parts(text: str, images: tuple[Image, ...]) -> list[Json]:
+    parts = [{"type": "input_image", "image_url": data_url(image), "detail": "auto"} for image in images]
+    return [{"type": "input_text", "text": text}, *parts] if text else parts
+
+
+def _call_output(result: ToolResult) -> Item:
+    text = marked_content(result)
+    output = _parts(text, result.images) if result.images else text
+    return {"type": "function_call_output", "call_id": result.call_id, "output": output}
+
+
+class Responses(Wire):
+    path = "/responses"
+    reader = ResponsesReader
+
+    def fixed_fields(self, prefix: Prefix) -> Item:
+        tools: list[FunctionToolParam] = [
+            # Strict mode would make every optional argument required.
+            {"type": "function", "name": t.name, "description": t.description, "parameters": t.schema, "strict": False}
+            for t in prefix.tools
+        ]
+        fields: Json = {"model": self.model_id, "stream": True, "store": False, "instructions": prefix.system}
+        if tools:
+            fields["tools"] = tools
+        # Derived from the prefix, so that a resumed session finds its cache again.
+        return fields | {"prompt_cache_key": hashlib.sha256(encode(fields)).hexdigest()[:32]}
+
+    def request(self, items: msgspec.Raw, effort: Effort | None) -> Item:
+        fields: Json = {}
+        if "max_output_tokens" not in self.refused:
+            fields["max_output_tokens"] = self.output_tokens
+        if "reasoning" not in self.refused:
+            summary = {} if "summary" in self.refused else {"summary": "auto"}
+            fields["reasoning"] = summary | ({"effort": effort} if effort else {})
+            if self.endpoint.name != "openai":  # OpenAI itself sends it unasked
+                fields["include"] = ["reasoning.encrypted_content"]
+        return fields | {"input": items}
+
+    def user_turn(self, results: list[ToolResult], said: list[UserMessage]) -> Sequence[Item]:
+        messages = ({"type": "message", "role": "user", "content": _parts(m.text, m.images)} for m in said)
+        return [*map(_call_output, results), *messages]
+
+    def foreign_reply(self, text: str, calls: list[ToolCall]) -> Sequence[Item]:
+        message = [{"type": "message", "role": "assistant", "content": text}] if text else []
+        return [*message, *map(_function_call, calls)]
+
+    def adapt(self, complaint: str) -> bool:
+        return self.give_up(complaint, _OPTIONS)

@@ -1,0 +1,113 @@
+"""The providers that astrid knows by name, and how settings and the environment complete them."""
+
+import os
+from typing import Literal
+from urllib.parse import urlsplit
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from astrid.config.settings import Api, ProviderSettings, Settings
+from astrid.core.errors import UsageError
+
+
+class Endpoint(Struct, frozen=True):
+    name: str
+    api: Api
+    base_url: str = ""  # empty where an SDK client works it out
+    url_variable: str = ""
+    key_variables: tuple[str, ...] = ()
+    needs_key: bool = False
+    vendor: str = ""  # its id in genai-prices; empty for a server that someone runs themselves
+    sdk: Literal["bedrock", "vertex", "azure", "profile"] | None = None
+    context_window: int | None = None
+
+    @property
+    def address(self) -> str:
+        """Where it is, without any password that the URL holds."""
+        return urlsplit(self.base_url).netloc.rpartition("@")[2] or "its usual address"
+
+    @property
+    def on_this_machine(self) -> bool:
+        return urlsplit(self.base_url).hostname in ("localhost", "127.0.0.1", "::1")
+
+
+def _hosted(name: str, api: Api, url: str, *keys: str, vendor: str = "", url_variable: str = "") -> Endpoint:
+    return Endpoint(name, api, url, url_variable, keys, needs_key=True, vendor=vendor or name)
+
+
+_PRESETS = (
+    _hosted(
+        "anthropic",
+        "anthropic",
+        "https://api.anthropic.com",
+        "ANTHROPIC_API_KEY",
+        "ANTHROPIC_AUTH_TOKEN",
+        url_variable="ANTHROPIC_BASE_URL",
+    ),
+    _hosted(
+        "openai", "openai-responses", "https://api.openai.com/v1", "OPENAI_API_KEY", url_variable="OPENAI_BASE_URL"
+    ),
+    _hosted("openrouter", "openai-chat", "https://openrouter.ai/api/v1", "OPENROUTER_API_KEY"),
+    _hosted("deepseek", "openai-chat", "https://api.deepseek.com", "DEEPSEEK_API_KEY"),
+    _hosted(
+        "gemini",
+        "openai-chat",
+        "https://generativelanguage.googleapis.com/v1beta/openai",
+        "GEMINI_API_KEY",
+        vendor="google",
+    ),
+    Endpoint("ollama", "openai-chat", "http://127.0.0.1:11434/v1"),
+    Endpoint("llamacpp", "openai-chat", "http://127.0.0.1:8080/v1"),
+    Endpoint("lmstudio", "openai-chat", "http://127.0.0.1:1234/v1"),
+    Endpoint("vllm", "openai-chat", "http://127.0.0.1:8000/v1"),
+    Endpoint("bedrock", "anthropic", key_variables=("AWS_BEARER_TOKEN_BEDROCK",), vendor="aws", sdk="bedrock"),
+    Endpoint("vertex", "anthropic", vendor="google", sdk="vertex"),
+    Endpoint("azure", "openai-responses", key_variables=("AZURE_OPENAI_API_KEY",), vendor="azure", sdk="azure"),
+)
+PRESETS = {preset.name: preset for preset in _PRESETS}
+
+DEFAULT_MODELS = {
+    "anthropic": "claude-opus-5-6",
+    "openai": "gpt-6.2-sol",
+    "openrouter": "anthropic/claude-opus-5.6",
+    "deepseek": "deepseek-v4-pro",
+    "gemini": "gemini-3.8-flash",
+}
+
+
+def find_endpoint(name: str, settings: Settings) -> Endpoint:
+    """The preset of that name under `[providers.NAME]`, under the preset's URL variable."""
+    if name not in PRESETS and name not in settings.providers:
+        raise UsageError(_unknown(name, [*PRESETS, *settings.providers]))
+    chosen = settings.providers.get(name, ProviderSettings())
+    preset = PRESETS.get(name) or Endpoint(name, "openai-chat")
+    from_environment = os.environ.get(preset.url_variable, "").strip()
+    url = (from_environment or chosen.base_url or preset.base_url).rstrip("/")
+    if (url or not preset.sdk) and not _is_web_address(url):
+        source = preset.url_variable if from_environment else f"providers.{name}.base_url"
+        raise UsageError(f"Set {source} to the server's address, such as http://127.0.0.1:8080/v1.")
+    return replace(
+        preset,
+        api=chosen.api or preset.api,
+        base_url=url,
+        key_variables=(chosen.api_key_env,) if chosen.api_key_env else preset.key_variables,
+        needs_key=preset.needs_key or bool(chosen.api_key_env),
+        context_window=chosen.context_window,
+    )
+
+
+def _is_web_address(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0 and url.isprintable()
+    except ValueError:
+        return False
+
+
+def _unknown(name: str, known: list[str]) -> str:
+    from difflib import get_close_matches
+
+    if nearest := get_close_matches(name.lower(), known, n=1):
+        return f"There is no provider {name!r}. Did you mean {nearest[0]!r}?"
+    return f"There is no provider {name!r}. Use one of {', '.join(known)}, or add it under [providers] in config.toml."
