@@ -1,11 +1,15 @@
 """The official SDKs vouch for the local model server, and for the requests that astrid makes without them."""
 
 import json
+from contextlib import aclosing
 
 import anthropic
 import openai
 import pytest
 
+from astrid.config.settings import ProviderSettings, Settings
+from astrid.core.messages import History, Prefix, UserMessage
+from astrid.providers.connect import connect
 from tests.support.model import Call, Fail, ModelServer, Say
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -154,3 +158,18 @@ def test_the_sdks_list_and_retrieve_models(server, claude, gpt):
     assert (model.max_input_tokens, model.capabilities.thinking.types.adaptive.supported) == (12345, True)
     assert "gpt-6.2-sol" in [model.id for model in gpt.models.list()]
     assert gpt.models.retrieve("org/model").id == "org/model"
+
+
+async def test_astrid_addresses_the_server_as_the_sdk_does(server, wire, client, ask, tmp_path, monkeypatch):
+    monkeypatch.setenv("CONTRACT_KEY", server.key)
+    provider = ProviderSettings(api=wire, base_url=str(client.base_url), api_key_env="CONTRACT_KEY")
+    model = connect("contract/some-model", Settings(providers={"contract": provider}), tmp_path)
+    history = History(Prefix("contract/some-model", "Be brief.", (), (UserMessage("hello"),)))
+    server.respond = lambda request: Say("Hi.")
+    ask(client)
+    async with aclosing(model):
+        assert (await model.reply(history, lambda event: None)).text == "Hi."
+    official, ours = server.requests
+    assert ours.path == official.path
+    for name in "authorization", "x-api-key", "anthropic-version", "anthropic-beta", "content-type":
+        assert ours.headers.get_all(name) == official.headers.get_all(name), name
