@@ -18,7 +18,8 @@ def matcher(pattern: str) -> Callable[[str], bool]:
 
 
 def _expand(pattern: str) -> list[str]:
-    done, pending = [], [pattern]
+    done: list[str] = []
+    pending = [pattern]
     while pending:
         if len(done) + len(pending) > _MOST_CHOICES or len(pattern) > _LONGEST:
             raise ToolError("The glob is too long or has too many {a,b} choices. Use a simpler one.")

@@ -1,0 +1,51 @@
+import json
+import os
+
+import pytest
+
+from astrid.core.limits import Limits
+from astrid.core.tools import Running
+from astrid.tools.builtin import builtin_tools
+from astrid.tools.desk import Desk
+
+
+class Bench:
+    """A workspace and its tools, called as the gate calls them. Names with "secret" in them may not be read."""
+
+    def __init__(self, folder):
+        self.root = folder / "work"
+        self.root.mkdir()
+        self.environment = {"PATH": os.environ["PATH"], "HOME": str(folder / "home")}
+        self.desk = Desk(
+            self.root, folder / "spill", Limits(), lambda path: "secret" not in path.name, self.environment
+        )
+        self.tools = {tool.spec.name: tool for tool in builtin_tools(self.desk)}
+        self.shown = []
+
+    def put(self, name, data=""):
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data if isinstance(data, bytes) else data.encode())
+        return path
+
+    def action(self, tool, **arguments):
+        return self.tools[tool].resolve(json.dumps(arguments))
+
+    async def run(self, action):
+        return await action.run(Running("call", self.shown.append))
+
+    async def call(self, tool, **arguments):
+        return await self.run(self.action(tool, **arguments))
+
+    async def text(self, tool, **arguments):
+        return (await self.call(tool, **arguments)).content
+
+    async def edit(self, old, new, file_path="f", **more):
+        return await self.call("edit_file", file_path=file_path, old_string=old, new_string=new, **more)
+
+
+@pytest.fixture
+async def bench(tmp_path):
+    bench = Bench(tmp_path.resolve())
+    yield bench
+    await bench.desk.close()

@@ -1,0 +1,137 @@
+import asyncio
+import os
+import subprocess
+import sys
+import tracemalloc
+
+import pytest
+
+from astrid.core.effects import Run
+from astrid.core.limits import Limits
+from astrid.core.messages import Exit
+
+# One child stays in the shell's group and ignores SIGTERM. On Linux, another has a group of its own.
+FAMILY = "(trap '' TERM; exec sleep 60) & a=$!; [ -d /proc ] && set -m; sleep 60 & set +m; echo $a $! >n; mv n pids"
+
+
+def alive(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True, text=True).stdout.strip()
+    return state[:1] not in ("", "Z")
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():
+            await asyncio.sleep(0.02)
+
+
+async def family(bench):
+    await until((bench.root / "pids").exists)
+    return (bench.root / "pids").read_text().split()
+
+
+@pytest.fixture(params=["native", "portable"])
+def system(request, monkeypatch):
+    if request.param == "portable":
+        monkeypatch.delattr(os, "pidfd_open", raising=False)
+        monkeypatch.delattr(os, "memfd_create", raising=False)
+
+
+@pytest.mark.parametrize(
+    ("command", "content", "code"),
+    [
+        ("echo a; echo b >&2; exit 3", "a\nb\n[Exit code 3.]", 3),
+        ("true", "[No output.]", 0),
+        ("printf '\\xff'", "\ufffd", 0),
+        ("cat; cat <<'E'\n$x \\ é\nE", "$x \\ é", 0),
+        ("kill -9 $$", "[No output.]\n[Exit code 137.]", 137),
+        ("exec >&- 2>&-; sleep 0.05", "[No output.]", 0),
+        pytest.param(f"echo {'x' * 300_000} | wc -c | tr -d ' '", "300001", 0, id="too long for argv"),
+    ],
+)
+async def test_output_and_exit(bench, system, command, content, code):
+    output = await bench.call("bash", command=command)
+    assert (output.content, output.details, output.failed) == (content, Exit(code), code != 0)
+
+
+async def test_output_shows_while_the_command_runs(bench):
+    call = asyncio.create_task(bench.call("bash", command="echo a; until [ -e go ]; do sleep 0.02; done; echo b"))
+    await until(lambda: bench.shown)
+    bench.put("go")
+    await call
+    assert bench.shown == ["a\n", "b\n"]
+
+
+async def test_the_folder_persists_until_it_is_deleted(bench, system):
+    assert "is now a b" in await bench.text("bash", command="mkdir 'a b'; cd 'a b'; exit 1")
+    assert bench.action("bash", command="pwd").effects == (Run("pwd", bench.root / "a b"),)
+    assert not (await bench.call("bash", command="set -e; rmdir ../'a b'")).failed
+    assert await bench.text("bash", command="pwd") == (
+        f"[a b no longer exists, so this ran in the workspace root.]\n{bench.root}"
+    )
+
+
+async def test_nothing_waits_for_a_person(bench):
+    bench.environment |= {"GIT_EDITOR": "sleep 600", "GIT_PAGER": "sleep 600"}
+    git = "git -c user.name=a -c user.email=a@b"
+    output = await bench.call("bash", command=f"git init -q; {git} commit --allow-empty -m one; {git} -p log")
+    assert "one" in output.content and not output.failed
+    for command in [f"{git} commit --amend --allow-empty", "read -r x", "read -r x </dev/tty"]:
+        assert (await bench.call("bash", command=command)).details == Exit(1)
+
+
+async def test_a_flood_keeps_its_ends_in_bounded_memory(bench):
+    bench.desk.limits = Limits(spill_bytes=100_000)
+    tracemalloc.start()
+    content = await bench.text("bash", command="echo first; yes | head -c 200000000; echo last")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert content.startswith("first\n") and content.endswith("last") and "were not kept" in content
+    assert len(content) <= 100_000 and peak < 20_000_000
+
+
+async def test_background_children_hold_up_nothing_and_end_with_the_desk(bench):
+    await bench.call("bash", command=FAMILY)
+    pids = await family(bench)
+    assert all(map(alive, pids))
+    await bench.desk.close()
+    await until(lambda: not any(map(alive, pids)))
+
+
+async def test_the_time_limit_is_capped_and_kills_everything(bench, system):
+    bench.desk.limits = Limits(command_max_seconds=1)
+    output = await bench.call("bash", command=f"echo partial; {FAMILY}; wait", timeout=10**9)
+    assert output.failed and output.details == Exit(None)
+    assert output.content.startswith("partial") and "after 1 s" in output.content
+    pids = await family(bench)
+    await until(lambda: not any(map(alive, pids)))
+
+
+async def test_cancelling_kills_everything(bench):
+    call = asyncio.create_task(bench.call("bash", command=f"{FAMILY}; wait"))
+    pids = await family(bench)
+    call.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await call
+    await until(lambda: not any(map(alive, pids)))
+
+
+HOST = """
+import asyncio, os, sys
+from pathlib import Path
+from astrid.core.limits import Limits
+from astrid.core.tools import Running
+from astrid.tools.desk import Desk
+from astrid.tools.shell import Bash, bash
+desk = Desk(Path(), Path("spill"), Limits(), bool, os.environ)
+asyncio.run(bash(desk, Bash(sys.argv[1])).run(Running("call", print)))
+"""
+
+
+async def test_no_child_outlives_a_killed_astrid(bench):
+    with subprocess.Popen(
+        [sys.executable, "-c", HOST, f"{FAMILY}; wait"], cwd=bench.root, env=bench.environment
+    ) as host:
+        pids = await family(bench)
+        host.kill()
+    await until(lambda: not any(map(alive, pids)))
