@@ -1,5 +1,6 @@
 """Where astrid keeps its own files."""
 
+import hashlib
 import os
 from pathlib import Path
 
@@ -18,3 +19,8 @@ def astrid_home() -> Path:
     except OSError as error:
         raise UsageError(f"Cannot use {home}: {error.strerror}. Set ASTRID_HOME to a folder of your own.") from error
     return home
+
+
+def workspace_folder(home: Path, workspace: Path) -> Path:
+    """What astrid keeps about one workspace, out of that workspace's reach."""
+    return home / "workspaces" / hashlib.sha256(bytes(workspace)).hexdigest()[:16]

@@ -108,6 +108,8 @@ class FileVersion(Struct, frozen=True):
 
 CallStatus = Literal["ok", "failed", "invalid", "denied", "skipped", "cancelled"]
 
+NUDGE = "\n\nFind the cause before you try again."  # ends a failed call's content; not for the screen
+
 
 class ToolResult(Tagged, frozen=True, tag="tool_result"):
     call_id: str
@@ -135,6 +137,7 @@ class Prefix(Tagged, frozen=True, tag="prefix"):
     system: str
     tools: tuple[ToolSpec, ...]
     carried: tuple[Message, ...] = ()
+    briefed: dict[str, str] = {}  # by source, the parts of `system` that a later notice can supersede
 
 
 class History:

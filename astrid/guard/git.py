@@ -76,3 +76,8 @@ def _names_paths(given: Sequence[Word], folders: Folders) -> bool:
     if len(named) > 1 or any(word.text == "--" or not word.known or set(word.text) & set("*?[:") for word in given):
         return True
     return any(os.path.lexists(os.path.join(folder, word.text)) for word in named for folder in folders)
+
+
+def current_branch(folder: Path) -> str:
+    """Empty outside a repository and on a detached head."""
+    return valid(git(folder, "branch", "--show-current") or "")

@@ -1,0 +1,5 @@
+"""`python -m astrid`."""
+
+from astrid.cli.main import main
+
+main()

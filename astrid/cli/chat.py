@@ -1,0 +1,81 @@
+"""`astrid [PROMPT]`: from flags to a front end."""
+
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from typing import Any, get_args
+
+from astrid import __version__
+from astrid.cli.console import workspace
+from astrid.core.effects import Mode
+from astrid.core.errors import UsageError
+from astrid.runtime.options import Options
+
+
+def arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("prompt", nargs="?", metavar="PROMPT", help="the first message")
+    add("-p", "--print", action="store_true", help="run headless on PROMPT, standard input or both")
+    add("--output-format", choices=("text", "json", "stream-json"), help="with --print (default: text)")
+    earlier = parser.add_mutually_exclusive_group().add_argument
+    earlier("-c", "--continue", dest="latest", action="store_true", help="resume this folder's latest session")
+    earlier("-r", "--resume", nargs="?", const="", metavar="ID", help="resume a session, or pick one")
+    add("--fork", action="store_true", help="go on in a copy of the resumed session")
+    add("--model", metavar="PROVIDER/ID", help="such as anthropic/claude-opus-5-6 or ollama/qwen3")
+    add("--mode", choices=get_args(Mode), help="what runs unasked (default: safe)")
+    add("--allow", action="append", metavar="RULE", help="allow for this run, such as 'bash(pytest *)'")
+    add("--add-dir", action="append", metavar="FOLDER", help="treat another folder as part of the workspace")
+    add("--trust", action="store_true", help="trust the project's configuration for this run")
+    add("--max-turns", type=_positive(int), metavar="N", help="stop a turn after N model calls")
+    add("--max-budget-usd", type=_positive(float), metavar="USD", help="stop once the session has cost this much")
+    add("--version", action="version", version=f"astrid {__version__}")
+
+
+def run(given: Namespace) -> int:
+    if given.fork and not (given.latest or given.resume):
+        raise UsageError("--fork needs a session to copy. Add --continue or --resume ID.")
+    options = Options(
+        workspace(),
+        _flags(given),
+        given.resume or None,
+        given.latest,
+        given.fork,
+        given.trust,
+        attended=not given.print,
+    )
+    if given.print:
+        if given.resume == "":
+            raise UsageError("With --print, --resume needs an id. `astrid sessions list` shows them.")
+        from astrid.cli.headless import run_headless
+
+        return run_headless(options, given.prompt, given.output_format or "text")
+    if given.output_format:
+        raise UsageError("--output-format is for headless runs. Add --print.")
+    if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
+        raise UsageError("There is no terminal to draw on. To run without one, use `astrid --print PROMPT`.")
+    from astrid.tui.launch import run_tui
+
+    return run_tui(options, given.prompt, pick_session=given.resume == "")
+
+
+def _flags(given: Namespace) -> dict[str, Any]:
+    def stated(**settings: Any) -> dict[str, Any]:
+        return {name: value for name, value in settings.items() if value}
+
+    return stated(
+        model=given.model,
+        mode=given.mode,
+        add_dirs=given.add_dir,
+        permissions=stated(allow=given.allow),
+        limits=stated(steps=given.max_turns),
+        budget=stated(session_usd=given.max_budget_usd),
+    )
+
+
+def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 < kind(text) < 1e15:
+            raise ArgumentTypeError(f"{text} is not a number above zero")
+        return kind(text)
+
+    return number

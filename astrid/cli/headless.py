@@ -1,0 +1,117 @@
+"""`astrid --print`: one turn, with the answer alone on standard output."""
+
+import asyncio
+import select
+import signal
+import sys
+from typing import Any
+
+import msgspec
+
+from astrid.cli.console import complain, say, write
+from astrid.config.home import astrid_home
+from astrid.core.errors import AstridError, UsageError
+from astrid.core.events import MAIN, Entry, Outcome, Remark, Retrying, Status
+from astrid.core.messages import Prefix, Reply, ToolResult, Usage
+from astrid.core.text import readable
+from astrid.runtime.commands import is_command, run_command
+from astrid.runtime.commands.base import Choose, Show
+from astrid.runtime.opening import configure
+from astrid.runtime.options import Options
+from astrid.runtime.session import Session
+
+PATIENCE_SECONDS = 3
+
+
+def run_headless(options: Options, prompt: str | None, output_format: str) -> int:
+    report = Report(output_format)
+    try:
+        outcome = asyncio.run(_run(options, _whole_prompt(prompt, options), report))
+    except AstridError as error:
+        outcome = Outcome("error", Usage(), 0, 0, str(error), error.exit_code)
+    report.finish(outcome)
+    return outcome.exit_code
+
+
+async def _run(options: Options, text: str, report: "Report") -> Outcome:
+    session = await Session.open(options)
+    try:
+        session.subscribe(report.hear)
+        if is_command(text):
+            report.answer = await _command_text(session, text)
+            return Outcome("done", Usage(), 0, 0)
+        session.send(text)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, session.cancel)
+        return await session.wait()
+    finally:
+        report.session_id = session.id if session.saved else None
+        await session.close()
+
+
+def _whole_prompt(argument: str | None, options: Options) -> str:
+    if not sys.stdin or sys.stdin.isatty():
+        return argument or ""
+    limit = configure(options, astrid_home())[1].settings.limits.prompt_bytes
+    if not select.select([sys.stdin], [], [], PATIENCE_SECONDS)[0]:
+        complain("Waiting for standard input. If there is none, add `< /dev/null`.")
+    piped = sys.stdin.buffer.read(limit + 1)
+    if len(piped) > limit:
+        raise UsageError(f"Standard input is over the limit of {limit:,} bytes. Save it as a file and name the file.")
+    return "\n\n".join(filter(None, [argument, readable(piped)]))
+
+
+async def _command_text(session: Session, text: str) -> str:
+    match await run_command(session, text):
+        case Show(markdown):
+            return markdown
+        case Choose(_, choices):
+            return "\n".join(f"{choice.command}\t{choice.label}\t{choice.detail}" for choice in choices)
+    return ""
+
+
+class Report:
+    """Writes what the chosen format wants of each event, and of the end."""
+
+    def __init__(self, output_format: str) -> None:
+        self.format = output_format
+        self.session_id: str | None = None
+        self.answer = ""
+        self._denied: list[dict[str, str]] = []
+        self._broken_pipe = False
+
+    def hear(self, entry: Entry) -> None:
+        match event := entry.event:
+            case Reply() if entry.agent == MAIN:
+                self.answer = event.text
+            case ToolResult(status="denied"):
+                self._denied.append({"title": event.title, "message": event.content})
+                complain(f"{event.title}: {event.content}")
+            case Remark():
+                complain(event.text)
+            case Retrying():
+                complain(f"{event.reason} Retry {event.attempt} of {event.attempts} in {event.delay_seconds:.1f} s.")
+        if self.format == "stream-json" and not isinstance(event, Status) and not self._broken_pipe:
+            try:
+                write(as_json(entry))
+            except OSError:
+                self._broken_pipe = True  # the turn and its session are worth finishing all the same
+
+    def finish(self, outcome: Outcome) -> None:
+        if outcome.reason:
+            kept = f" (Session {self.session_id} is saved.)" if self.session_id else ""
+            complain(outcome.reason + kept)
+        if self.format != "text":
+            result = {"type": "result", "session_id": self.session_id, "result": self.answer, "denied": self._denied}
+            write(msgspec.json.encode(result | msgspec.structs.asdict(outcome)))
+        elif self.answer and outcome.stop not in ("error", "cancelled"):
+            say(self.answer)
+
+
+def as_json(entry: Entry) -> bytes:
+    """One line of stream-json: the event's fields beside its place in the log."""
+    event = entry.event
+    fields: dict[str, Any] = {"model": event.model} if isinstance(event, Prefix) else msgspec.structs.asdict(event)
+    fields.pop("native", None)
+    place = {"agent": entry.agent, "event_id": entry.id, "parent_id": entry.parent, "time": entry.time}
+    return msgspec.json.encode({"type": event.__struct_config__.tag} | place | fields)

@@ -1,0 +1,54 @@
+"""The `astrid` command. It imports only what the given arguments need, so that it starts quickly."""
+
+import argparse
+import gc
+import importlib
+import os
+import sys
+from typing import NoReturn
+
+from astrid.cli.console import Parser, complain
+from astrid.core.errors import AstridError
+
+# Each is a module beside this one, with `arguments(parser)` and `run(given)`.
+SUBCOMMANDS = {
+    "sessions": "list, show, export and delete saved sessions",
+    "config": "check the settings, and show where each came from",
+    "login": "check and store a provider's key",
+}
+INTERRUPTED = 130
+
+
+def main() -> NoReturn:
+    gc.set_threshold(50_000)  # importing makes many objects and no garbage
+    try:
+        code = _run(sys.argv[1:])
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        code = INTERRUPTED
+    except AstridError as error:
+        complain(str(error))
+        code = error.exit_code
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError):  # the reader, such as `head`, has seen enough
+            complain(f"{error.filename or 'Input or output failed'}: {error.strerror or error}.")
+        code = 1
+    os._exit(code)  # all is saved and closed by now, and taking the interpreter apart is slow
+
+
+def _run(words: list[str]) -> int:
+    if words and words[0] in SUBCOMMANDS:
+        name, *words = words
+        parser = Parser(prog=f"astrid {name}", description=SUBCOMMANDS[name])
+    else:
+        name = "chat"
+        listing = "\n".join(f"  {command:10} {summary}" for command, summary in SUBCOMMANDS.items())
+        parser = Parser(
+            prog="astrid",
+            description="A terminal coding agent that can be trusted alone.",
+            epilog=f"subcommands:\n{listing}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+    module = importlib.import_module(f"astrid.cli.{name}")
+    module.arguments(parser)
+    return int(module.run(parser.parse_args(words)))

@@ -1,0 +1,110 @@
+"""`astrid sessions`."""
+
+import asyncio
+import time
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+import msgspec
+
+from astrid.cli.console import complain, confirm, say, table, workspace, write
+from astrid.cli.headless import as_json
+from astrid.config.home import astrid_home
+from astrid.core.errors import SessionBusyError, UsageError
+from astrid.runtime.export import as_markdown
+from astrid.runtime.wording import age, dollars
+from astrid.store.database import Database
+from astrid.store.log import Log
+from astrid.store.sessions import delete_session, find_session, list_sessions
+
+
+def arguments(parser: ArgumentParser) -> None:
+    parser.set_defaults(act=_list, all=False, json=False)
+    actions = parser.add_subparsers(metavar="ACTION")
+
+    listing = actions.add_parser("list", help="list this folder's sessions, newest first")
+    listing.add_argument("--all", action="store_true", help="of every folder")
+    listing.add_argument("--json", action="store_true", help="as a JSON array")
+
+    show = actions.add_parser("show", help="print a session's facts and transcript")
+    show.add_argument("id")
+    show.set_defaults(act=_show)
+
+    export = actions.add_parser("export", help="write a session to standard output")
+    export.add_argument("id")
+    export.add_argument("--format", choices=("markdown", "json"), default="markdown", help="json is one event a line")
+    export.set_defaults(act=_export)
+
+    delete = actions.add_parser("delete", help="delete sessions")
+    delete.add_argument("ids", nargs="+", metavar="id")
+    delete.set_defaults(act=_delete)
+
+    cleanup = actions.add_parser("cleanup", help="delete every folder's sessions that have long been unused")
+    cleanup.add_argument("--days", type=int, default=30, help="how long (default: 30)")
+    cleanup.add_argument("--yes", action="store_true", help="do not ask first")
+    cleanup.set_defaults(act=_cleanup)
+
+
+def run(given: Namespace) -> int:
+    async def act() -> None:
+        database = Database(astrid_home())
+        try:
+            await given.act(database, given)
+        finally:
+            for warning in database.warnings:
+                complain(warning)
+            await database.close()
+
+    asyncio.run(act())
+    return 0
+
+
+async def _list(database: Database, given: Namespace) -> None:
+    found = await list_sessions(database, None if given.all else workspace())
+    if given.json:
+        write(msgspec.json.encode(found))
+    elif found:
+        places = [info.workspace if given.all else info.branch for info in found]
+        table([(i.id, age(i.updated), dollars(i.cost_usd), at, i.title) for i, at in zip(found, places, strict=True)])
+    else:
+        complain(
+            "There are no sessions yet." if given.all else "No sessions in this folder. --all lists every folder's."
+        )
+
+
+async def _show(database: Database, given: Namespace) -> None:
+    info = await find_session(database, given.id)
+    facts = {"id": info.id, "folder": info.workspace, "branch": info.branch, "last used": age(info.updated)}
+    table([*facts.items(), ("cost", dollars(info.cost_usd)), ("", "")])
+    await _export(database, Namespace(id=info.id, format="markdown"))
+
+
+async def _export(database: Database, given: Namespace) -> None:
+    info = await find_session(database, given.id)
+    entries = await Log(database, info.id, Path(info.workspace)).read()
+    if given.format == "json":
+        write(b"\n".join(map(as_json, entries)))
+    else:
+        say(as_markdown(info.title, entries).rstrip())
+
+
+async def _delete(database: Database, given: Namespace) -> None:
+    for info in [await find_session(database, start) for start in given.ids]:
+        await delete_session(database, info.id)
+        say(f"Deleted {info.id}.")
+
+
+async def _cleanup(database: Database, given: Namespace) -> None:
+    if given.days < 0:
+        raise UsageError("--days cannot be negative.")
+    old = [info for info in await list_sessions(database) if (time.time() - info.updated) / 86_400 >= given.days]
+    if old and not given.yes and not confirm(f"Delete {len(old)} sessions unused for {given.days} days?"):
+        return
+    deleted = 0
+    for info in old:
+        try:
+            await delete_session(database, info.id)
+            deleted += 1
+        except SessionBusyError:
+            complain(f"Session {info.id} is open, so it stays.")
+    say(f"Deleted {deleted} of {len(old)} old sessions.")

@@ -1,0 +1,93 @@
+"""Settings from their layers: defaults, user, project, environment, flags. Later wins, and lists add up."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, get_args
+
+import msgspec
+
+from astrid.config import toml
+from astrid.config.settings import Settings
+from astrid.config.toml import Table
+from astrid.config.trust import Project
+from astrid.core.effects import Mode
+
+VARIABLES = {"ASTRID_MODEL": "model", "ASTRID_MODE": "mode", "ASTRID_EFFORT": "effort"}
+Key = tuple[str, ...]
+
+
+@dataclass
+class Config:
+    settings: Settings = field(default_factory=Settings)
+    layers: dict[str, dict[Key, Any]] = field(default_factory=dict)  # by source, what each one set
+    warnings: list[str] = field(default_factory=list)
+
+    @classmethod
+    def load(cls, home: Path, project: Project, flags: Table) -> "Config":
+        config = cls()
+        user = home / "config.toml"
+        config._add(str(user), _checked(toml.parse(toml.read_text(user), user), user))
+        config._add_project(project)
+        for variable, key in VARIABLES.items():
+            if value := os.environ.get(variable):
+                config._add(variable, _checked({key: value}, variable))
+        config._add("command line", _checked(flags, "command line"))
+        return config
+
+    def values(self) -> dict[Key, Any]:
+        return dict(_leaves(msgspec.to_builtins(self.settings)))
+
+    def origin(self, key: Key) -> str:
+        sources = [source for source, values in self.layers.items() if key in values]
+        adds_up = isinstance(self.values()[key], tuple | list)
+        return ", ".join(sources if adds_up else sources[-1:]) or "default"
+
+    def _add(self, source: str, values: dict[Key, Any]) -> None:
+        self.layers[source] = values
+        merged = msgspec.to_builtins(self.settings)
+        for (*sections, name), value in values.items():
+            table = merged
+            for section in sections:
+                table = table.setdefault(section, {})
+            table[name] = [*table.get(name, ()), *value] if isinstance(value, list) else value
+        self.settings = msgspec.convert(merged, Settings)
+
+    def _add_project(self, project: Project) -> None:
+        path = project.folder / "config.toml"
+        values = _checked(toml.parse(project.text(path), path), path)
+        if not project.trusted:
+            values = {key: value for key, value in values.items() if key == ("permissions", "deny")}
+        current = self.values()
+        for key in [key for key, value in values.items() if _loosens(key, value, current.get(key))]:
+            del values[key]
+            self.warnings.append(
+                f"{path}: `{'.'.join(key)}` is ignored, as a project may not widen astrid's reach. "
+                "Set it in your own config.toml."
+            )
+        self._add(str(path), values)
+
+
+def _checked(table: Table, source: object) -> dict[Key, Any]:
+    toml.convert(table, Settings, source)
+    return dict(_leaves(table))
+
+
+def _leaves(table: Table, at: Key = ()) -> Iterator[tuple[Key, Any]]:
+    for name, value in table.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, (*at, name))
+        else:
+            yield (*at, name), value
+
+
+def _loosens(key: Key, value: Any, current: Any) -> bool:
+    match key[0]:
+        case "mode":
+            return get_args(Mode).index(value) > get_args(Mode).index(current)
+        case "limits" | "budget":
+            return current is not None and value > current
+        case "model" | "effort" | "system_prompt" | "spark" | "permissions":
+            return False
+    return True

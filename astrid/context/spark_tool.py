@@ -1,0 +1,65 @@
+"""The `spark` tool: an agent reads its identity, or asks to change it."""
+
+import asyncio
+from dataclasses import replace
+from typing import Literal
+
+import msgspec
+
+from astrid.config.toml import read_text
+from astrid.context.spark import SparkFiles, describe, fields_of, parse_spark
+from astrid.core.effects import Write
+from astrid.core.errors import ToolError
+from astrid.core.tools import Action, Arguments, Output, Running, Tool
+from astrid.tools.change import change
+from astrid.tools.desk import Desk
+
+
+class SparkCall(Arguments, frozen=True, omit_defaults=True, rename={"role": "class"}):
+    """Read your identity, or when the user asks, evolve the given fields: callsign (name), class (role),
+    aura (personality), signal (style), each one line, and core (directives)."""
+
+    action: Literal["read", "evolve"]
+    callsign: str | None = None
+    role: str | None = None
+    aura: str | None = None
+    signal: str | None = None
+    core: str | None = None
+
+
+def spark_tool(files: SparkFiles, desk: Desk) -> Tool:
+    async def read(_: Running) -> Output:
+        return Output(describe(files.current) or "No spark is set.")
+
+    def resolve(call: SparkCall) -> Action:
+        fields = msgspec.to_builtins(call)
+        return Action("read", (), read) if fields.pop("action") == "read" else _evolve(files, desk, fields)
+
+    return Tool.define("spark", SparkCall, resolve)
+
+
+def _evolve(files: SparkFiles, desk: Desk, fields: dict[str, str]) -> Action:
+    if not fields:
+        raise ToolError("Give at least one field to change: callsign, class, aura, signal or core.")
+    path = files.target()
+
+    def rewrite(text: str | None) -> tuple[str, str]:
+        import tomlkit
+
+        # A file replaces the fallback in the config, so the first one starts from that.
+        start = {} if fields_of(parse_spark(text or "", path)) else fields_of(files.current)
+        document = tomlkit.parse(text or "")
+        document.update(start | fields)
+        parse_spark(evolved := document.as_string(), path)
+        return evolved, f"Changed {', '.join(fields)}."
+
+    writing = change(desk, path.resolve(), rewrite, sweeping=False)
+
+    async def run(running: Running) -> Output:
+        before = await asyncio.to_thread(read_text, path)
+        output = await writing.run(running)
+        await asyncio.to_thread(lambda: files.project.follow(path, before, read_text(path)))
+        return output
+
+    # Judged by its name too, so that a link into the workspace does not make this an ordinary edit.
+    return replace(writing, effects=tuple({Write(path), Write(path.resolve())}), run=run)

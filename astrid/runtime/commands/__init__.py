@@ -1,0 +1,34 @@
+"""Slash commands. Each is defined once and works in every front end."""
+
+import re
+
+from astrid.core.errors import UsageError
+from astrid.core.spelling import did_you_mean
+from astrid.runtime.commands import choices, sessions
+from astrid.runtime.commands.base import Command, Response, Show, literal
+from astrid.runtime.session import Session
+
+# A path such as /usr/bin/env is a prompt, not a command.
+_FORM = re.compile(r"/([a-z][\w:-]*)(?:\s+(.*))?", re.IGNORECASE | re.DOTALL)
+
+
+async def _help(session: Session, argument: str) -> Response:
+    rows = (f"| `/{command.name}` {literal(command.usage)} | {command.summary} |" for command in COMMANDS)
+    return Show("\n".join(["| command | what it does |", "|---|---|", *rows]))
+
+
+COMMANDS = (Command("help", "", "List the commands", _help), *choices.COMMANDS, *sessions.COMMANDS)
+
+
+def is_command(text: str) -> bool:
+    return bool(_FORM.fullmatch(text.strip()))
+
+
+async def run_command(session: Session, text: str) -> Response:
+    form = _FORM.fullmatch(text.strip())
+    name, argument = (form[1].lower(), form[2] or "") if form else (text, "")
+    known = {command.name: command for command in COMMANDS}
+    if name not in known:
+        hint = did_you_mean(f"/{name}", (f"/{other}" for other in known)) or " /help lists them."
+        raise UsageError(f"There is no command /{name}.{hint}")
+    return await known[name].run(session, argument)

@@ -1,0 +1,57 @@
+"""Commands that show or change how the agent works."""
+
+import asyncio
+from typing import get_args
+
+from astrid.context.spark import fields_of
+from astrid.core.effects import Mode
+from astrid.core.errors import UsageError
+from astrid.providers.listing import list_models
+from astrid.runtime.commands.base import Choice, Choose, Command, Response, Show, literal
+from astrid.runtime.session import Session
+
+MODE_SUMMARIES: dict[Mode, str] = {
+    "plan": "read only",
+    "safe": "ask before edits and commands",
+    "guided": "work freely in the workspace",
+    "autonomous": "ask only for what could do lasting harm",
+}
+
+
+async def _mode(session: Session, argument: str) -> Response:
+    modes: tuple[Mode, ...] = get_args(Mode)
+    if not argument:
+        return Choose("Mode", tuple(Choice(mode, MODE_SUMMARIES[mode], f"/mode {mode}") for mode in modes))
+    named: dict[str, Mode] = {mode: mode for mode in modes}
+    named["next"] = modes[(modes.index(session.status.mode) + 1) % len(modes)]
+    if argument.lower() not in named:
+        raise UsageError(f"There is no mode `{argument}`. Use one of: {', '.join(modes)}.")
+    await session.set_mode(named[argument.lower()])
+    return None
+
+
+async def _model(session: Session, argument: str) -> Response:
+    if "/" in argument:
+        await session.set_model(argument)
+        return None
+    current, services = session.status.model, session.services
+    provider = argument or current.partition("/")[0]
+    names = [f"{provider}/{model}" for model in await list_models(provider, services.settings, services.home)]
+    return Choose("Model", tuple(Choice(name, "in use" if name == current else "", f"/model {name}") for name in names))
+
+
+async def _spark(session: Session, argument: str) -> Response:
+    files = session.services.briefing.spark
+    problems: list[str] = []
+    spark = await asyncio.to_thread(files.refresh, problems.append)
+    session.announce()
+    rows = [f"- **{name}**: {literal(value)}" for name, value in fields_of(spark).items()] or ["No spark is set."]
+    advice = f"Edit {files.target()}, or ask the agent to evolve. The next model call gets the change."
+    return Show("\n\n".join(["\n".join(rows), *map(literal, [*problems, advice])]))
+
+
+COMMANDS = (
+    Command("model", "[PROVIDER/ID]", "Change the model", _model),
+    Command("mode", "[MODE]", "Change what runs unasked", _mode),
+    Command("spark", "", "Show the agent's identity", _spark),
+)

@@ -1,0 +1,44 @@
+"""What one agent's stored events add up to."""
+
+from astrid.context.briefing import Parts, is_briefing
+from astrid.core.events import Event
+from astrid.core.messages import History, Message, Notice, Prefix, Reasoning, Reply, ToolResult, UserMessage
+
+INTERRUPTED = "Interrupted: astrid stopped before this call's result was saved. Check whether it took effect."
+
+
+class Conversation:
+    def __init__(self) -> None:
+        self.history = History(Prefix("", "", ()))
+        self.told: Parts = {}
+        self.context_tokens = 0
+        self._unanswered: list[str] = []
+
+    def apply(self, event: Event) -> None:
+        match event:
+            case Prefix():
+                self.history, self.told = History(event), dict(event.briefed)
+            case Notice() if is_briefing(event):
+                self.told[event.source] = event.text
+            case Reply():
+                self._unanswered = [call.id for call in event.calls]
+                self.context_tokens = event.usage.tokens
+            case ToolResult():
+                self._unanswered.remove(event.call_id)
+        if isinstance(event, UserMessage | Notice | Reply | ToolResult):
+            self.history.messages.append(event)
+
+    def missing_results(self) -> list[ToolResult]:
+        """For the calls that a crash or a full disk left open. They are never run again."""
+        return [ToolResult(call_id, "cancelled", INTERRUPTED) for call_id in self._unanswered]
+
+    def portable(self) -> tuple[Message, ...]:
+        """The history as a new prefix can carry it. Reasoning is bound to the old one, and the briefing is new."""
+        return tuple(_without_reasoning(message) for message in self.history.messages if not is_briefing(message))
+
+
+def _without_reasoning(message: Message) -> Message:
+    if not isinstance(message, Reply):
+        return message
+    blocks = tuple(block for block in message.blocks if not isinstance(block, Reasoning))
+    return Reply(blocks, message.finish, message.usage)

@@ -1,0 +1,43 @@
+"""A stored session as a document."""
+
+import re
+from collections.abc import Iterator
+
+from astrid.core.events import Entry, Event, Outcome, Remark
+from astrid.core.messages import Diff, Notice, Prefix, Reasoning, Reply, Text, ToolCall, ToolResult, UserMessage
+from astrid.runtime.commands.base import literal
+
+
+def as_markdown(title: str, entries: list[Entry]) -> str:
+    calls: dict[str, ToolCall] = {}
+    parts = [f"# {literal(title)}", *(part for entry in entries for part in _parts(entry.event, calls))]
+    return "\n\n".join(parts) + "\n"
+
+
+def fenced(text: str, language: str = "") -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text.rstrip()}\n{fence}"
+
+
+def _parts(event: Event, calls: dict[str, ToolCall]) -> Iterator[str]:
+    match event:
+        case UserMessage():
+            yield from ("## User", event.text, "## astrid")
+        case Reply():
+            calls.update((call.id, call) for call in event.calls)
+            yield from (_quoted(block.text) for block in event.blocks if isinstance(block, Reasoning) and block.text)
+            yield from (block.text for block in event.blocks if isinstance(block, Text))
+        case ToolResult():
+            status = "" if event.status == "ok" else f" ({event.status})"
+            yield f"**{literal(calls[event.call_id].name)}** {literal(event.title)}{status}"
+            yield fenced(event.details.hunks, "diff") if isinstance(event.details, Diff) else fenced(event.content)
+        case Prefix():
+            yield f"*Model: {literal(event.model)}*"
+        case Notice():
+            yield f"*Notice from {literal(event.source)}*"
+        case Remark(text=text) | Outcome(reason=text) if text:
+            yield f"*{literal(text)}*"
+
+
+def _quoted(text: str) -> str:
+    return "\n".join(f"> {line}" for line in text.splitlines())

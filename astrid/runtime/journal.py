@@ -1,0 +1,65 @@
+"""Where a session's events go: to the disk first, and only then to whoever listens."""
+
+import asyncio
+from collections.abc import Callable
+
+from astrid.core.events import MAIN, Entry, Event, Remark, Stored
+from astrid.core.text import valid
+from astrid.store.log import Log
+
+Listener = Callable[[Entry], None]
+
+
+class Journal:
+    def __init__(self, log: Log, branch: str) -> None:
+        self.log = log
+        self.branch = branch
+        self.builders: list[Listener] = []  # the runtime's own state, which stored events alone change
+        self._listeners: list[Listener] = []
+        self._heads: dict[str, int | None] = {}
+        self._writing = asyncio.Lock()
+        self._warnings: dict[str, Entry] = {}
+
+    @property
+    def saved(self) -> bool:
+        return bool(self._heads)
+
+    def subscribe(self, listener: Listener) -> None:
+        self._listeners.append(listener)
+        for warning in self._warnings.values():
+            asyncio.get_running_loop().call_soon(listener, warning)
+
+    def replay(self, entries: list[Entry]) -> None:
+        """Pass on stored events, new or from an earlier run: state is built from both by the same code."""
+        for entry in entries:
+            self._heads[entry.agent] = entry.id
+            for build in self.builders:
+                build(entry)
+            self._tell(entry)
+
+    async def record(self, agent: str, *events: Stored) -> None:
+        """Completes even if the caller is cancelled meanwhile, so that memory and disk agree."""
+        writing = asyncio.create_task(self._write(agent, events))
+        try:
+            await asyncio.shield(writing)
+        except asyncio.CancelledError:
+            await asyncio.shield(writing)
+            raise
+
+    def show(self, agent: str, event: Event) -> None:
+        """Tell the listeners without storing."""
+        self._tell(Entry(event, agent))
+
+    def warn_once(self, *texts: str) -> None:
+        for text in texts:
+            if text not in self._warnings:
+                self._warnings[text] = Entry(Remark(valid(text), "warning"), MAIN)
+                self._tell(self._warnings[text])
+
+    async def _write(self, agent: str, events: tuple[Stored, ...]) -> None:
+        async with self._writing:
+            self.replay(await self.log.append(agent, self._heads.get(agent), events, self.branch))
+
+    def _tell(self, entry: Entry) -> None:
+        for listener in self._listeners:
+            listener(entry)

@@ -1,0 +1,43 @@
+"""From options to a claimed log and its settings."""
+
+from pathlib import Path
+
+from astrid.config.layers import Config
+from astrid.config.trust import Project
+from astrid.core.errors import UsageError
+from astrid.runtime.options import Options
+from astrid.store.database import Database
+from astrid.store.log import Log
+from astrid.store.sessions import find_session, list_sessions, new_id
+
+
+def configure(options: Options, home: Path) -> tuple[Project, Config]:
+    project = Project(options.workspace, home, trust=options.trust)
+    config = Config.load(home, project, options.flags)
+    if not project.trusted:
+        names = ", ".join(str(path.relative_to(project.root)) for path in project.unseen)
+        config.warnings.append(
+            f"This project's configuration is not trusted ({names}), so only its deny rules apply. "
+            "Review it when astrid starts in a terminal, or pass --trust."
+        )
+    return project, config
+
+
+async def open_log(options: Options, database: Database) -> Log:
+    if options.resume:
+        found = await find_session(database, options.resume)
+        if Path(found.workspace) != options.workspace and not options.fork:
+            raise UsageError(
+                f"Session {found.id} belongs to {found.workspace}. Resume it there, or add --fork to copy it here."
+            )
+    elif options.latest:
+        newest = await list_sessions(database, options.workspace, limit=1)
+        if not newest:
+            raise UsageError("There is no session to continue in this folder. Start one without --continue.")
+        found = newest[0]
+    else:
+        return Log(database, new_id(), options.workspace)
+    log = Log(database, found.id, options.workspace)
+    log = await log.fork() if options.fork else log
+    await log.claim()
+    return log

@@ -1,0 +1,16 @@
+"""What a front end asks for when it opens a session."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Options:
+    workspace: Path
+    flags: dict[str, Any] = field(default_factory=dict)  # settings, shaped as in config.toml, that beat every file
+    resume: str | None = None  # a session's id, or the start of one
+    latest: bool = False  # resume the workspace's newest session
+    fork: bool = False  # go on in a copy of the resumed session
+    trust: bool = False  # trust the project's configuration for this run
+    attended: bool = True  # somebody can answer approvals

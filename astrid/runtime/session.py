@@ -1,0 +1,208 @@
+"""A session: the small API that every front end drives."""
+
+import asyncio
+import contextlib
+
+from msgspec.structs import replace
+
+from astrid.config.home import astrid_home
+from astrid.core.effects import Mode
+from astrid.core.errors import AstridError, UsageError
+from astrid.core.events import MAIN, Answer, Entry, Granted, ModeChanged, Outcome, Status
+from astrid.core.messages import Prefix, Reply, UserMessage
+from astrid.core.text import valid
+from astrid.guard.git import current_branch
+from astrid.providers.connect import Model, connect, default_model
+from astrid.runtime.agent import Agent
+from astrid.runtime.journal import Listener
+from astrid.runtime.opening import configure, open_log
+from astrid.runtime.options import Options
+from astrid.runtime.services import Services
+from astrid.store.database import Database
+
+
+class Session:
+    def __init__(self, options: Options, services: Services, model: Model, mode: Mode) -> None:
+        self.options = options
+        self.services = services
+        self.main = Agent(MAIN, services, model, mode, self.announce)
+        self._journal = services.journal
+        self._journal.builders.append(self._apply)
+        self._turn: asyncio.Task[Outcome] | None = None
+        self._busy = self._cancellable = False
+        self._window: int | None = None
+        self._announced: Status | None = None
+        self._preparing = asyncio.create_task(self._prepare(model))
+
+    @classmethod
+    async def open(cls, options: Options) -> "Session":
+        home = astrid_home()
+        project, config = await asyncio.to_thread(configure, options, home)
+        async with contextlib.AsyncExitStack() as on_failure:
+            database = Database(home)
+            on_failure.push_async_callback(database.close)
+            log = await open_log(options, database)
+            on_failure.callback(log.release)
+            past = await log.read()
+            services = await asyncio.to_thread(Services.make, options, project, config, log)
+            name, mode = _last_choices(past)
+            name = options.flags.get("model") or name or default_model(config.settings, home)
+            model = await asyncio.to_thread(connect, name, config.settings, home)
+            session = cls(options, services, model, options.flags.get("mode") or mode or config.settings.mode)
+            warnings = [*config.warnings, *database.warnings]
+            await asyncio.to_thread(services.briefing.spark.refresh, warnings.append)
+            services.journal.warn_once(*warnings)
+            services.journal.replay(past)
+            if missing := session.main.conversation.missing_results():
+                await services.journal.record(MAIN, *missing)
+            on_failure.pop_all()
+        return session
+
+    @property
+    def id(self) -> str:
+        return self._journal.log.id
+
+    @property
+    def saved(self) -> bool:
+        """Whether there is anything to resume."""
+        return self._journal.saved
+
+    @property
+    def status(self) -> Status:
+        spark = self.services.briefing.spark.current
+        return Status(
+            model=self.main.model.name,
+            mode=self.main.mode,
+            workspace=valid(str(self.options.workspace)),
+            branch=self._journal.branch,
+            callsign=spark.callsign,
+            role=spark.role,
+            busy=self._busy,
+            usage=self.services.usage,
+            context_tokens=self.main.conversation.context_tokens,
+            context_window=self._window,
+            pending=tuple(mail.text for mail in self.main.mailbox if isinstance(mail, UserMessage)),
+        )
+
+    def subscribe(self, listener: Listener) -> None:
+        """Hear every event from now on, and the warnings so far."""
+        self._journal.subscribe(listener)
+
+    async def transcript(self) -> list[Entry]:
+        return await self._journal.log.read()
+
+    def send(self, text: str) -> None:
+        """Start a turn, or steer the one that is running."""
+        text, limit = valid(text), self.services.settings.limits.prompt_bytes
+        if not text.strip():
+            raise UsageError("The prompt is empty. Say what astrid should do.")
+        if len(text.encode()) > limit:
+            raise UsageError(f"The prompt is over the limit of {limit:,} bytes. Save it as a file and name the file.")
+        self.main.mailbox.append(UserMessage(text))
+        self._start()
+
+    def take_back(self) -> list[str]:
+        """Withdraw the messages that the model has not read."""
+        texts = list(self.status.pending)
+        self.main.mailbox[:] = [mail for mail in self.main.mailbox if not isinstance(mail, UserMessage)]
+        self.announce()
+        return texts
+
+    def answer(self, approval_id: str, answer: Answer) -> None:
+        self.services.approvals.answer(approval_id, answer)
+
+    def cancel(self) -> None:
+        # Deferred, so that a turn which was only just created has begun, and can report its outcome.
+        asyncio.get_running_loop().call_soon(self._cancel_turn)
+
+    async def wait(self) -> Outcome:
+        """The outcome of the latest turn."""
+        if self._turn is None:
+            raise UsageError("There is no turn to wait for. Send a message first.")
+        outcome = await asyncio.shield(self._turn)
+        return await self.wait() if self._busy else outcome
+
+    async def set_mode(self, mode: Mode) -> None:
+        self.main.mode = mode
+        self.announce()
+        if self.saved:
+            await self._journal.record(MAIN, ModeChanged(mode))
+
+    async def set_model(self, name: str) -> None:
+        self.main.model = await asyncio.to_thread(connect, name, self.services.settings, self.services.home)
+        self._preparing.cancel()
+        self._preparing = asyncio.create_task(self._prepare(self.main.model))
+        self.announce()
+        if self.saved and not self._busy:
+            await self.main.catch_up()
+
+    async def close(self) -> None:
+        self._preparing.cancel()
+        if self._busy:
+            self.main.mailbox.clear()
+            self.cancel()
+            await self.wait()
+        await self.main.close()
+        await self._journal.log.database.close()
+        self._journal.log.release()
+
+    def _start(self) -> None:
+        if not self._busy:
+            self._busy = True
+            self._turn = asyncio.create_task(self._take_turn())
+        self.announce()
+
+    async def _take_turn(self) -> Outcome:
+        self._cancellable = True
+        try:
+            outcome = await self.main.take_turn()
+            self._cancellable = False
+            self._journal.branch = await asyncio.to_thread(current_branch, self.options.workspace)
+            outcome = await self._conclude(outcome)
+        finally:
+            self._busy = self._cancellable = False
+            self.announce()
+        if self.main.mailbox and outcome.stop == "done":  # it came while the outcome was being stored
+            self._start()
+        return outcome
+
+    async def _conclude(self, outcome: Outcome) -> Outcome:
+        try:
+            await self._journal.record(MAIN, outcome)
+        except AstridError as error:
+            outcome = replace(outcome, stop="error", reason=str(error), exit_code=error.exit_code)
+            self._journal.show(MAIN, outcome)
+        return outcome
+
+    def _cancel_turn(self) -> None:
+        if self._turn and self._cancellable:
+            self._cancellable = False
+            self._turn.cancel()
+
+    async def _prepare(self, model: Model) -> None:
+        facts = await model.prepare()
+        self._window = facts.context_window
+        if facts.note:
+            self._journal.warn_once(facts.note)
+        self.announce()
+
+    def _apply(self, entry: Entry) -> None:
+        self.main.apply(entry.event)
+        match entry.event:
+            case Reply(usage=usage):
+                self.services.usage += usage
+            case Granted(rules=rules):
+                self.services.policy.grant(rules)
+
+    def announce(self) -> None:
+        if (status := self.status) != self._announced:
+            self._announced = status
+            self._journal.show(MAIN, status)
+
+
+def _last_choices(past: list[Entry]) -> tuple[str | None, Mode | None]:
+    events = [entry.event for entry in reversed(past) if entry.agent == MAIN]
+    return (
+        next((event.model for event in events if isinstance(event, Prefix)), None),
+        next((event.mode for event in events if isinstance(event, ModeChanged)), None),
+    )

@@ -1,0 +1,82 @@
+"""An agent's tools by name, and the two that reach tools which the prefix does not list."""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from astrid.core.errors import ToolError
+from astrid.core.messages import ToolSpec
+from astrid.core.spelling import did_you_mean
+from astrid.core.tools import Action, Arguments, Output, Running, Tool
+
+MATCHES_SHOWN = 5
+
+
+class FindTools(Arguments, frozen=True):
+    """Search by keywords for more tools than are listed. Call what you find with use_tool."""
+
+    query: str
+
+
+class UseTool(Arguments, frozen=True):
+    """Call a tool that find_tools showed."""
+
+    name: str
+    arguments: dict[str, Any] = {}  # noqa: RUF012 - msgspec copies an empty default
+
+
+class InvalidCallError(ToolError):
+    """The call names no tool, or its arguments do not fit."""
+
+
+class Toolbox:
+    def __init__(self, tools: Iterable[Tool]) -> None:
+        finder = Tool.define("find_tools", FindTools, self._find)
+        self._tools = {tool.spec.name: tool for tool in (*tools, finder)}
+        self._wrapper = Tool.define("use_tool", UseTool, self._refuse_nesting)
+
+    @property
+    def listed(self) -> tuple[ToolSpec, ...]:
+        return tuple(tool.spec for tool in (*self._tools.values(), self._wrapper))
+
+    def resolve(self, name: str, arguments: str) -> tuple[str, Action]:
+        """The tool that is really meant, and what it would do."""
+        tool = self._named(name)
+        try:
+            if tool is self._wrapper:
+                wrapped = msgspec.json.decode(arguments, type=UseTool)
+                tool, arguments = self._named(wrapped.name), json.dumps(wrapped.arguments)
+            return tool.spec.name, tool.resolve(arguments)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise InvalidCallError(f"Invalid arguments: {error}. Call it as {_signature(tool.spec)}.") from error
+
+    def _named(self, name: str) -> Tool:
+        if tool := self._wrapper if name == self._wrapper.spec.name else self._tools.get(name):
+            return tool
+        hint = did_you_mean(name, self._tools) or f" There are: {', '.join(spec.name for spec in self.listed)}."
+        raise InvalidCallError(f"There is no tool named `{name}`.{hint}")
+
+    def _refuse_nesting(self, _: UseTool) -> Action:
+        raise InvalidCallError("use_tool cannot call itself. Name the tool that you mean.")
+
+    def _find(self, arguments: FindTools) -> Action:
+        words = set(re.findall(r"[^\W_]+", arguments.query.lower()))
+
+        def score(spec: ToolSpec) -> int:
+            return sum(3 * (word in spec.name.lower()) + (word in spec.description.lower()) for word in words)
+
+        async def run(_: Running) -> Output:
+            specs = sorted((tool.spec for tool in self._tools.values() if score(tool.spec)), key=score, reverse=True)
+            found = "\n".join(msgspec.json.encode(spec).decode() for spec in specs[:MATCHES_SHOWN])
+            return Output(found or f"No tool matches. There are: {', '.join(self._tools)}.")
+
+        return Action(arguments.query, (), run)
+
+
+def _signature(spec: ToolSpec) -> str:
+    required = spec.schema.get("required", ())
+    names = (name if name in required else f"{name}?" for name in spec.schema.get("properties", ()))
+    return f"{spec.name}({', '.join(names)})"

@@ -1,0 +1,29 @@
+"""The step before opening a session: has the user seen what the project wants to configure?"""
+
+import asyncio
+from dataclasses import dataclass
+
+from astrid.config.home import astrid_home
+from astrid.config.trust import Project
+from astrid.core.errors import AstridError
+from astrid.runtime.options import Options
+
+
+@dataclass(frozen=True)
+class Untrusted:
+    project: Project
+
+    @property
+    def files(self) -> dict[str, str]:
+        return {str(path.relative_to(self.project.root)): text for path, text in self.project.unseen.items()}
+
+    async def accept(self) -> None:
+        try:
+            await asyncio.to_thread(self.project.accept)
+        except OSError as error:
+            raise AstridError(f"Cannot save your answer: {error.strerror}. Use --trust for this run.") from error
+
+
+async def untrusted(options: Options) -> Untrusted | None:
+    project = await asyncio.to_thread(lambda: Project(options.workspace, astrid_home(), trust=options.trust))
+    return None if project.trusted else Untrusted(project)

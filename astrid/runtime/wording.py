@@ -1,0 +1,17 @@
+"""Figures as people read them, the same in every front end."""
+
+import time
+
+
+def dollars(cost: float | None) -> str:
+    if cost is None:
+        return "cost unknown"
+    return "<$0.01" if 0 < cost < 0.005 else f"${cost:,.2f}"
+
+
+def age(moment: float) -> str:
+    seconds = time.time() - moment
+    for unit, length in (("d", 86_400), ("h", 3600), ("m", 60)):
+        if seconds >= length:
+            return f"{int(seconds // length)}{unit} ago"
+    return "just now"

@@ -1,0 +1,108 @@
+"""One session's append-only log of events."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from sqlite3 import Connection
+from typing import IO
+
+import msgspec
+
+from astrid.core.errors import AstridError
+from astrid.core.events import Entry, Stored
+from astrid.core.messages import Reply, UserMessage
+from astrid.core.text import valid
+from astrid.store.database import Database
+from astrid.store.sessions import claim, new_id, session_folder
+
+TITLE_LENGTH = 80
+_decode = msgspec.json.Decoder(Stored).decode
+
+
+class Log:
+    """A new session leaves no trace until its first event."""
+
+    def __init__(self, database: Database, session_id: str, workspace: Path) -> None:
+        self.id = session_id
+        self.folder = session_folder(database.home, session_id)
+        self.database = database
+        self._workspace = valid(str(workspace))
+        self._lock: IO[str] | None = None
+
+    async def claim(self) -> None:
+        await self.database.read(lambda _: self._hold())
+
+    def release(self) -> None:
+        if self._lock:
+            self._lock.close()
+
+    async def read(self) -> list[Entry]:
+        def select(db: Connection) -> list[Entry]:
+            rows = db.execute(
+                "SELECT body, agent, id, parent, time FROM events WHERE session = ? ORDER BY id", (self.id,)
+            )
+            return [Entry(_decode(body), *rest) for body, *rest in rows]
+
+        try:
+            return await self.database.read(select)
+        except msgspec.DecodeError as error:
+            raise AstridError(f"Session {self.id} is damaged ({error}). Start a new one.") from error
+
+    async def append(self, agent: str, parent: int | None, events: Sequence[Stored], branch: str) -> list[Entry]:
+        """Store all of the events or none, each as the child of the one before."""
+
+        def insert(db: Connection) -> list[Entry]:
+            self._hold()
+            now = time.time()
+            self._summarise(db, events, branch, now)
+            (last,) = db.execute("SELECT coalesce(max(id), 0) FROM events WHERE session = ?", (self.id,)).fetchone()
+            ids = range(last + 1, last + 1 + len(events))
+            entries = [
+                Entry(event, agent, *link, now) for event, *link in zip(events, ids, [parent, *ids], strict=False)
+            ]
+            db.executemany(
+                "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)",
+                [(self.id, entry.id, entry.parent, agent, now, msgspec.json.encode(entry.event)) for entry in entries],
+            )
+            return entries
+
+        return await self.database.write(insert)
+
+    async def fork(self) -> "Log":
+        """A copy that goes its own way."""
+        copy = Log(self.database, new_id(), Path(self._workspace))
+
+        def duplicate(db: Connection) -> None:
+            db.execute(
+                "INSERT INTO sessions SELECT ?1, ?2, title, branch, ?3, ?3, cost_usd FROM sessions WHERE id = ?4",
+                (copy.id, self._workspace, time.time(), self.id),
+            )
+            db.execute(
+                "INSERT INTO events SELECT ?, id, parent, agent, time, body FROM events WHERE session = ?",
+                (copy.id, self.id),
+            )
+
+        await self.database.write(duplicate)
+        return copy
+
+    def _hold(self) -> None:
+        self._lock = self._lock or claim(self.database.home, self.id)
+
+    def _summarise(self, db: Connection, events: Sequence[Stored], branch: str, now: float) -> None:
+        """Keep the session's row current, so that listing sessions reads no events."""
+        said = next((event.text for event in events if isinstance(event, UserMessage)), "")
+        costs = [event.usage.cost_usd for event in events if isinstance(event, Reply)]
+        db.execute(
+            """
+            INSERT INTO sessions VALUES (?1, ?2, ?3, ?4, ?5, ?5, ?6) ON CONFLICT (id) DO UPDATE
+            SET title = coalesce(nullif(title, ''), ?3), branch = ?4, updated = ?5, cost_usd = cost_usd + ?6
+            """,
+            (
+                self.id,
+                self._workspace,
+                " ".join(said[: 10 * TITLE_LENGTH].split())[:TITLE_LENGTH],
+                branch,
+                now,
+                None if None in costs else sum(filter(None, costs)),
+            ),
+        )

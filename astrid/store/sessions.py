@@ -1,0 +1,78 @@
+"""The list of sessions: finding, claiming and deleting them."""
+
+import fcntl
+import os
+import shutil
+from pathlib import Path
+from sqlite3 import Connection
+from typing import IO
+
+from msgspec import Struct
+
+from astrid.core.errors import SessionBusyError, UsageError
+from astrid.core.text import valid
+from astrid.store.database import Database
+
+
+class SessionInfo(Struct, frozen=True):
+    id: str
+    workspace: str
+    title: str
+    branch: str
+    created: float
+    updated: float
+    cost_usd: float | None
+
+
+COLUMNS = ", ".join(SessionInfo.__struct_fields__)
+
+
+def new_id() -> str:
+    return os.urandom(6).hex()
+
+
+def session_folder(home: Path, session_id: str) -> Path:
+    """Holds what is too big for the database, and goes with the session."""
+    return home / "sessions" / session_id
+
+
+async def list_sessions(database: Database, workspace: Path | None = None, limit: int = -1) -> list[SessionInfo]:
+    """The newest first."""
+    query = f"SELECT {COLUMNS} FROM sessions WHERE ?1 IS NULL OR workspace = ?1 ORDER BY updated DESC LIMIT ?2"
+    where = workspace and valid(str(workspace))
+    return await database.read(lambda db: [SessionInfo(*row) for row in db.execute(query, (where, limit))])
+
+
+async def find_session(database: Database, start: str) -> SessionInfo:
+    """The one session whose id starts so."""
+    query = f"SELECT {COLUMNS} FROM sessions WHERE instr(id, ?) = 1 LIMIT 2"
+    rows = await database.read(lambda db: db.execute(query, (valid(start).lower(),)).fetchall())
+    if len(rows) != 1 or not start:
+        problem = "More than one session's id starts with" if rows else "There is no session"
+        raise UsageError(f"{problem} `{start}`. `astrid sessions list --all` shows the ids.")
+    return SessionInfo(*rows[0])
+
+
+def claim(home: Path, session_id: str) -> IO[str]:
+    """Hold a session until the file is closed or this process ends, however it ends."""
+    folder = session_folder(home, session_id)
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = (folder / "lock").open("a")
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        lock.close()
+        raise SessionBusyError(
+            f"Session {session_id} is open in another astrid. Close that one, or add --fork to go on in a copy."
+        ) from None
+    return lock
+
+
+async def delete_session(database: Database, session_id: str) -> None:
+    def delete(db: Connection) -> None:
+        with claim(database.home, session_id):
+            db.execute("PRAGMA secure_delete = ON")
+            db.execute("DELETE FROM sessions WHERE id = ?", (session_id,))
+            shutil.rmtree(session_folder(database.home, session_id))
+
+    await database.write(delete)

@@ -1,0 +1,88 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.model import ModelServer
+
+MODELS = {
+    "anthropic": "anthropic/claude-opus-5-6",
+    "openai-responses": "openai/gpt-6.2-sol",
+    "openai-chat": "local/test",
+}
+
+
+@pytest.fixture
+def server():
+    with ModelServer() as server:
+        yield server
+    assert server.rejected == []
+
+
+@pytest.fixture
+def home(tmp_path, server, monkeypatch):
+    """A scratch HOME and a clean environment, in which every provider is the local server."""
+    home = tmp_path / "home"
+    (home / ".astrid").mkdir(parents=True)
+    (home / ".gitconfig").write_text("[user]\nname = Test\nemail = test@example.com\n[init]\ndefaultBranch = main\n")
+    (home / ".astrid/config.toml").write_text(
+        f'providers.local = {{ api = "openai-chat", base_url = "{server.url}/v1", '
+        'api_key_env = "OPENAI_API_KEY", context_window = 200000 }\n'
+    )
+    environment = {
+        "HOME": str(home),
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "LANG": "C.UTF-8",
+        "TERM": "xterm-256color",
+        "COLORTERM": "truecolor",
+        "ANTHROPIC_API_KEY": server.key,
+        "ANTHROPIC_BASE_URL": server.url,
+        "OPENAI_API_KEY": server.key,
+        "OPENAI_BASE_URL": f"{server.url}/v1",
+        "PYTHON_KEYRING_BACKEND": "keyring.backends.fail.Keyring",
+    }
+    for name in [name for name in os.environ if not name.startswith("PYTEST")]:
+        monkeypatch.delenv(name)
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    return home
+
+
+@pytest.fixture
+def project(tmp_path, home):
+    """A git repository with one commit."""
+    project = tmp_path / "project"
+    project.mkdir()
+    (project / "README.md").write_text("# sample\n")
+    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "start"]):
+        subprocess.run(["git", *command], cwd=project, check=True)
+    return project
+
+
+@pytest.fixture(params=MODELS)
+def model(request):
+    """A model's name, once for each wire format."""
+    return MODELS[request.param]
+
+
+@pytest.fixture
+def configure(home):
+    """Adds lines to the top of the user's config.toml."""
+
+    def add(text):
+        path = home / ".astrid/config.toml"
+        path.write_text(f"{text}\n{path.read_text()}")
+
+    return add
+
+
+@pytest.fixture
+def astrid(project):
+    """Runs the installed command in the project."""
+
+    def run(*arguments, stdin="", cwd=project):
+        return subprocess.run(["astrid", *arguments], cwd=cwd, input=stdin, capture_output=True, text=True, timeout=90)
+
+    return run
