@@ -6,7 +6,7 @@ from typing import Literal
 
 from rich.segment import Segment
 
-from astrid.core.messages import CallStatus, Diff, Exit
+from astrid.core.messages import NUDGE, CallStatus, Diff, Exit
 from astrid.tui.palette import Palette
 from astrid.tui.transcript.blocks import MARGIN
 from astrid.tui.transcript.diff import draw_diff, tally
@@ -85,7 +85,7 @@ class Card:
             return draw_diff(self.details, width, palette, None if self.expanded else _FOLDED_DIFF)
         if not self.output.strip() or not (self.expanded or self.state in ("running", "failed", "invalid", "denied")):
             return []
-        sources = self.output.rstrip().lstrip("\n").split("\n")
+        sources = self.output.removesuffix(NUDGE).rstrip().lstrip("\n").split("\n")
         shown = sources if self.expanded else sources[-_TAIL:]
         folded = [fold([Segment(_as_on_a_terminal(source), ink(palette.muted))], width - 2) for source in shown]
         rows = [row for line in folded for row in line]

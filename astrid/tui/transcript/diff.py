@@ -17,6 +17,7 @@ from astrid.tui.transcript.lines import Line, clean, divide, fill, fold, hang, i
 _HUNK = re.compile(r"@@ -(\d{1,18})(?:,\d+)? \+(\d{1,18})")
 _TOKEN = re.compile(r"\w+|\s+|.")
 _LONGEST_COMPARED_LINE = 400  # comparing is quadratic
+_COLOURED_ROWS = 1000  # the rest of a huge diff is only red and green, so that it opens quickly
 
 
 @dataclass
@@ -42,18 +43,18 @@ def draw_diff(diff: Diff, width: int, palette: Palette, limit: int | None = None
     sources = diff.hunks.replace("\r\n", "\n").removesuffix("\n").split("\n") if diff.hunks else []
     rows = list(_parse(sources[: limit and limit + 2], palette))
     for side in ("- ", "+ "):  # each side is a program of its own
-        own = [row for row in rows if row.sign and row.sign in side]
+        own = [row for row in rows[:_COLOURED_ROWS] if row.sign and row.sign in side]
         coloured = highlight("\n".join(row.text for row in own), language_of(diff.path), palette)
         for row, line in zip(own, coloured, strict=False):
             row.line = line
-    for old, new in _replacements(rows):
+    for old, new in _replacements(rows[:_COLOURED_ROWS]):
         _mark_words(old, new, palette)
     digits = len(str(max((row.number for row in rows), default=0)))
     lines: list[Line] = []
     for index, row in enumerate(rows):
         lines += _draw(row, digits, width, palette)
         if limit and len(lines) > limit:
-            return [*lines[:limit], more(len(sources) - 1 - index, palette)]
+            return [*lines[:limit], more(len(sources) - index, palette)]
     return lines
 
 
@@ -66,7 +67,7 @@ def _parse(sources: list[str], palette: Palette) -> Iterator[_Row]:
             if index:
                 yield _Row("", 0, "", [Segment("⋮", ink(palette.muted))])
         elif sign in "+- ":
-            yield _Row(sign, old if sign == "-" else new, text, [])
+            yield _Row(sign, old if sign == "-" else new, text, [Segment(text)])
             old += sign != "+"
             new += sign != "-"
         else:

@@ -1,5 +1,6 @@
 """What a feed lists. An item changes as events arrive, and says which blocks show it now."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -10,7 +11,8 @@ from astrid.tui.transcript.card import Card
 from astrid.tui.transcript.lines import Block
 from astrid.tui.transcript.markdown import Markdown
 
-_RUN = 50  # lines to a block, so that a long text is drawn only where it is seen
+# Whole lines where they fit. A long text is many blocks, so that it is drawn only where it is seen.
+_RUN = re.compile(r"(.{1,4000})(?:\n|\Z)|(.{4000})", re.DOTALL)
 _SHORT_THOUGHT = 500  # characters
 _SHORT_THOUGHT_LINES = 6
 
@@ -79,7 +81,7 @@ class Thinking(Item):
         self._pieces = ["".join(self._pieces)]
         text = self._pieces[0].strip()
         if self.expanded or (len(text) <= _SHORT_THOUGHT and text.count("\n") < _SHORT_THOUGHT_LINES):
-            return [Thought(run) for run in _runs(text) if text]
+            return [Thought(run) for run in _runs(text)]
         # The cut moves in whole steps, so that the rows do not wrap anew with every word.
         return [Thought(text[max(len(text) // 4000 - 1, 0) * 4000 :], folded=True)]
 
@@ -95,5 +97,4 @@ class Call(Item):
 
 
 def _runs(text: str) -> list[str]:
-    lines = text.replace("\r\n", "\n").split("\n")
-    return ["\n".join(lines[start : start + _RUN]) for start in range(0, len(lines), _RUN)]
+    return [lines or piece for lines, piece in _RUN.findall(text.replace("\r\n", "\n"))]

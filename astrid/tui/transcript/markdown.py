@@ -12,7 +12,7 @@ from astrid.tui.transcript.lines import Block, Line, clean, hang, ink, wrap_text
 from astrid.tui.transcript.prose import draw_code, draw_prose
 
 _LINE = re.compile(r"(.{0,4000})\n|(.{4000})(?=.)")  # an endless line is taken in pieces
-_FENCE = re.compile(r" *(`{3,}(?=[^`]*$)|~{3,}) *([\w+#.-]*)")
+_FENCE = re.compile(r" *(?:[-+*] +|\d{1,9}[.)] +)?(`{3,}(?=[^`]*$)|~{3,}) *([\w+#.-]*)")
 _ITEM = re.compile(r" *(?:[-+*]|\d{1,9}[.)])(?: |$)")
 _HEADING = re.compile(r" {0,3}#{1,6} ")
 _TABLE_HEAD = re.compile(r".*\|.*\n[ |:]*-[ |:-]*\n")
@@ -92,6 +92,8 @@ class Markdown:
         elif not line.strip():
             self._close(gap=True)
         elif fence := _FENCE.match(line):
+            if _ITEM.match(line):  # the fence opens on an item's own line
+                self._take_prose(line[: fence.start(1)])
             self._close(gap=True)
             self._fence = fence
         else:

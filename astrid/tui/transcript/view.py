@@ -17,18 +17,19 @@ from astrid.tui.transcript.items import Answer
 from astrid.tui.transcript.lines import ink, strips
 from astrid.tui.transcript.window import Window
 
-_FRAME_SECONDS = 0.05
+_FRAME_SECONDS = 1 / 15
 _WHEEL_LINES = 3
 _MORE_BELOW = "↓ more below"
 
 
 class Transcript(Widget, can_focus=False):
+    """It draws its own margins, and takes no border or padding from a style sheet."""
+
     ALLOW_SELECT = False
-    DEFAULT_CSS = "Transcript { height: 1fr; }"
+    DEFAULT_CSS = "Transcript { height: 1fr; padding: 0 !important; }"
 
     def __init__(self, palette: Palette) -> None:
         super().__init__()
-        self.auto_links = False
         self._palette = palette
         self._window = Window(Feed(), palette)
         self._shown: list[Strip] = []
@@ -68,8 +69,14 @@ class Transcript(Widget, can_focus=False):
         self._window.top = None
         self._paint()
 
-    def render_line(self, y: int) -> Strip:
-        return self._shown[y] if y < len(self._shown) else self._centred("")
+    def render_lines(self, crop: Region) -> list[Strip]:
+        """Strips go out as they are. Textual's own pass, for borders and padding, would copy each on every scroll."""
+        rows = self._shown[crop.y : crop.bottom]
+        rows += [self._centred("")] * (crop.height - len(rows))
+        if self.app.no_color:
+            for line_filter in self.get_line_filters():
+                rows = [row.apply_filter(line_filter, self.background_colors[1]) for row in rows]
+        return [row.crop(crop.x, crop.right) for row in rows]
 
     def on_resize(self) -> None:
         self._paint()
