@@ -54,7 +54,7 @@ def draw_diff(diff: Diff, width: int, palette: Palette, limit: int | None = None
     for index, row in enumerate(rows):
         lines += _draw(row, digits, width, palette)
         if limit and len(lines) > limit:
-            return [*lines[:limit], more(len(sources) - index, palette)]
+            return [*lines[:limit], more(len(sources) - 1 - index, palette)]
     return lines
 
 
