@@ -13,26 +13,32 @@ from astrid.tools.desk import Desk
 # A name with a line break in it could pass for another file's in the output.
 _ALWAYS = ("--no-config", "--no-messages", "--color=never", "--hidden", "--glob=!.git", "--glob=!*\n*")
 _LINES_BETWEEN_PAUSES = 200
+_COMPLAINT_BYTES = 1000
 
 
-async def ripgrep(desk: Desk, folder: Path, arguments: list[str], take: Callable[[bytes], bool]) -> int | None:
-    """Hand each line of output to `take` until it returns False. Gives the exit code, or None if cut short."""
+async def ripgrep(desk: Desk, folder: Path, arguments: list[str], take: Callable[[bytes], bool]) -> None:
+    """Hand each line of output to `take` until it returns False. The path in `arguments` must start with ./"""
     # Inside a repository the flag would also apply the ignore files of folders above it.
     in_git = any(os.path.lexists(above / ".git") for above in (folder, *folder.parents))
     argv = [_program(desk), *_ALWAYS, *([] if in_git else ["--no-require-git"]), *arguments]
-    seconds, rest = desk.limits.command_seconds, b""
+    seconds, opening, rest = desk.limits.command_seconds, b"", b""
     try:
         async with asyncio.timeout(seconds), desk.processes.start(argv, folder, desk.environment) as process:
             async for chunk in process.output():
+                opening += chunk[: _COMPLAINT_BYTES - len(opening)]
                 *lines, rest = (rest + chunk).split(b"\n")
                 for count, line in enumerate(lines, 1):
                     if not take(line):
-                        return None
+                        return
                     if count % _LINES_BETWEEN_PAUSES == 0:
                         await asyncio.sleep(0)
     except TimeoutError:
         raise ToolError(f"The search took over {seconds:g} s. Give a narrower path.") from None
-    return process.code
+    # It also exits with 2, saying nothing, when some file was unreadable.
+    if process.code == 2 and opening and not opening.startswith((b"./", b"DEBUG", b"rg: DEBUG")):
+        raise ToolError(f"ripgrep refused the search: {opening.decode(errors='replace').strip()}")
+    if process.code not in (0, 1, 2):
+        raise ToolError(f"ripgrep broke off with exit code {process.code}. Give a narrower path.")
 
 
 def _program(desk: Desk) -> str:

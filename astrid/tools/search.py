@@ -107,11 +107,13 @@ def grep(desk: Desk, call: Grep) -> Action:
 
     async def run(_: Running) -> Output:
         folder, target = (path, "") if _check(desk, path, file_will_do=True) else (path.parent, path.name)
-        findings, complaint = _Findings(desk), bytearray()
+        findings, otherwise = _Findings(desk), "No matches."
 
         def take(line: bytes) -> bool:
+            nonlocal otherwise
             if not (hit := _HIT.fullmatch(line)):
-                complaint.extend(line[: max(0, 1000 - len(complaint))] + b"\n")
+                if target and b"binary file matches" in line and desk.may_read(path):
+                    otherwise = "It matches, but the file is binary."
                 return True
             name = os.fsdecode(hit[1])
             file = folder / name
@@ -120,11 +122,8 @@ def grep(desk: Desk, call: Grep) -> Action:
             number, mark = int(hit[2]), ":" if hit[3] else "-"
             return findings.add(desk.label(file), number, f"{mark}{number}{mark}{_piece(hit[4], int(hit[3] or 1))}")
 
-        code = await ripgrep(desk, folder, [*options, "--regexp", call.pattern, f"./{target}"], take)
-        if code == 2 and b"regex" in complaint:
-            raise ToolError(f"The pattern is not valid. Escape what is meant literally.\n{_decoded(complaint).strip()}")
-        binary = target and b"binary file matches" in complaint and desk.may_read(path)
-        return Output(findings.text("It matches, but the file is binary." if binary else "No matches."))
+        await ripgrep(desk, folder, [*options, "--regexp", call.pattern, f"./{target}"], take)
+        return Output(findings.text(otherwise))
 
     return Action(_title(desk, call.pattern, path), desk.reading(path), run)
 
@@ -175,13 +174,9 @@ def _title(desk: Desk, pattern: str, path: Path) -> str:
 
 def _piece(line: bytes, column: int) -> str:
     if len(line) <= _PIECE_BYTES:
-        return _decoded(line)
+        return line.decode(errors="replace")
     if column > len(line):
         return f"[The match is at byte {column} of a very long line; read_file takes a column.]"
     start = max(0, column - 1 - _PIECE_BYTES // 2)
     end = start + _PIECE_BYTES
     return "…" * (start > 0) + line[start:end].decode(errors="ignore") + "…" * (end < len(line))
-
-
-def _decoded(data: bytes | bytearray) -> str:
-    return data.decode(errors="replace")

@@ -56,7 +56,7 @@ async def test_patterns_are_data(bench):
     assert await bench.text("grep", pattern="--version") == "f:1:--version"
     assert await bench.text("glob", pattern="--version") == "No files match."
     for pattern in ["(", r"a\nb", "(?=a)"]:
-        with pytest.raises(ToolError, match="not valid"):
+        with pytest.raises(ToolError, match="refused the search"):
             await bench.call("grep", pattern=pattern)
 
 
