@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from astrid.runtime.options import Options
+from astrid.runtime.session import Session
+from tests.support.driver import Driver
 from tests.support.model import ModelServer
 
 MODELS = {
@@ -86,3 +89,18 @@ def astrid(project):
         return subprocess.run(["astrid", *arguments], cwd=cwd, input=stdin, capture_output=True, text=True, timeout=90)
 
     return run
+
+
+@pytest.fixture
+async def start(project):
+    """Opens a session in the project. Keywords are options, or else settings as flags would give them."""
+    sessions = []
+
+    async def open_session(**given):
+        options = {name: given.pop(name) for name in list(given) if name in Options.__dataclass_fields__}
+        sessions.append(await Session.open(Options(**{"workspace": project, "flags": given} | options)))
+        return Driver(sessions[-1])
+
+    yield open_session
+    for session in sessions:
+        await session.close()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from astrid.core.text import readable
-from astrid.guard.git import repository_root
+from astrid.guard.repository import repository_root
 
 NAMES = ("astrid.md", "agents.md", "claude.md")  # in each folder the first that exists, in any letter case
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from astrid.guard.git import git
+from astrid.guard.repository import git
 
 CHANGES_SHOWN = 15
 BUILD_FILES = {

@@ -7,9 +7,7 @@ from astrid.guard.words import Folders, Word, has_flag, operands
 
 _VALUED = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env", "--attr-source")
 _READING = "status diff log show blame shortlog describe rev-parse rev-list ls-files ls-tree merge-base show-ref grep"
-_ACTING = (
-    "--output --ext-diff --textconv --open-files-in-pager -O --show-signature --help --no-index --no-exclude-standard"
-)
+_ACTING = "--output --ext-diff --textconv --open-files-in-pager -O --show-signature --help --no-index --untracked"
 _LISTING = {  # these only read while they have no other arguments
     "branch": "-a -r -v -vv -l --all --remotes --list --show-current --merged --no-merged",
     "tag": "-l -n --list",
@@ -76,8 +74,3 @@ def _names_paths(given: Sequence[Word], folders: Folders) -> bool:
     if len(named) > 1 or any(word.text == "--" or not word.known or set(word.text) & set("*?[:") for word in given):
         return True
     return any(os.path.lexists(os.path.join(folder, word.text)) for word in named for folder in folders)
-
-
-def current_branch(folder: Path) -> str:
-    """Empty outside a repository and on a detached head."""
-    return valid(git(folder, "branch", "--show-current") or "")

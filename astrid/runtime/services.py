@@ -13,8 +13,8 @@ from astrid.context.spark import SparkFiles
 from astrid.core.errors import UsageError
 from astrid.core.messages import Usage
 from astrid.guard.boundary import Boundary
-from astrid.guard.git import current_branch
 from astrid.guard.policy import Policy
+from astrid.guard.repository import current_branch
 from astrid.guard.rules import Rule
 from astrid.providers.keys import secret_variables
 from astrid.runtime.approvals import Approvals

@@ -11,7 +11,7 @@ from astrid.core.errors import AstridError, UsageError
 from astrid.core.events import MAIN, Answer, Entry, Granted, ModeChanged, Outcome, Status
 from astrid.core.messages import Prefix, Reply, UserMessage
 from astrid.core.text import valid
-from astrid.guard.git import current_branch
+from astrid.guard.repository import current_branch
 from astrid.providers.connect import Model, connect, default_model
 from astrid.runtime.agent import Agent
 from astrid.runtime.journal import Listener

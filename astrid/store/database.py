@@ -46,8 +46,9 @@ class Database:
         return await asyncio.get_running_loop().run_in_executor(self._thread, self._transact, "BEGIN IMMEDIATE", change)
 
     async def close(self) -> None:
-        if self._connection:
-            await asyncio.get_running_loop().run_in_executor(self._thread, self._connection.close)
+        if connection := self._connection:
+            self._connection = None
+            await asyncio.get_running_loop().run_in_executor(self._thread, connection.close)
         self._thread.shutdown(wait=False)
 
     def _transact(self, begin: str, work: Callable[[sqlite3.Connection], T]) -> T:

@@ -57,9 +57,8 @@ class Log:
             self._summarise(db, events, branch, now)
             (last,) = db.execute("SELECT coalesce(max(id), 0) FROM events WHERE session = ?", (self.id,)).fetchone()
             ids = range(last + 1, last + 1 + len(events))
-            entries = [
-                Entry(event, agent, *link, now) for event, *link in zip(events, ids, [parent, *ids], strict=False)
-            ]
+            parents = [parent, *ids[:-1]]
+            entries = [Entry(event, agent, n, up, now) for event, n, up in zip(events, ids, parents, strict=True)]
             db.executemany(
                 "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)",
                 [(self.id, entry.id, entry.parent, agent, now, msgspec.json.encode(entry.event)) for entry in entries],

@@ -1,0 +1,59 @@
+import json
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.support.model import Call, Say
+
+
+def ids(astrid):
+    return [info["id"] for info in json.loads(astrid("sessions", "list", "--json").stdout)]
+
+
+def test_list_show_export_delete(astrid, server, home):
+    server.script(Say("", Call("read_file", file_path="README.md")), Say("It is a sample."))
+    astrid("-p", "what is\nthis?")
+    (session,) = ids(astrid)
+    assert "what is this?" in astrid("sessions").stdout
+    assert "It is a sample." in astrid("sessions", "show", session[:5]).stdout
+    assert "**read\\_file** README.md" in astrid("sessions", "export", session).stdout
+    assert (
+        json.loads(astrid("sessions", "export", session, "--format", "json").stdout.splitlines()[-1])["stop"] == "done"
+    )
+    assert astrid("sessions", "delete", session).returncode == 0
+    assert (ids(astrid), list((home / ".astrid/sessions").iterdir())) == ([], [])
+    assert astrid("sessions", "show", session).returncode == 2
+
+
+async def test_cleanup_asks_first_and_spares_what_is_recent_or_open(astrid, server, start):
+    server.respond = lambda _: Say("done")
+    astrid("-p", "closed")
+    still_open = await start()
+    await still_open.turn()
+    assert astrid("sessions", "cleanup", "--days", "0").returncode == 2
+    astrid("sessions", "cleanup", "--yes")
+    assert len(ids(astrid)) == 2
+    astrid("sessions", "cleanup", "--days", "0", "--yes")
+    assert ids(astrid) == [still_open.session.id]
+
+
+def test_eight_astrids_share_a_new_store(astrid, server):
+    server.respond = lambda request: Say("done") if len(request.results) == 5 else Say("", Call("list_directory"))
+    with ThreadPoolExecutor(8) as pool:
+        runs = list(pool.map(lambda n: astrid("-p", f"task {n}"), range(8)))
+    assert [(run.returncode, run.stderr) for run in runs] == [(0, "")] * 8
+    assert len(ids(astrid)) == 8
+
+
+def test_a_damaged_store_is_set_aside(astrid, server, home):
+    (home / ".astrid/astrid.db").write_bytes(b"not a database" * 100)
+    server.script(Say("done"))
+    done = astrid("-p", "go")
+    assert done.returncode == 0 and "damaged" in done.stderr
+    (kept,) = (home / ".astrid").glob("astrid.damaged-*.db")
+    assert kept.read_bytes() == b"not a database" * 100
+
+
+def test_a_newer_store_is_left_alone(astrid, home):
+    sqlite3.connect(home / ".astrid/astrid.db").execute("PRAGMA user_version = 999").connection.close()
+    done = astrid("-p", "go")
+    assert done.returncode == 1 and "newer astrid" in done.stderr
