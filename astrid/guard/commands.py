@@ -4,15 +4,19 @@ import os
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
-from astrid.guard.git import split_git
+from astrid.guard.git_commands import split_git
+from astrid.guard.patterns import UNKNOWN
 from astrid.guard.readonly import TEXT_ONLY
 from astrid.guard.words import Word, has_flag, operands
 from astrid.guard.wrappers import SHELLS
 
+_MAX_SKIPPED = 16  # words before the command that a rule names
 _SYSTEM_FOLDERS = ("/bin", "/usr/bin", "/sbin", "/usr/sbin")
-_WRITERS = frozenset({"rm", "rmdir", "unlink", "shred", "mv", "touch", "mkdir", "tee", "truncate", "chmod", "chown"})
-_COPIERS = frozenset({"cp", "ln", "install", "rsync"})
+_WRITERS = frozenset({"rm", "rmdir", "unlink", "shred", "touch", "mkdir", "tee", "truncate", "chmod", "chown"})
+_COPIERS = frozenset({"cp", "mv", "ln", "install", "rsync"})
+_OUTPUTS = ("--output", "--target-directory")
 _GREPS = frozenset({"grep", "egrep", "fgrep", "rg"})
 _INTERPRETERS = SHELLS | {"python", "node", "ruby", "perl", "php", "lua", "rscript", "osascript", "fish", "pwsh"}
 # Any of their later words may be a command.
@@ -20,7 +24,7 @@ _RUNNERS = "uv uvx poetry pipenv pdm hatch conda bundle npx bunx pnpm watch floc
 _WITH_SUBCOMMANDS = "git npm pnpm yarn bun cargo go uv poetry pip docker kubectl gh make just dotnet mvn gradle bundle"
 # Tools that check or build a project, and small file commands: other arguments do much the same.
 _ANY_ARGUMENTS = (
-    "pytest tox nox ruff mypy pyright black flake8 pylint tsc eslint prettier jest vitest rspec touch mkdir"
+    "pytest tox nox ruff mypy pyright black flake8 pylint tsc eslint prettier jest vitest rspec touch mkdir wc ls"
 )
 
 
@@ -40,19 +44,12 @@ class Command:
 
     def spellings(self) -> Iterator[list[str]]:
         """The forms that a deny or ask rule is held against."""
-        shapes = [word.shape for word in self.words]
-        name, rest = base_name(self.words[0].shape), shapes[1:]
-        yield shapes
-        yield [name, *rest]
-        if name == "git":
-            yield [name, *(word.shape for word in split_git(self.words[1:])[1])]
-        elif rest and rest[0].startswith("-"):  # options before a subcommand, with or without values
-            starts = (
-                n for n in range(1, min(len(rest), 16)) if rest[n - 1].startswith("-") or rest[n - 2].startswith("-")
-            )
-            yield from ([name, *rest[start:]] for start in starts)
-        if name in _RUNNERS.split() or (name.startswith("python") and "-m" in rest):
-            yield from ([base_name(rest[start]), *rest[start + 1 :]] for start in range(min(len(rest), 16)))
+        yield [word.shape for word in self.words]
+        name = base_name(self.words[0].shape)
+        runs_others = name in _RUNNERS.split() or (_is_interpreter(name) and has_flag(self.words[1:2], "-m"))
+        for start in range(min(len(self.words), _MAX_SKIPPED) if runs_others else 1):
+            if start <= 2 or self.words[start].known:  # further on, an unknown word is most likely an argument
+                yield from _without_options(self.words[start:])
 
     def pattern(self, *, exact: bool) -> str | None:
         """The narrowest sensible pattern; None if the same words could do something else next time."""
@@ -61,7 +58,8 @@ class Command:
         if length and all(word.known for word in self.words[:length]):
             return shlex.join(texts[:length]) + " *"
         reads_code = _is_interpreter(texts[0]) and ("-" in texts or len(texts) == 1)
-        return shlex.join(texts) if self.known and not reads_code else None
+        like_a_variable = "=" in texts[0] and len(texts) > 1
+        return shlex.join(texts) if self.known and not reads_code and not like_a_variable else None
 
 
 @dataclass(frozen=True)
@@ -90,21 +88,36 @@ def file_arguments(name: str, arguments: Sequence[Word]) -> Iterator[Argument]:
         named = named[1:]  # the pattern or script
     recursive = has_flag(arguments, "-r -R --recursive")
     if name in _WRITERS or (name == "sed" and has_flag(arguments, "-i --in-place")):
-        yield from (Argument(word, write=True, deep=recursive or name == "mv") for word in named)
-        if name not in ("mv", "sed"):
-            return
-    elif name in _COPIERS and named:
-        *named, target = named
+        yield from (Argument(word, write=True, deep=recursive) for word in named)
+        return
+    if name in _COPIERS and named:
+        target = named.pop(0 if name != "rsync" and has_flag(arguments, "-t") else -1)
         yield Argument(target, write=True)
-        for word in named:  # in case the target is a folder
-            if word.known and target.known:
+        for word in named:
+            if word.known and target.known:  # in case the target is a folder
                 yield Argument(Word.of(os.path.join(target.text, os.path.basename(word.text))), write=True)
-    deep = name == "rg" or (recursive and name in _GREPS | _COPIERS | {"diff"})
+            if name == "mv":
+                yield Argument(word, write=True, deep=True)
+    deep = name in ("rg", "diff") or (recursive and name in _GREPS | _COPIERS)
     if deep and name in _GREPS and all(word.text.isdigit() for word in named):
         named = [*named, Word.of(".")]
     yield from (Argument(word, deep=deep) for word in named)
     for word in arguments:
         yield from _attached(name, word)
+
+
+def skips_secrets(name: str, arguments: Sequence[Word]) -> bool:
+    """Whether a search through folders leaves out hidden files such as `.env` anyway."""
+    if name == "rg":
+        return not has_flag(arguments, "-u -. -g --hidden --unrestricted") or _only_source(arguments, "-g")
+    return name in _GREPS and _only_source(arguments, "--include")
+
+
+def _only_source(arguments: Sequence[Word], option: str) -> bool:
+    texts = [part for word in arguments for part in word.text.split("=", 1)]
+    globs = [value for flag, value in pairwise(texts) if flag == option]
+    endings = {glob.removeprefix("*.") for glob in globs}
+    return bool(globs) and all(end.isalnum() and end not in ("env", "local", "pem", "key") for end in endings)
 
 
 def _attached(name: str, word: Word) -> Iterator[Argument]:
@@ -114,9 +127,21 @@ def _attached(name: str, word: Word) -> Iterator[Argument]:
     for mark in "=@:":
         key, _, value = word.text.partition(mark)
         if value and not value.startswith("//") and (mark != ":" or name == "git"):
-            yield Argument(Word.of(os.path.expanduser(value)), write=(name, key) == ("dd", "of") or key == "--output")
+            yield Argument(Word.of(os.path.expanduser(value)), write=(name, key) == ("dd", "of") or key in _OUTPUTS)
     if word.text.startswith("-") and word.text[1:2].isalpha() and len(word.text) > 3:
         yield Argument(Word.of(word.text[2:]))
+
+
+def _without_options(words: Sequence[Word]) -> Iterator[list[str]]:
+    """The command by its bare name, then without the options that may stand before a subcommand."""
+    name, rest = base_name(words[0].shape), [word.shape for word in words[1:]]
+    yield [name, *rest]
+    if name == "git":
+        yield [name, *(word.shape for word in split_git(words[1:])[1])]
+    elif rest and rest[0].startswith("-"):
+        for start in range(1, min(len(rest), _MAX_SKIPPED)):
+            if any(text.startswith("-") for text in rest[max(start - 2, 0) : start]):
+                yield [name, *rest[start:]]
 
 
 def _is_interpreter(name: str) -> bool:

@@ -1,76 +1,48 @@
-"""Which git commands only read, and which throw work away."""
+"""astrid's own git calls, which run none of a repository's hooks, filters or monitors."""
 
 import os
-from collections.abc import Sequence
+import subprocess
+from pathlib import Path
 
-from astrid.guard.words import Folders, Word, has_flag, operands
+from astrid.core.text import valid
 
-_VALUED = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env", "--attr-source")
-_READING = "status diff log show blame shortlog describe rev-parse rev-list ls-files ls-tree merge-base show-ref grep"
-_ACTING = "--output --ext-diff --textconv --open-files-in-pager -O --show-signature --help --no-index --untracked"
-_LISTING = {  # these only read while they have no other arguments
-    "branch": "-a -r -v -vv -l --all --remotes --list --show-current --merged --no-merged",
-    "tag": "-l -n --list",
-    "remote": "-v",
-    "reflog": "show",
-}
-_DISCARDING = {
-    "branch": "-D -M -C -f --force",
-    "checkout": "-f -B -p --force --patch --ours --theirs --pathspec-from-file",
-    "push": "-f -d --force-with-lease --delete --mirror --prune",
-    "reset": "--hard --merge",
-    "rm": "-f --force",
-    "switch": "-f -C --force --discard-changes",
-    "worktree": "-f --force",
-}
+TIMEOUT_SECONDS = 5
+_INERT = {"core.fsmonitor": "false", "core.hooksPath": os.devnull, "log.showSignature": "false", "color.ui": "false"}
 
 
-def split_git(arguments: Sequence[Word]) -> tuple[Sequence[Word], Sequence[Word]]:
-    """git's own options, and the rest from the subcommand on."""
-    index = 0
-    while index < len(arguments) and arguments[index].text.startswith("-"):
-        index += 2 if arguments[index].text in _VALUED else 1
-    return arguments[:index], arguments[index:]
+def git(folder: Path, *arguments: str, reads_files: bool = False) -> str | None:
+    """The output, or None if git is missing, fails or is slow. Reading the work tree is what would start a filter."""
+    settings = dict(_INERT)
+    if reads_files:
+        if (keys := git(folder, "config", "--list", "--name-only", "-z")) is None:
+            return None
+        settings |= {key: "" for key in keys.split("\0") if key.startswith("filter.")}
+        if any("\ufffd" in key for key in settings):  # a name that is not UTF-8 cannot be overridden
+            return None
+    # Unlike `-c`, the environment takes a key that has an equals sign in it.
+    environment = os.environ | {"GIT_CONFIG_COUNT": str(len(settings)), "GIT_OPTIONAL_LOCKS": "0"}
+    environment["GIT_ALLOW_PROTOCOL"] = ""  # a partial clone would fetch what it lacks
+    for index, (key, value) in enumerate(settings.items()):
+        environment |= {f"GIT_CONFIG_KEY_{index}": key, f"GIT_CONFIG_VALUE_{index}": value}
+    try:
+        done = subprocess.run(
+            ["git", *arguments],
+            cwd=folder,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=TIMEOUT_SECONDS,
+            check=True,
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.decode(errors="replace").rstrip("\n")
 
 
-def git_only_reads(arguments: Sequence[Word]) -> bool:
-    options, rest = split_git(arguments)
-    if any(word.text.startswith("-") and word.text not in ("-C", "--no-pager", "--version") for word in options):
-        return False
-    name, *texts = [word.text for word in rest] or ["status"]
-    if name in _LISTING:
-        return set(texts) <= set(_LISTING[name].split())
-    listing = (name, *texts[:1]) in (("stash", "list"), ("stash", "show"), ("worktree", "list"))
-    return (listing or name in _READING.split()) and not has_flag(rest, _ACTING)
+def repository_root(folder: Path) -> Path | None:
+    return next((parent for parent in (folder, *folder.parents) if os.path.exists(parent / ".git")), None)
 
 
-def git_discards(arguments: Sequence[Word], folders: Folders) -> bool:
-    _, rest = split_git(arguments)
-    if not rest:
-        return False
-    name, given = rest[0].text, rest[1:]
-    named = [word.text for word in operands(given)]
-    if has_flag(given, _DISCARDING.get(name, "")):
-        return True
-    match name:
-        case "clean":
-            return not any(word.text == "--dry-run" or word.text.rstrip("dxX") in ("-n", "-dn") for word in given[:1])
-        case "restore":
-            return has_flag(given, "-W --worktree") or not has_flag(given, "-S --staged")
-        case "stash" | "reflog":
-            return bool({"drop", "clear", "expire", "delete"}.intersection(named[:1]))
-        case "push":
-            return any(text.startswith(("+", ":")) for text in named)
-        case "reset":
-            return any(word.shape.startswith(("\0", "-")) and not word.known for word in given)
-        case "checkout":
-            return not has_flag(given, "-b --orphan") and _names_paths(given, folders)
-    return False
-
-
-def _names_paths(given: Sequence[Word], folders: Folders) -> bool:
-    """One name that is not a file is a branch."""
-    named = operands(given)
-    if len(named) > 1 or any(word.text == "--" or not word.known or set(word.text) & set("*?[:") for word in given):
-        return True
-    return any(os.path.lexists(os.path.join(folder, word.text)) for word in named for folder in folders)
+def current_branch(folder: Path) -> str:
+    """Empty outside a repository and on a detached head."""
+    return valid(git(folder, "branch", "--show-current") or "")

@@ -99,7 +99,7 @@ class PathPattern:
         return not self.globs
 
     def locate(self, root: Path, *, broadly: bool) -> list[PathMatcher]:
-        """Pin the pattern to real paths. Broadly, it ignores case, covers what is below, and a bare name is anywhere."""
+        """Pin it to real paths. Broadly, it ignores case, covers what is below, and a bare name is anywhere."""
         places = [(os.path.realpath(root / self.base), self.globs)]
         if not broadly:
             return [PathMatcher(os.path.join(base, ""), globs, False) for base, globs in places]

@@ -20,6 +20,7 @@ Verdict = Literal["run", "ask", "refuse"]
 Row = Literal["read", "change", "look outside", "reach out", "guarded"]
 
 MAX_ENTRIES = 2000  # looked at below a folder that a command goes through
+_VERDICTS: tuple[Verdict, ...] = ("run", "ask", "refuse")
 _MODES: tuple[Mode, ...] = ("plan", "safe", "guided", "autonomous")
 _TABLE: dict[Row, tuple[Risk, tuple[Verdict, ...]]] = {
     "read": ("low", ("run", "run", "run", "run")),
@@ -85,7 +86,7 @@ class Policy:
         ]
         tool_rule = next((rule for rule in self._allow.values() if rule.names_tool(tool)), None)
         judged = [(need, *_judge(need, mode, tool_rule)) for need in needs]
-        verdict = max((verdict for _, verdict, _ in judged), key=("run", "ask", "refuse").index, default="run")
+        verdict = _VERDICTS[max((_VERDICTS.index(verdict) for _, verdict, _ in judged), default=0)]
         deciding = [(need, by) for need, its_verdict, by in judged if its_verdict == verdict]
         default = f"{mode} mode"
         by = next((by for _, by in deciding if by != default), default)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from astrid.guard.git import git_only_reads
+from astrid.guard.git_commands import git_only_reads
 from astrid.guard.words import Word, has_flag, operands
 
 # Their arguments are text, never files.

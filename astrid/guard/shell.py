@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from astrid.guard import syntax
-from astrid.guard.commands import Argument, Command, base_name, file_arguments, program
-from astrid.guard.git import git_discards, split_git
+from astrid.guard.commands import Argument, Command, base_name, file_arguments, program, skips_secrets
+from astrid.guard.git_commands import git_discards, split_git
 from astrid.guard.patterns import UNKNOWN
 from astrid.guard.readonly import TEXT_ONLY, is_plain_variable, only_reads
-from astrid.guard.words import Folders, Word, expand, has_flag, operands, read_words, source
+from astrid.guard.wipes import DISKS, wipes
+from astrid.guard.words import Folders, Word, expand, has_flag, read_words, resolve, source
 from astrid.guard.wrappers import Inner, unwrap
 
 if TYPE_CHECKING:
@@ -31,7 +32,6 @@ _REPEATED = ("for_statement", "c_style_for_statement", "while_statement")
 # These change what later words mean, or are syntax that the grammar took for a name.
 _OPAQUE = "alias hash enable shopt coproc fc mapfile readarray compgen { } ! if then else do while until for case"
 _RESOLVING = ("HOME", "CDPATH", "BASH_ENV", "GLOBIGNORE", "PS4", "GIT_CONFIG_COUNT", "GIT_CONFIG_PARAMETERS")
-_DISK_TOOLS = ("mkfs", "mke2fs", "wipefs", "blkdiscard", "newfs")
 _UNREADABLE = "Part of the command cannot be parsed with certainty."
 
 
@@ -150,11 +150,17 @@ class _Walk:
         if kind in ("word", "raw_string", "ansi_c_string", "string_content"):
             self.quotes_code |= any(mark in source(node).replace("\\", "") for mark in ("$(", "`"))
         elif kind == "variable_assignment":
-            self._assign(read_words([node])[0], folders)
+            for word in read_words([node]):
+                self._assign(word, folders)
         elif kind == "for_statement":
             self._assign(Word(source(node.children[1]) + "=", source(node.children[1]) + "=" + UNKNOWN), folders)
             for word in read_words(node.children_by_field_name("value")):
                 self._mention(word, folders)
+        elif kind == "function_definition":
+            name = source(node.named_children[0])
+            self.found.commands.append(Command((Word.of(f"{name}()"),)))
+            if name in ("cd", "pushd"):
+                self.found.doubts.append(f"Redefining {name} changes what the rest of the command means.")
         elif syntax.evaluates(node):
             self.evaluates = True
             self.found.commands.append(Command((Word.of(source(node)),)))
@@ -188,7 +194,8 @@ class _Walk:
             self._visit(node, folders, depth)
             if node.type != "comment" and (words or node.type != "variable_assignment"):
                 words.append(node)
-        after = self._command(read_words(words), folders, depth) if words else folders
+        spelt = read_words(words)
+        after = self._command(spelt, folders, depth) if spelt else folders
         for node in later:
             after = self._visit(node, after | folders, depth)
         return after
@@ -209,7 +216,7 @@ class _Walk:
         if not targets or operator.endswith("-"):
             return arguments + targets
         count = next((n for n in range(1, len(targets)) if targets[n].start_byte != targets[n - 1].end_byte), None)
-        for word in expand(read_words(targets[:count])[0], folders):
+        for word in (match for target in read_words(targets[:count]) for match in expand(target, folders)):
             if not (operator.endswith("&") and (word.text.isdigit() or word.text == "-")):
                 self._touch(Argument(word, write=">" in operator), folders, incidental=False)
         return targets[count:] if count else []
@@ -239,6 +246,8 @@ class _Walk:
         self._files(name, arguments, places, read_only)
         if inner:
             self._inner(name, inner, folders | {UNKNOWN} if has_flag(words, "-execdir -okdir") else folders, depth + 1)
+        if name == "cd" and not arguments:
+            arguments = [Word.of(str(Path.home()))]
         return self._enter(arguments, folders) if name in ("cd", "pushd", "popd") else folders
 
     def _inner(self, name: str, inner: Inner, folders: Folders, depth: int) -> Folders:
@@ -257,7 +266,7 @@ class _Walk:
             self.found.doubts.append("What `git` would run cannot be told beforehand.")
         for option, value in pairwise(options):
             if option.text == "-C":
-                folders = frozenset(_resolve(value, folder) for folder in folders)
+                folders = frozenset(resolve(value, folder) for folder in folders)
         return folders
 
     def _enter(self, arguments: Sequence[Word], folders: Folders) -> Folders:
@@ -265,7 +274,7 @@ class _Walk:
             entered = {UNKNOWN}
         else:  # the shell takes `..` by name, and by the disk if that leads nowhere
             entered = {os.path.normpath(os.path.join(folder, arguments[0].text)) for folder in folders}
-            entered |= {_resolve(arguments[0], folder) for folder in folders if ".." in arguments[0].text}
+            entered |= {resolve(arguments[0], folder) for folder in folders if ".." in arguments[0].text}
         known = frozenset(UNKNOWN if UNKNOWN in folder else folder for folder in entered)
         after = known if len(known) <= _MAX_FOLDERS else frozenset({UNKNOWN})
         self._visited |= after
@@ -275,10 +284,10 @@ class _Walk:
         named = list(file_arguments(name, arguments))
         if read_only and name not in TEXT_ONLY and name != "cd":
             named.append(Argument(Word.of(".")))
-        hidden = name != "rg" or has_flag(arguments, "-u -. --hidden --unrestricted")
+        hidden = not skips_secrets(name, arguments)
         for argument in named:
             self._touch(argument, folders, incidental=not read_only, hidden=hidden, follow=name != "rm")
-        self.found.wipes |= name.startswith(_DISK_TOOLS) or _wipes(name, arguments, folders)
+        self.found.wipes |= wipes(name, arguments, folders)
 
     def _touch(
         self, argument: Argument, folders: Folders, *, incidental: bool, hidden: bool = True, follow: bool = True
@@ -286,33 +295,9 @@ class _Walk:
         if argument.word.shape in _FREE:
             return
         for folder in folders:
-            path = _resolve(argument.word, folder, follow=follow)
-            self.found.wipes |= argument.write and path.startswith(_DISKS)
+            path = resolve(argument.word, folder, follow=follow)
+            if path == UNKNOWN and (start := os.path.dirname(argument.word.shape.partition(UNKNOWN)[0])):
+                known = resolve(Word.of(start), folder)  # `~/$name` is at least somewhere below ~
+                self.found.touches.append(Touch(known, argument.write, incidental=True))
+            self.found.wipes |= argument.write and path.startswith(DISKS)
             self.found.touches.append(Touch(path, argument.write, incidental, argument.deep, hidden))
-
-
-_DISKS = tuple(f"/dev/{name}" for name in ("sd", "hd", "vd", "xvd", "nvme", "mmcblk", "disk", "rdisk", "mapper", "dm-"))
-
-
-def _resolve(word: Word, folder: str, *, follow: bool = True) -> str:
-    path = os.path.join(folder, word.shape)
-    if UNKNOWN in path or len(path) > 4096:
-        return UNKNOWN if UNKNOWN in path else folder
-    parent, name = os.path.split(path)
-    return os.path.realpath(path) if follow or name in ("", ".", "..") else os.path.join(os.path.realpath(parent), name)
-
-
-def _wipes(name: str, arguments: Sequence[Word], folders: Folders) -> bool:
-    """Whether it deletes the home folder, a folder above that, or all that one of them holds."""
-    if name == "diskutil":
-        return any(word.text.lower().startswith(("erase", "zerodisk", "secureerase")) for word in arguments[:1])
-    finds_all = name == "find" and has_flag(arguments, "-delete") and len(operands(arguments)) == 1
-    if not finds_all and not (name == "rm" and has_flag(arguments, "-r -R --recursive")):
-        return False
-    home = Path.home().resolve()
-    named = {_resolve(word, folder, follow=False) for word in operands(arguments) for folder in folders}
-    for vital in (home, *home.parents):
-        held = {_resolve(word, "/", follow=False) for word in expand(Word("", UNKNOWN, f"{vital}/*"), folders)}
-        if str(vital) in named or (len(held) > 1 and held <= named):
-            return True
-    return False

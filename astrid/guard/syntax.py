@@ -37,9 +37,9 @@ def misread(node: Node, script: bytes) -> bool:
     match node.type:
         case "word":
             text = _unescaped(source(node))
-            return _substitutes(text) or "<(" in text or ">(" in text or "\n" in text
+            return _substitutes(text) > 0 or "<(" in text or ">(" in text or "\n" in text
         case "string_content" | "regex" | "extglob_pattern":
-            return _substitutes(source(node))
+            return _substitutes(source(node)) > 0
         case "expansion":  # quotes mean something else in here
             return any(child.type.endswith("_string") and _substitutes(source(child)) for child in _parts(node))
         case "command_substitution":

@@ -6,7 +6,7 @@ import glob
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby, islice
 from typing import TYPE_CHECKING
 
 from astrid.guard.patterns import UNKNOWN
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tree_sitter import Node
 
 MAX_MATCHES = 1000  # of one glob; more count as unknown
+MAX_CHOICES = 32  # between one pair of braces
 Folders = frozenset[str]  # where a command may be running; UNKNOWN among them if that cannot be told
 
 
@@ -50,7 +51,7 @@ def read_words(nodes: Iterable[Node]) -> list[Word]:
             groups.append([])
         groups[-1] += _pieces(node)
         end = node.end_byte
-    return [_join(group) for group in groups]
+    return [_join(choice) for group in groups for choice in _choices(group)]
 
 
 def expand(word: Word, folders: Folders) -> list[Word]:
@@ -64,6 +65,15 @@ def expand(word: Word, folders: Folders) -> list[Word]:
     if len(found) > MAX_MATCHES:
         return [Word(word.text, word.shape)]
     return [Word.of(match) for match in found or [word.text]]
+
+
+def resolve(word: Word, folder: str, *, follow: bool = True) -> str:
+    """The real path that the word names, or UNKNOWN. Without `follow`, a link at its end is the thing meant."""
+    path = os.path.join(folder, word.shape)
+    if UNKNOWN in path or len(path) > 4096:
+        return UNKNOWN if UNKNOWN in path else folder
+    parent, name = os.path.split(path)
+    return os.path.realpath(path) if follow or name in ("", ".", "..") else os.path.join(os.path.realpath(parent), name)
 
 
 def has_flag(words: Sequence[Word], flags: str) -> bool:
@@ -120,6 +130,20 @@ def _unescape(text: str, *, quoted: bool) -> Iterator[_Piece]:
         yield "\\" + char if quoted and char not in '$`"\\\n' else char.strip("\n"), "quoted"
         position = slash + 2
     yield text[position:], kind
+
+
+def _choices(pieces: list[_Piece]) -> list[list[_Piece]]:
+    """Expand `a{b,c}`, where the choices are plain text. `_join` marks any other use of braces as unknown."""
+    merged = [("".join(text for text, _ in run), kind) for kind, run in groupby(pieces, key=lambda piece: piece[1])]
+    for index, (text, kind) in enumerate(merged):
+        before, _, rest = text.partition("{")
+        inside, closed, after = rest.partition("}")
+        if kind == "bare" and closed and "{" not in rest and 0 < inside.count(",") < MAX_CHOICES:
+            choices = [[*merged[:index], (before + it + after, kind), *merged[index + 1 :]] for it in inside.split(",")]
+            return [choice for choice in choices if choice != [("", "bare")]]
+        if kind == "bare" and "{" in text:
+            break
+    return [merged]
 
 
 def _join(pieces: list[_Piece]) -> Word:

@@ -42,7 +42,7 @@ def unwrap(name: str, arguments: Sequence[Word]) -> Inner | None:
         words = [word for word in arguments if word.text != "--"]
         return _script(words if name == "eval" else words[:1])
     if name in SHELLS:
-        return _shell(arguments)
+        return _shell(name, arguments)
     if name == "find":
         return _find(arguments)
     if name not in _OPTIONS or (name == "command" and arguments and arguments[0].text in ("-v", "-V")):
@@ -81,7 +81,7 @@ def _script(words: Sequence[Word]) -> Inner:
     return Inner(script=" ".join(word.text for word in words), unknown=not all(word.known for word in words))
 
 
-def _shell(arguments: Sequence[Word]) -> Inner | None:
+def _shell(name: str, arguments: Sequence[Word]) -> Inner | None:
     letters, index = "", 0
     while index < len(arguments) and (text := arguments[index].text).startswith(("-", "+")):
         if text in ("--version", "--help"):
@@ -92,7 +92,8 @@ def _shell(arguments: Sequence[Word]) -> Inner | None:
     if not first or not set(letters) <= set("celnouvx") or not all(word.known for word in arguments[: index + 1]):
         return Inner(unknown=True)  # it reads its commands from elsewhere
     if "c" in letters:
-        return _script(first)
+        foreign = name != "bash" and any(mark in first[0].text for mark in ("[[", "((", "$'", "&>"))
+        return Inner(script=first[0].text, unknown=foreign)  # another shell may read bash's syntax differently
     return Inner(unknown=True) if first[0].text.startswith(("/dev/", "/proc/")) else None
 
 

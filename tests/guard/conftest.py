@@ -1,0 +1,39 @@
+import pytest
+
+from astrid.core.effects import Run
+from astrid.guard.boundary import Boundary
+from astrid.guard.policy import Policy
+from astrid.guard.rules import Rule
+
+FILES = """
+    home/.ssh/config home/notes.txt home/todo.txt
+    home/.astrid/config.toml home/.astrid/spill/1.txt other/file.txt added/file.txt
+    work/a.py work/b.py work/src/main.py work/private/plan.txt work/.env work/.env.example work/.git/config
+"""
+
+
+class World:
+    def __init__(self, top):
+        self.top, self.root, self.home = top, top / "work", top / "home"
+        for name in FILES.split():
+            (top / name).parent.mkdir(parents=True, exist_ok=True)
+            (top / name).touch()
+        (self.root / "out").symlink_to(top / "other")
+        (self.root / "shortcut").symlink_to("private")
+
+    def boundary(self):
+        return Boundary(self.root, (self.top / "added",), (self.home / ".astrid/spill",), self.home / ".astrid")
+
+    def policy(self, allow=(), ask=(), deny=()):
+        return Policy(self.boundary(), *([Rule.parse(text) for text in texts] for texts in (allow, ask, deny)))
+
+    def bash(self, command, mode="safe", access="workspace", **rules):
+        return self.policy(**rules).decide("bash", [Run(command, self.root, access)], mode)
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory):
+    world = World(tmp_path_factory.mktemp("guard").resolve())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(world.home))
+        yield world
