@@ -37,8 +37,8 @@ _DELTA_FIELDS = {"text_delta": "text", "thinking_delta": "thinking", "input_json
 
 
 class MessagesReader(Reader):
-    def __init__(self, show: Callable[[Delta], None], used_ids: set[str]) -> None:
-        super().__init__(show, used_ids)
+    def __init__(self, provider: str, show: Callable[[Delta], None], used_ids: set[str]) -> None:
+        super().__init__(provider, show, used_ids)
         self._blocks: dict[int, Json] = {}
         self._pieces: defaultdict[int, list[str]] = defaultdict(list)
         self._counts: Json = {}

@@ -100,6 +100,7 @@ class Model:
                 window = await served_window(cast("Direct", self._transport), endpoint, self._model_id)
             except Unreachable:
                 self._preparing = None  # ask again once the server is up
+                return ModelFacts(None, priced)
         self._wire.context_window = window
         if window or endpoint.vendor:
             return ModelFacts(window, priced)
@@ -133,7 +134,7 @@ class Model:
         transcript = self._transcripts[history]
         body = transcript.body(history, self.effort)
         self._refuse_truncation(transcript.least_tokens, facts)
-        reader = self._wire.reader(show, transcript.call_ids)
+        reader = self._wire.reader(self._endpoint.name, show, transcript.call_ids)
         try:
             async with aclosing(transport.events(self._wire.path, body, self._wire.headers())) as events:
                 async for event in events:
@@ -148,7 +149,7 @@ class Model:
             raise Failure(f"the stream is not in the {self._endpoint.api} format ({error!r})") from error
 
     def _refuse_truncation(self, tokens: int, facts: ModelFacts) -> None:
-        """A self-hosted server may drop the start of a long prompt without a word. A guessed window stops only Ollama."""
+        """A self-hosted server may silently drop the start of a long prompt. A guessed window stops only Ollama."""
         name, window = self._endpoint.name, facts.context_window
         if window and tokens > window and not self._endpoint.vendor and (name == "ollama" or not facts.note):
             raise ContextOverflowError(

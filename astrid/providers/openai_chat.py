@@ -48,8 +48,8 @@ class _Draft:
 
 
 class ChatReader(Reader):
-    def __init__(self, show: Callable[[Delta], None], used_ids: set[str]) -> None:
-        super().__init__(show, used_ids)
+    def __init__(self, provider: str, show: Callable[[Delta], None], used_ids: set[str]) -> None:
+        super().__init__(provider, show, used_ids)
         self._text: list[str] = []
         self._reasoning: defaultdict[str, list[str]] = defaultdict(list)  # by the field that this server uses
         self._details: list[Json] = []
@@ -79,7 +79,7 @@ class ChatReader(Reader):
                     self.show(Delta("reasoning", valid(piece)))
                     break  # some servers fill both fields
         if piece := delta.get("content") or delta.get("refusal"):
-            self._refused |= "refusal" in delta and bool(delta["refusal"])
+            self._refused |= bool(delta.get("refusal"))
             self._text.append(piece)
             self.show(Delta("text", valid(piece)))
         for part in delta.get("tool_calls") or ():
@@ -119,6 +119,8 @@ class ChatReader(Reader):
         message = _assistant(text, calls, [draft.extra for draft in self._drafts]) | self._extra
         if self._details:
             message["reasoning_details"] = _joined_details(self._details)
+        elif self.provider == "deepseek":
+            message["reasoning_content"] = thoughts.get("reasoning_content", "")
         elif calls:
             message |= thoughts
         return blocks, [message]
@@ -209,7 +211,7 @@ class Chat(Wire):
     def foreign_reply(self, text: str, calls: list[ToolCall]) -> Sequence[Item]:
         extra = {"extra_content": _UNSIGNED} if self.endpoint.name == "gemini" else {}
         message = _assistant(text, calls, [extra] * len(calls))
-        if calls and self.endpoint.name == "deepseek":
+        if self.endpoint.name == "deepseek":
             message["reasoning_content"] = ""
         return [message]
 

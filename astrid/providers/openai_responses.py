@@ -38,8 +38,8 @@ _OPTIONS = {
 
 
 class ResponsesReader(Reader):
-    def __init__(self, show: Callable[[Delta], None], used_ids: set[str]) -> None:
-        super().__init__(show, used_ids)
+    def __init__(self, provider: str, show: Callable[[Delta], None], used_ids: set[str]) -> None:
+        super().__init__(provider, show, used_ids)
         self._items: dict[int, Json] = {}
         self._unfinished: defaultdict[int, list[str]] = defaultdict(list)  # the deltas of items not yet done
         self._refused = False

@@ -35,7 +35,7 @@ class Sdk:
             case "bedrock":
                 return library.AsyncAnthropicBedrock(api_key=key, **options)
             case "vertex":
-                return library.AsyncAnthropicVertex(**options)
+                return library.AsyncAnthropicVertex(access_token=key, **options)
             case "azure":
                 version = os.environ.get("OPENAI_API_VERSION") or _AZURE_VERSION
                 return library.AsyncAzureOpenAI(api_key=key, api_version=version, **options)

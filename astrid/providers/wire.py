@@ -60,8 +60,8 @@ def data_url(image: Image) -> str:
 class Reader(ABC):
     """Turns the events of one response into a reply."""
 
-    def __init__(self, show: Callable[[Delta], None], used_ids: set[str]) -> None:
-        self.show = show
+    def __init__(self, provider: str, show: Callable[[Delta], None], used_ids: set[str]) -> None:
+        self.provider, self.show = provider, show
         self.finish: Finish | None = None  # None until the server has said that the reply is whole
         self.closed = False  # whether the stream's last event has come
         self.usage = Usage(cost_usd=None)
