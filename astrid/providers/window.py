@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 from astrid.providers.presets import Endpoint
 
@@ -32,7 +33,9 @@ async def _vllm(server: Direct, root: str, model_id: str) -> Any:
 
 
 async def _llamacpp(server: Direct, root: str, model_id: str) -> Any:
-    return (await server.ask(f"{root}/props", _ANSWER_SECONDS))["default_generation_settings"]["n_ctx"]
+    # A server that routes among several models answers only for a named one.
+    properties = await server.ask(f"{root}/props?model={quote(model_id)}", _ANSWER_SECONDS)
+    return properties["default_generation_settings"]["n_ctx"]
 
 
 async def _lmstudio(server: Direct, root: str, model_id: str) -> Any:
