@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from astrid.guard.git_commands import split_git
-from astrid.guard.patterns import UNKNOWN
 from astrid.guard.readonly import TEXT_ONLY
 from astrid.guard.words import Word, has_flag, operands
 from astrid.guard.wrappers import SHELLS
@@ -58,8 +57,7 @@ class Command:
         if length and all(word.known for word in self.words[:length]):
             return shlex.join(texts[:length]) + " *"
         reads_code = _is_interpreter(texts[0]) and ("-" in texts or len(texts) == 1)
-        like_a_variable = "=" in texts[0] and len(texts) > 1
-        return shlex.join(texts) if self.known and not reads_code and not like_a_variable else None
+        return shlex.join(texts) if self.known and not reads_code else None
 
 
 @dataclass(frozen=True)

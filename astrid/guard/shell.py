@@ -30,7 +30,7 @@ _FREE = frozenset({"/dev/null", "/dev/stdin", "/dev/stdout", "/dev/stderr", "/de
 _REDIRECTS = ("file_redirect", "heredoc_redirect", "herestring_redirect")
 _REPEATED = ("for_statement", "c_style_for_statement", "while_statement")
 # These change what later words mean, or are syntax that the grammar took for a name.
-_OPAQUE = "alias hash enable shopt coproc fc mapfile readarray compgen { } ! if then else do while until for case"
+_OPAQUE = "alias hash enable shopt coproc fc mapfile readarray compgen { } ! if then else do while until for function"
 _RESOLVING = ("HOME", "CDPATH", "BASH_ENV", "GLOBIGNORE", "PS4", "GIT_CONFIG_COUNT", "GIT_CONFIG_PARAMETERS")
 _UNREADABLE = "Part of the command cannot be parsed with certainty."
 
@@ -98,7 +98,10 @@ class _Walk:
         if node.type == "redirected_statement" and children[0].type not in _REDIRECTS:
             return self._visit(children[0], folders, depth, [*children[1:], *redirects])
         if node.type in ("command", "declaration_command", "unset_command", "redirected_statement"):
-            return self._simple([*children, *redirects], folders, depth)
+            *earlier, last = syntax.lines([*children, *redirects], self._text)
+            for line in earlier:
+                folders |= self._simple(line, folders, depth)
+            return self._simple(last, folders | self._visited if earlier else folders, depth)
         if node.type == "list":
             return self._list(node, folders, depth, redirects)
         if node.type not in ("pipeline", "negated_command") and redirects:
@@ -223,7 +226,7 @@ class _Walk:
 
     def _command(self, words: Sequence[Word], folders: Folders, depth: int) -> Folders:
         self._spend(depth, len(words))
-        if not words[0].known or words[0].text in _OPAQUE.split():
+        if not words[0].known or words[0].text in _OPAQUE.split() or "=" in words[0].text:
             self.found.doubts.append(f"What `{words[0].text[:60]}` would run cannot be told beforehand.")
             return folders
         path, name = program(words[0].text), base_name(words[0].text)

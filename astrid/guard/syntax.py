@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 from itertools import pairwise
 from typing import TYPE_CHECKING
@@ -27,8 +28,8 @@ def parse(text: str) -> tuple[Node, bool]:
     from tree_sitter import Parser
 
     root = Parser(_language()).parse(text.encode(errors="replace")).root_node
-    lines = text.split("\\\n")
-    splits_a_word = any(a[-1:].strip() and b[:1] not in (" ", "\t") for a, b in pairwise(lines))
+    pieces = text.split("\\\n")
+    splits_a_word = any(a[-1:].strip() and b[:1] not in (" ", "\t") for a, b in pairwise(pieces))
     return root, not root.has_error and not splits_a_word and _CONTROL.isdisjoint(text)
 
 
@@ -39,7 +40,10 @@ def misread(node: Node, script: bytes) -> bool:
             text = _unescaped(source(node))
             return _substitutes(text) > 0 or "<(" in text or ">(" in text or "\n" in text
         case "string_content" | "regex" | "extglob_pattern":
-            return _substitutes(source(node)) > 0
+            in_command = node.parent is not None and node.type == "regex" and node.parent.type == "command"
+            return in_command or _substitutes(source(node)) > 0
+        case "file_redirect" | "herestring_redirect" | "variable_assignment" | "concatenation":
+            return len(lines(node.children, script)) > 1
         case "expansion":  # quotes mean something else in here
             return any(child.type.endswith("_string") and _substitutes(source(child)) for child in _parts(node))
         case "command_substitution":
@@ -57,6 +61,16 @@ def misread(node: Node, script: bytes) -> bool:
     return False
 
 
+def lines(nodes: Sequence[Node], script: bytes) -> list[list[Node]]:
+    """The grammar can carry one command on over a line end, where bash starts another."""
+    found = [list(nodes[:1])]
+    for before, node in pairwise(nodes):
+        if b"\n" in script[before.end_byte : node.start_byte].replace(b"\\\n", b""):
+            found.append([])
+        found[-1].append(node)
+    return found
+
+
 def _misread_heredoc(node: Node, script: bytes) -> bool:
     parts = {child.type: child for child in node.children}
     if not parts.keys() >= {"heredoc_start", "heredoc_body", "heredoc_end"}:
@@ -65,8 +79,8 @@ def _misread_heredoc(node: Node, script: bytes) -> bool:
     mark = start.strip("'\"\\")
     indent = "\t" if "<<-" in parts else ""
     last = script[script.rfind(b"\n", 0, end.start_byte) + 1 : end.end_byte + 1].decode(errors="replace")
-    lines = [line.lstrip(indent) for line in source(body).split("\n")]
-    if mark in lines or last.lstrip(indent).removesuffix("\n") != mark or any(char in mark for char in "'\"\\;|&<>()"):
+    inside = [line.lstrip(indent) for line in source(body).split("\n")]
+    if mark in inside or last.lstrip(indent).removesuffix("\n") != mark or any(char in mark for char in "'\"\\;|&<>()"):
         return True
     seen = [source(child) for child in body.named_children if child.type != "heredoc_content"]
     return mark == start and _substitutes(source(body)) > sum(map(_substitutes, seen))

@@ -67,6 +67,7 @@ def test_look_alikes_are_not_read_only(world, command):
     mkdir -p build/{a,b} && cp a.py build && mv build/a.py . && rm -rf build
     git add -A && git commit -m "$(cat <<'E'⏎Fix `x`⏎E⏎)"
     cat > new.py <<E⏎print("$name")⏎E
+    ls | sort | head⏎pytest > log
     python - <<'E'⏎print(1)⏎E
     find . -name '*.py' | xargs wc -l
     i=0; while [ $i -lt 3 ]; do i=$((i + 1)); done
@@ -156,6 +157,9 @@ def test_read_rules_bind_visible_paths(world, command):
     cat <<E⏎Ex⏎cat <<F⏎E⏎git push⏎F
     time { git push; }
     coproc git push
+    echo ==⏎git push
+    ls | ls | ls⏎git push >f
+    ls | ls | ls⏎A=1 git push >f
     $'\x67it' push
     git -c alias.p=push p
 """)
