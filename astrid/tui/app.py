@@ -39,10 +39,13 @@ class AstridApp(App[None]):
     Transcript { height: 1fr; }
     Bar { height: 1; padding: 0 1; }
     Header { background: $surface; }
+    .-tall Activity { margin-top: 1; }
     Dock { height: 3; padding: 0 1; }
     """
     ENABLE_COMMAND_PALETTE = False
     AUTO_FOCUS = None
+    TITLE = "astrid"
+    VERTICAL_BREAKPOINTS = [(0, "-short"), (20, "-tall")]  # noqa: RUF012
 
     def __init__(self, options: Options, link: Link | None = None) -> None:
         super().__init__(driver_class=LoopDriver)

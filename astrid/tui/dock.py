@@ -18,7 +18,7 @@ from astrid.tui.palette import Palette
 PAUSE_SECONDS = 1.0
 GLANCE_SECONDS = 0.3
 MARGIN = 1
-BARS = 3  # rows that the header, the indicator and the status line take
+RESERVED_ROWS = 4  # the header, the indicator, the status line and one of the transcript
 DRAFT_ROWS = 10
 PENDING_ROWS = 3
 
@@ -91,7 +91,7 @@ class Dock(Widget):
     def redraw(self) -> None:
         """Lay the screen out again only if the number of rows has changed."""
         width, height = self.app.size
-        strips = self._lines(max(8, width - 2 * MARGIN), height - BARS)
+        strips = self._lines(max(8, width - 2 * MARGIN), height - RESERVED_ROWS)
         if len(strips) != len(self._strips):
             self.styles.height = len(strips)
         self._strips = strips

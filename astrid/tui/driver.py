@@ -7,7 +7,6 @@ import codecs
 import contextlib
 import os
 import signal
-import sys
 from collections.abc import Iterable
 
 from textual._xterm_parser import XTermParser
@@ -18,6 +17,14 @@ from textual.message import Message
 # Textual asks kitty's keyboard protocol for all text as escape codes, and then garbles a phrase from an input method.
 # Telling Shift+Enter from Enter takes only the first level.
 _ALL_KEYS, _AMBIGUOUS_KEYS = "\x1b[>25u", "\x1b[>1u"
+_STDOUT = 1
+
+
+def write_to_terminal(text: str) -> None:
+    unsent = text.encode(errors="replace")
+    with contextlib.suppress(OSError):  # it has hung up, and the session must still be closed
+        while unsent:
+            unsent = unsent[os.write(_STDOUT, unsent) :]
 
 
 class LoopDriver(LinuxDriver):
@@ -35,10 +42,7 @@ class LoopDriver(LinuxDriver):
         """`_read` does this thread's work."""
 
     def write(self, data: str) -> None:
-        unsent = (_AMBIGUOUS_KEYS if data == _ALL_KEYS else data).encode(errors="replace")
-        with contextlib.suppress(OSError):  # the terminal is gone, and the session must still be closed
-            while unsent:
-                unsent = unsent[os.write(sys.__stdout__.fileno(), unsent) :]  # type: ignore[union-attr]
+        write_to_terminal(_AMBIGUOUS_KEYS if data == _ALL_KEYS else data)
 
     def _read(self) -> None:
         data = b""

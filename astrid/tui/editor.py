@@ -12,7 +12,7 @@ from astrid.core.text import printable, valid
 from astrid.tui.lines import row, shorten, wrap
 from astrid.tui.palette import Palette
 
-MARK = "› "
+MARK = "❯ "
 NEAR = 4096  # only this many characters or so around the cursor are laid out, however long the text
 GRAPHEME = 32  # more characters than any one symbol is made of
 

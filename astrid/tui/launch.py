@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import gc
 import signal
 from importlib import import_module
@@ -27,6 +26,7 @@ async def _run(options: Options, prompt: str | None, pick_session: bool) -> int:
         await asyncio.to_thread(import_module, "astrid.tui.app")  # the request goes out meanwhile
     from astrid.tui.app import AstridApp
     from astrid.tui.bars import cost
+    from astrid.tui.driver import write_to_terminal
 
     app = AstridApp(options, link)
     if pick_session:
@@ -43,8 +43,7 @@ async def _run(options: Options, prompt: str | None, pick_session: bool) -> int:
         raise app.failure
     if (session := app.session) and session.saved:
         usage = session.status.usage
-        with contextlib.suppress(OSError):  # the terminal may have hung up
-            print(f"{usage.tokens:,} tokens, {cost(usage)}. To go on: astrid --resume {session.id}", flush=True)
+        write_to_terminal(f"{usage.tokens:,} tokens, {cost(usage)}. To go on: astrid --resume {session.id}\n")
     return app.return_code or 0
 
 

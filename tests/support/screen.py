@@ -1,0 +1,55 @@
+"""The app under Textual's Pilot, on the real runtime."""
+
+import asyncio
+import contextlib
+import time
+
+from textual.events import Key, Paste
+
+from astrid.runtime.options import Options
+from astrid.tui.app import AstridApp
+from astrid.tui.dock import PAUSE_SECONDS
+
+
+class User:
+    def __init__(self, pilot):
+        self.pilot, self.app = pilot, pilot.app
+
+    @property
+    def text(self):
+        return "\n".join(strip.text.rstrip() for strip in self.app.screen._compositor.render_strips())
+
+    @property
+    def draft(self):
+        return self.app.dock.draft.text
+
+    def press(self, *keys, at=None):
+        for name in keys:
+            key = Key(name, name if len(name) == 1 else None)
+            key.time = at or key.time
+            self.app.post_message(key)
+
+    def paste(self, text):
+        self.app.post_message(Paste(text))
+
+    def send(self, text):
+        self.press(*text, "enter")
+
+    def answer(self, key):
+        """Press a key as if after a good look at the screen."""
+        self.press(key, at=time.monotonic() + PAUSE_SECONDS)
+
+    async def until(self, condition):
+        deadline = time.monotonic() + 20
+        while not condition():
+            assert time.monotonic() < deadline, f"gave up waiting ({self.app.failure!r}):\n{self.text}"
+            await asyncio.sleep(0.01)
+
+    async def sees(self, *texts):
+        await self.until(lambda: all(text in self.text for text in texts))
+
+
+@contextlib.asynccontextmanager
+async def using(project, size=(80, 24), **options):
+    async with AstridApp(Options(project, **options)).run_test(size=size) as pilot:
+        yield User(pilot)

@@ -1,0 +1,121 @@
+import re
+import threading
+import time
+
+import pytest
+
+from tests.support.model import Call, Say
+from tests.support.screen import using
+
+
+def touch(name):
+    return Say("", Call("bash", command=f"touch {name}"))
+
+
+async def test_an_approval_explains_itself_and_runs_no_timer(server, project):
+    server.script(touch("made"), Say("Done."))
+    async with using(project) as user:
+        user.send("go")
+        await user.sees("Allow bash?", "$ touch made", " risk", "Why", "bash(touch", "y once", "s session")
+        assert user.app.activity._timer is None and not (project / "made").exists()
+        user.answer("y")
+        await user.sees("Done.")
+    assert (project / "made").exists()
+
+
+async def test_a_session_grant_is_not_asked_for_again(server, project):
+    server.script(touch("made"), touch("made"), Say("Done."))
+    async with using(project) as user:
+        user.send("go")
+        await user.sees("Allow bash?")
+        user.answer("s")
+        await user.sees("Done.")
+
+
+async def test_a_denial_can_carry_a_reason_and_the_draft_stays(server, project):
+    server.script(touch("made"), Say("Understood."))
+    async with using(project) as user:
+        user.send("go")
+        user.paste("my draft")
+        await user.sees("Allow bash?", "my draft")
+        user.answer("r")
+        await user.sees("Deny bash")
+        user.press("escape")
+        await user.sees("Allow bash?")
+        user.answer("r")
+        await user.sees("Deny bash")
+        user.send("use make instead")
+        await user.sees("Understood.")
+        assert user.draft == "my draft"
+    assert "use make instead" in server.requests[1].results[0]
+    assert not (project / "made").exists()
+
+
+async def test_keys_typed_as_it_opens_do_not_answer_it(server, project):
+    hold = threading.Event()
+    server.script(Say("Wait", Call("bash", command="touch made"), hold=hold))
+    async with using(project) as user:
+        user.send("go")
+        await user.sees("Wait")
+        later = time.monotonic() + 60  # so that only the run of typing, not the dialog's youth, protects it
+        user.press(*"also ", at=later)
+        hold.set()
+        await user.sees("Allow bash?")
+        user.press(*"say yes", at=later + 0.5)
+        await user.sees("also say yes", "Allow bash?")
+    assert not (project / "made").exists()
+
+
+async def test_several_queue_in_order_and_a_double_tap_answers_only_one(server, project):
+    names = [project.parent / f"outside-{n}" for n in (1, 2)]
+    for name in names:
+        name.write_text(f"text of {name.name}")
+    server.script(Say("", *(Call("read_file", file_path=str(name)) for name in names)), Say("Done."))
+    async with using(project, size=(200, 30)) as user:
+        user.send("go")
+        await user.sees("Allow read_file?")
+        first = user.app.dock.dialog
+        user.answer("y")
+        await user.until(lambda: user.app.dock.dialog not in (first, None))
+        user.press("y", at=user.app.dock._opened_at + 0.1)
+        user.answer("n")
+        await user.sees("Done.")
+        assert user.draft == ""
+    assert ["text of" in result for result in server.requests[1].results] == [True, False]
+
+
+async def test_escape_withdraws_the_approval(server, project):
+    server.script(touch("made"))
+    async with using(project) as user:
+        user.send("go")
+        await user.sees("Allow bash?")
+        user.press("escape")
+        await user.until(lambda: "Interrupted" in user.text and "Allow bash?" not in user.text)
+    assert not (project / "made").exists()
+
+
+WORDS = [f"w{n}w" for n in range(120)]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        Call("bash", command="touch " + " ".join(WORDS)),
+        Call(
+            "write_file", file_path="new.txt", content="\n".join(" ".join(WORDS[n : n + 4]) for n in range(0, 120, 4))
+        ),
+    ],
+    ids=["command", "diff"],
+)
+async def test_all_of_it_can_be_read_in_a_tiny_window(server, project, call):
+    server.script(Say("", call))
+    async with using(project, size=(40, 12)) as user:
+        user.send("go")
+        await user.sees("↑↓ lines 1–", "y once", "n deny", "safe")
+        seen = user.text
+        while (place := re.search(r"lines \d+–(\d+) of (\d+)", user.text))[1] != place[2]:
+            user.press("pagedown")
+            await user.until(lambda: place[0] not in user.text)
+            seen += user.text
+        assert set(re.findall(r"w\d+w", seen)) >= set(WORDS)
+        assert "Why" in seen

@@ -1,0 +1,64 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from textual.events import Key
+
+from astrid.tui.editor import DELETES, MOVES, Editor
+from astrid.tui.lines import wrap
+from astrid.tui.palette import DEFAULT
+
+TEXT = st.text("ab [/]\n\t\x1b你好é\u0301", max_size=60)
+
+
+def edited(text, keys):
+    editor = Editor()
+    editor.insert(text)
+    for key in keys.split():
+        editor.press(Key(key, key if len(key) == 1 else None))
+    return editor.text
+
+
+@pytest.mark.parametrize(
+    ("text", "keys", "expected"),
+    [
+        ("one two ", "ctrl+w", "one "),
+        ("one two", "alt+b X", "one Xtwo"),
+        ("one\ntwo", "ctrl+u", "one\n"),
+        ("one\ntwo", "up home right ctrl+k", "o\ntwo"),
+        ("你好吗\nab", "up X", "你X好吗\nab"),
+        ("a", "shift+enter b ctrl+j c", "a\nb\nc"),
+        ("cafe\u0301", "backspace", "caf"),
+        ("hi 👨‍👩‍👧", "backspace", "hi "),
+        ("a\r\nb\rc", "", "a\nb\nc"),
+        ("", "backspace delete up down left X", "X"),
+    ],
+)
+def test_keys_edit_the_text(text, keys, expected):
+    assert edited(text, keys) == expected
+
+
+@settings(derandomize=True, deadline=None)
+@given(TEXT, st.integers(2, 20))
+def test_wrapping_loses_nothing(text, width):
+    assert "".join(wrap(text, width)) == text
+
+
+@settings(derandomize=True, deadline=None)
+@given(TEXT, st.lists(st.sampled_from([*MOVES, *DELETES]), max_size=12), st.integers(6, 20))
+def test_the_cursor_is_always_in_view_and_rows_fit(text, keys, width):
+    editor = Editor()
+    editor.insert(text)
+    for key in keys:
+        editor.press(Key(key, None))
+        rows = editor.lines(width, 3, DEFAULT)
+        assert len(rows) <= 3
+        assert all(row.cell_length <= width and "\x1b" not in row.text for row in rows)
+        assert sum(bool(segment.style and segment.style.reverse) for row in rows for segment in row) == 1
+
+
+def test_a_huge_text_shows_the_part_at_the_cursor():
+    editor = Editor()
+    editor.insert("start " + "x" * 1_000_000 + " end")
+    assert "end" in editor.lines(40, 5, DEFAULT)[-1].text
+    editor.press(Key("home", None))
+    assert editor.lines(40, 5, DEFAULT)[0].text.startswith("❯ start")

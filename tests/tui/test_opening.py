@@ -1,0 +1,63 @@
+import pytest
+
+from astrid.core.errors import MissingKeyError
+from tests.support.model import Say
+from tests.support.screen import using
+
+
+@pytest.fixture
+def keyless(home, monkeypatch):
+    for name in ("ANTHROPIC_API_KEY", "OPENAI_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
+
+
+async def test_the_first_run_asks_for_a_key_until_one_works(server, project, keyless):
+    server.script(Say("Hello."))
+    async with using(project) as user:
+        await user.sees("Choose a provider")
+        user.send("anthropic")
+        await user.sees("API key for anthropic")
+        user.send("wrong")
+        await user.sees("refused", "API key for anthropic")
+        user.paste(server.key + "\n")
+        await user.sees("•" * len(server.key))
+        assert server.key not in user.text
+        user.press("enter")
+        await user.sees("% context")
+        user.send("hi")
+        await user.sees("Hello.")
+    async with using(project) as user:
+        await user.sees("% context")
+
+
+async def test_backing_out_of_the_login_ends_with_its_error(project, keyless):
+    async with using(project) as user:
+        await user.sees("Choose a provider")
+        user.press("escape")
+        await user.until(lambda: user.app.failure)
+    assert isinstance(user.app.failure, MissingKeyError)
+
+
+@pytest.mark.parametrize("key", ["y", "n"])
+async def test_project_files_apply_only_once_shown_and_trusted(server, project, key):
+    (project / ".astrid").mkdir()
+    (project / ".astrid/config.toml").write_text('system_prompt = "Speak [like] a pirate."\n')
+    server.script(Say("Ahoy."))
+    async with using(project) as user:
+        await user.sees("Trust this project?", ".astrid/config.toml", "Speak [like] a pirate.")
+        user.answer(key)
+        user.send("hi")
+        await user.sees("Ahoy.")
+    assert ("pirate" in server.requests[0].system) == (key == "y")
+
+
+async def test_a_session_that_is_open_elsewhere_can_be_forked(server, project):
+    server.script(Say("First answer."))
+    async with using(project) as first:
+        first.send("hi")
+        await first.until(lambda: "First answer." in first.text and "Working" not in first.text)
+        async with using(project, resume=first.app.session.id) as second:
+            await second.sees("open in another astrid")
+            second.answer("y")
+            await second.sees("First answer.")
+            assert second.app.session.id != first.app.session.id

@@ -1,0 +1,95 @@
+"""The installed command, through a real pseudo-terminal."""
+
+import os
+import re
+import signal
+import threading
+
+import pytest
+
+from tests.support.model import Call, Say
+from tests.support.terminal import Terminal
+
+
+def test_ask_approve_quit_and_resume(server, project, model):
+    (project / "sum.py").write_text("total = 1 - 1\n")
+    hold = threading.Event()
+    server.script(
+        Say("Let me look.", Call("read_file", file_path="sum.py"), hold=hold),
+        Say("", Call("edit_file", file_path="sum.py", old_string="1 - 1", new_string="1 + 1")),
+        Say("", Call("bash", command="cp sum.py checked.py")),
+        Say("Fixed and checked."),
+        Say("You are welcome."),
+    )
+    with Terminal("--model", model, cwd=project) as terminal:
+        terminal.wait_for("safe")
+        terminal.type("fix the sum\r")
+        terminal.wait_for("Let me look.")  # while the reply is still open
+        hold.set()
+        for question, subject in (("Allow edit_file?", "total = 1 + 1"), ("Allow bash?", "$ cp sum.py checked.py")):
+            terminal.wait_for(question)
+            terminal.settle()
+            assert subject in terminal.text
+            terminal.type("y")
+        terminal.wait_for("Fixed and checked.")
+        terminal.settle()
+        terminal.type("\x03\x03")
+        assert terminal.wait_for_exit() == 0
+        session = re.search(r"(?:\$\d|cost unknown).*astrid --resume (\S+)", terminal.text)[1]
+    assert (project / "checked.py").read_text() == "total = 1 + 1\n"
+    with Terminal("--resume", session, "thanks", cwd=project) as terminal:
+        terminal.wait_for("You are welcome.")
+        assert "Fixed and checked." in terminal.text and model in terminal.text
+        terminal.type("/exit\r")
+        assert terminal.wait_for_exit() == 0
+    assert len(server.requests[-1].results) == 3 and not server.rejected
+
+
+def test_early_keys_input_methods_pastes_and_escape_arrive(server, project):
+    server.script(Say("Thinking it over", stall=True))
+    with Terminal(cwd=project) as terminal:
+        terminal.type("early ")
+        terminal.wait_for("safe")
+        terminal.type("你好，请修复这个错误\x1b[13;2u\x1b[200~one\rtwo\x1b[201~\r")
+        terminal.wait_for("Thinking it over")
+        terminal.type("\x1b")
+        terminal.wait_for("Interrupted")
+        assert re.findall(rb"\x1b\[>(\d+)u", terminal.output) == [b"1"]  # text is never asked for as escape codes
+    assert "early 你好，请修复这个错误\none\ntwo" in server.requests[0].user_text
+
+
+def test_shrinking_during_output_reflows(server, project):
+    hold = threading.Event()
+    server.script(Say("word " * 60 + "END", hold=hold))
+    with Terminal("go", cwd=project) as terminal:
+        terminal.wait_for("END")
+        terminal.resize(5, 2)
+        terminal.read(0.3)
+        terminal.resize(40, 12)
+        hold.set()
+        terminal.type("still here")
+        terminal.wait_until(lambda: "END" in terminal.text and "❯ still here" in terminal.text)
+        terminal.wait_until(lambda: terminal.text.splitlines()[-1].startswith(" safe"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGTERM])
+def test_a_hang_up_or_termination_closes_the_session_cleanly(server, project, number):
+    server.script(Say("Starting.", Call("bash", command="echo $$ > pid; exec sleep 60")))
+    pid = project / "pid"
+    with Terminal("--mode", "autonomous", "--allow", "bash", "go", cwd=project) as terminal:
+        terminal.wait_until(lambda: "Working" in terminal.text and pid.exists() and pid.read_text())
+        terminal.hang_up() if number == signal.SIGHUP else terminal.process.send_signal(number)
+        assert terminal.wait_for_exit() == 128 + number
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(pid.read_text()), 0)
+    with Terminal("--resume", cwd=project) as terminal:
+        terminal.wait_for("▸ go")
+        terminal.type("\r")
+        terminal.wait_for("Interrupted")
+
+
+def test_an_error_at_the_start_is_one_line_on_a_restored_terminal(project):
+    with Terminal("--resume", "nonesuch", cwd=project, columns=200) as terminal:
+        assert terminal.wait_for_exit() == 2
+        (line,) = terminal.text.strip().splitlines()
+        assert "nonesuch" in line
