@@ -45,6 +45,7 @@ class Action:
     effects: tuple[Effect, ...]
     run: Callable[[Running], Awaitable[Output]]
     preview: Callable[[], Awaitable[Diff]] | None = None  # once it was called, `run` does exactly that or fails
+    ordered: bool = False  # even if it only reads, the calls after it depend on it
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from astrid.core.limits import Limits
-from astrid.core.messages import Finish, Reply, ToolCall, ToolResult
+from astrid.core.messages import NUDGE, Finish, Reply, ToolCall, ToolResult
 
-NUDGE = "\n\nFind the cause before you try again."
 CANCELLED = "Cancelled by the user. If it had begun, it may have taken effect in part."
 UNUSABLE: dict[Finish, str] = {
     "output_limit": "Not run: your reply hit the output limit, so its calls may be cut short. Use smaller pieces.",

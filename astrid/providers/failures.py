@@ -16,6 +16,7 @@ from astrid.providers.presets import Endpoint
 _OVERFLOW = (
     r"prompt is too long|input is too long|context_length_exceeded|maximum context length|request_too_large"
     r"|exceeds? (the )?(available |model's )?context|exceeds the maximum number of tokens|greater than the context"
+    r"|model takes at most"
 )
 _SPENT = r"insufficient_quota|insufficient (balance|credits)|spend(ing)?[ _]limit|credit balance|usage limits|billing_"
 _WRONG_KEY = r"api[ _-]key (is )?not valid|(valid|incorrect)[ _]api[ _-]key"

@@ -42,7 +42,8 @@ class Gate:
     def prepare(self, call: ToolCall) -> Prepared:
         try:
             resolved = Resolved(call.id, *self._toolbox.resolve(call.name, call.arguments))
-            return Prepared(self._decide(resolved).read_only, partial(self._settle, resolved))
+            together = self._decide(resolved).read_only and not resolved.action.ordered
+            return Prepared(together, partial(self._settle, resolved))
         except Exception as error:
             return Prepared(True, partial(self._result, call.id, "", *_failure(error)))
 

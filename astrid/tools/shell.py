@@ -69,7 +69,8 @@ def bash(desk: Desk, call: Bash) -> Action:
             rows.append(f"[Exit code {code}.]")
         return Output("\n".join(rows), failed=code != 0, details=Exit(code))
 
-    return Action(call.command, (Run(call.command, cwd),), run)
+    may_move = any(word in call.command for word in ("cd", "pushd", "popd"))
+    return Action(call.command, (Run(call.command, cwd),), run, ordered=may_move)
 
 
 async def _execute(desk: Desk, command: str, cwd: Path, seconds: float, capture: "_Capture") -> tuple[int | None, Path]:

@@ -115,3 +115,10 @@ async def test_commands_do_not_get_provider_keys(start, server):
     await (await start(mode="autonomous")).turn()
     assert "PATH=" in server.requests[-1].results[0]
     assert server.key not in server.requests[-1].results[0]
+
+
+async def test_a_change_of_folder_reaches_the_next_call_of_the_same_reply(start, server, project):
+    (project / "lib").mkdir()
+    server.script(Say("", Call("bash", command="cd lib"), Call("bash", command="pwd")), Say("done"))
+    await (await start()).turn()
+    assert server.requests[-1].results[1] == str(project / "lib")

@@ -45,9 +45,9 @@ async def test_a_session_that_is_open_can_only_be_forked(start, server):
     with pytest.raises(SessionBusyError, match="--fork"):
         await start(latest=True)
     fork = await start(latest=True, fork=True)
-    await fork.turn("another way")
+    await fork.turn("a second try")
     assert fork.session.id != first.session.id and "the task" in server.requests[-1].user_text
-    assert "another way" not in str(await first.session.transcript())
+    assert "a second try" not in str(await first.session.transcript())
 
 
 async def test_the_users_change_is_guarded_across_a_resume(start, server, project):
