@@ -67,6 +67,9 @@ class AstridApp(App[None]):
     def on_ready(self) -> None:
         self._controlling = asyncio.create_task(self._control())
 
+    def on_resize(self) -> None:
+        self.call_next(self.dock.redraw)  # once the new size has been taken in
+
     async def _control(self) -> None:
         try:
             # The runtime loads after the first paint, and beside the keys that are already coming in.

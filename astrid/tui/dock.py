@@ -4,7 +4,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from textual.events import Key, MouseScrollDown, MouseScrollUp
+from textual.events import Key
 from textual.geometry import Offset
 from textual.strip import Strip
 from textual.widget import Widget
@@ -107,14 +107,11 @@ class Dock(Widget):
         strip = self._strips[y] if y < len(self._strips) else row()
         return strip.adjust_cell_length(self.size.width).apply_style(self.rich_style)
 
-    def on_resize(self) -> None:
-        self.redraw()
-
-    def on_mouse_scroll_up(self, _: MouseScrollUp) -> None:
+    def on_mouse_scroll_up(self) -> None:
         self.offer(Key("up", None))
         self.redraw()
 
-    def on_mouse_scroll_down(self, _: MouseScrollDown) -> None:
+    def on_mouse_scroll_down(self) -> None:
         self.offer(Key("down", None))
         self.redraw()
 

@@ -2,7 +2,7 @@ import threading
 
 from astrid.core.messages import Usage
 from astrid.tui.bars import cost
-from tests.support.model import Say
+from tests.support.model import Call, Say
 from tests.support.screen import using
 
 
@@ -116,6 +116,16 @@ async def test_page_up_scrolls_the_transcript(server, project):
         assert "Line 0." not in user.text
         user.press("pageup", "pageup")
         await user.sees("Line 0.")
+
+
+async def test_ctrl_o_expands_a_tool_card(server, project):
+    server.script(Say("", Call("read_file", file_path="README.md")), Say("Read it."))
+    async with using(project) as user:
+        user.send("go")
+        await user.sees("Read it.")
+        assert "# sample" not in user.text
+        user.press("ctrl+o")
+        await user.sees("# sample")
 
 
 async def test_the_header_shows_the_spark(project, home):

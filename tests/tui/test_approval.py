@@ -107,10 +107,12 @@ WORDS = [f"w{n}w" for n in range(120)]
     ],
     ids=["command", "diff"],
 )
-async def test_all_of_it_can_be_read_in_a_tiny_window(server, project, call):
+async def test_all_of_it_can_be_read_in_a_window_shrunk_to_a_few_rows(server, project, call):
     server.script(Say("", call))
-    async with using(project, size=(40, 12)) as user:
+    async with using(project, size=(40, 40)) as user:
         user.send("go")
+        await user.sees("y once")
+        await user.pilot.resize_terminal(40, 12)
         await user.sees("↑↓ lines 1–", "y once", "n deny", "safe")
         seen = user.text
         while (place := re.search(r"lines \d+–(\d+) of (\d+)", user.text))[1] != place[2]:

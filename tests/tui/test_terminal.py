@@ -39,7 +39,8 @@ def test_ask_approve_quit_and_resume(server, project, model):
     assert (project / "checked.py").read_text() == "total = 1 + 1\n"
     with Terminal("--resume", session, "thanks", cwd=project) as terminal:
         terminal.wait_for("You are welcome.")
-        assert "Fixed and checked." in terminal.text and model in terminal.text
+        terminal.wait_for(model)
+        assert "Fixed and checked." in terminal.text
         terminal.type("/exit\r")
         assert terminal.wait_for_exit() == 0
     assert len(server.requests[-1].results) == 3 and not server.rejected
