@@ -5,6 +5,7 @@ import gc
 import importlib
 import os
 import sys
+import traceback
 from typing import NoReturn
 
 from astrid.cli.console import Parser, complain
@@ -32,6 +33,10 @@ def main() -> NoReturn:
     except OSError as error:
         if not isinstance(error, BrokenPipeError):  # the reader, such as `head`, has seen enough
             complain(f"{error.filename or 'Input or output failed'}: {error.strerror or error}.")
+        code = 1
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        complain(f"Internal error: {error!r} at {place.filename}:{place.lineno}. Saved sessions can be resumed.")
         code = 1
     os._exit(code)  # all is saved and closed by now, and taking the interpreter apart is slow
 

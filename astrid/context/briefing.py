@@ -1,6 +1,6 @@
 """All that a model is told beside the conversation. It goes into a new prefix whole, and afterwards as notices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import date
 from pathlib import Path
 
@@ -54,6 +54,10 @@ class Briefing:
 
 def is_briefing(message: Message) -> bool:
     return isinstance(message, Notice) and message.source.startswith(("date", "mode", "spark", INSTRUCTIONS))
+
+
+def instruction_files(sources: Iterable[str]) -> list[Path]:
+    return [Path(source.removeprefix(INSTRUCTIONS)) for source in sources if source.startswith(INSTRUCTIONS)]
 
 
 def news(told: Parts, parts: Parts) -> list[Notice]:

@@ -23,7 +23,10 @@ class Outcome(Tagged, frozen=True, tag="outcome"):
     exit_code: int = 0
 
 
-class ModeChanged(Tagged, frozen=True, tag="mode"):
+class Choices(Tagged, frozen=True, tag="choices"):
+    """What the user has chosen to work with from here on."""
+
+    model: str
     mode: Mode
 
 
@@ -40,7 +43,7 @@ class Remark(Tagged, frozen=True, tag="remark"):
     level: Literal["info", "warning", "error"] = "info"
 
 
-Stored = Prefix | Message | Outcome | ModeChanged | Granted | Remark
+Stored = Prefix | Message | Outcome | Choices | Granted | Remark
 
 
 class Delta(Tagged, frozen=True, tag="delta"):

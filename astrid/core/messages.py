@@ -97,6 +97,7 @@ class Diff(Tagged, frozen=True, tag="diff"):
 
 class Exit(Tagged, frozen=True, tag="exit"):
     code: int | None  # None where the command was killed at its time limit
+    folder: str = ""  # the shell's new current folder, if that changed
 
 
 class FileVersion(Struct, frozen=True):

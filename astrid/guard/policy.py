@@ -105,8 +105,8 @@ class Policy:
 
     def _add(self, rules: Sequence[Rule]) -> None:
         """An allowed path is pinned now, so that a link made later cannot point it elsewhere."""
+        self._allow = self._allow | {rule.text: rule for rule in rules}  # a copy: another thread may be deciding
         for rule in rules:
-            self._allow[rule.text] = rule
             if rule.path:
                 self._allowed_paths += [(rule, place) for place in rule.path.locate(self._boundary.root, broadly=False)]
 

@@ -30,7 +30,7 @@ class Prepared:
         return cls(True, lambda: asyncio.sleep(0, result))
 
 
-Prepare = Callable[[ToolCall], Prepared]
+Prepare = Callable[[ToolCall], Awaitable[Prepared]]
 Record = Callable[[Reply | ToolResult], Awaitable[None]]  # completes even if its caller is cancelled meanwhile
 
 
@@ -46,7 +46,7 @@ class Batch:
         try:
             await self._record(self._reply)
             for position, call in enumerate(self._reply.calls):
-                prepared = self._ready(position, call)
+                prepared = await self._ready(position, call)
                 if not prepared.read_only:
                     await self._collect()
                 self._running.append(asyncio.create_task(self._run(prepared)))
@@ -62,11 +62,11 @@ class Batch:
             raise
         return self._results
 
-    def _ready(self, position: int, call: ToolCall) -> Prepared:
+    async def _ready(self, position: int, call: ToolCall) -> Prepared:
         excuse = UNUSABLE.get(self._reply.finish)
         if position >= self._limits.calls_per_reply:
             excuse = f"Not run: one reply may hold {self._limits.calls_per_reply} calls at most. Send it again."
-        return Prepared.answered(ToolResult(call.id, "skipped", excuse)) if excuse else self._prepare(call)
+        return Prepared.answered(ToolResult(call.id, "skipped", excuse)) if excuse else await self._prepare(call)
 
     async def _run(self, prepared: Prepared) -> ToolResult:
         async with self._slots:

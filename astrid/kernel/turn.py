@@ -44,6 +44,8 @@ async def run_turn(turn: Turn) -> Outcome:
         return tally.outcome(Ending("cancelled", "Interrupted."))
     except AstridError as error:
         return tally.outcome(Ending("error", str(error)), error.exit_code)
+    except Exception as error:  # a fault of our own must not cost the user their session
+        return tally.outcome(Ending("error", f"Internal error: {error!r}. Send a message to try again."), 1)
 
 
 async def _take_steps(turn: Turn, tally: "_Tally") -> Ending:
@@ -82,11 +84,14 @@ class _Tally:
         self.seconds += reply.seconds
 
     def going_nowhere(self, reply: Reply, results: list[ToolResult]) -> Ending | None:
-        for call, result in zip(reply.calls, results, strict=True):
-            attempt = (call.name, call.arguments)
-            if result.status != "skipped":
+        # A call that is repeated within one reply counts once: the model had not yet seen it fail.
+        attempts = {
+            (call.name, call.arguments): result.status for call, result in zip(reply.calls, results, strict=True)
+        }
+        for attempt, status in attempts.items():
+            if status != "skipped":
                 repeats = self.failures if attempt in self.failures else []
-                self.failures = [] if result.status == "ok" else [*repeats, attempt]
+                self.failures = [] if status == "ok" else [*repeats, attempt]
         self.unusable_replies = self.unusable_replies + 1 if reply.finish in ("output_limit", "malformed") else 0
         if len(self.failures) >= self.limits.stuck_calls:
             name, times = self.failures[0][0], len(self.failures)

@@ -1,7 +1,7 @@
 """What one agent's stored events add up to."""
 
 from astrid.context.briefing import Parts, is_briefing
-from astrid.core.events import Event
+from astrid.core.events import Choices, Event
 from astrid.core.messages import History, Message, Notice, Prefix, Reasoning, Reply, ToolResult, UserMessage
 
 INTERRUPTED = "Interrupted: astrid stopped before this call's result was saved. Check whether it took effect."
@@ -11,11 +11,14 @@ class Conversation:
     def __init__(self) -> None:
         self.history = History(Prefix("", "", ()))
         self.told: Parts = {}
+        self.choices: Choices | None = None
         self.context_tokens = 0
         self._unanswered: list[str] = []
 
     def apply(self, event: Event) -> None:
         match event:
+            case Choices():
+                self.choices = event
             case Prefix():
                 self.history, self.told = History(event), dict(event.briefed)
             case Notice() if is_briefing(event):

@@ -39,19 +39,20 @@ class Gate:
     def __init__(self, agent: str, services: Services, toolbox: Toolbox, mode: Callable[[], Mode]) -> None:
         self._agent, self._services, self._toolbox, self._mode = agent, services, toolbox, mode
 
-    def prepare(self, call: ToolCall) -> Prepared:
+    async def prepare(self, call: ToolCall) -> Prepared:
         try:
             resolved = Resolved(call.id, *self._toolbox.resolve(call.name, call.arguments))
-            together = self._decide(resolved).read_only and not resolved.action.ordered
-            return Prepared(together, partial(self._settle, resolved))
+            mode, decision = self._mode(), await self._decide(resolved)
         except Exception as error:
-            return Prepared(True, partial(self._result, call.id, "", *_failure(error)))
+            return Prepared.answered(await self._result(call.id, "", *_failure(error)))
+        together = decision.read_only and not resolved.action.ordered
+        return Prepared(together, partial(self._settle, resolved, decision, mode))
 
-    async def _settle(self, call: Resolved) -> ToolResult:
+    async def _settle(self, call: Resolved, decision: Decision, mode: Mode) -> ToolResult:
         show = partial(self._services.journal.show, self._agent)
         show(CallStarted(call.id, call.tool, call.title))
         try:
-            await self._clear(call)
+            await self._clear(call, decision if mode == self._mode() else await self._decide(call))
             output = await call.action.run(Running(call.id, lambda text: show(CallOutput(call.id, valid(text)))))
         except Exception as error:
             return await self._result(call.id, call.title, *_failure(error))
@@ -59,17 +60,17 @@ class Gate:
             self._services.briefing.instructions.reach(effect.path if isinstance(effect, Read | Write) else effect.cwd)
         return await self._result(call.id, call.title, "failed" if output.failed else "ok", output)
 
-    def _decide(self, call: Resolved) -> Decision:
-        return self._services.policy.decide(call.tool, call.action.effects, self._mode())
+    async def _decide(self, call: Resolved) -> Decision:
+        return await asyncio.to_thread(self._services.policy.decide, call.tool, call.action.effects, self._mode())
 
-    async def _clear(self, call: Resolved) -> None:
-        """Return if the call may run."""
-        decision = self._decide(call)
+    async def _clear(self, call: Resolved, decision: Decision) -> None:
+        """Return if the call may run. After each wait it is judged again, as a grant or the mode may have changed."""
         if decision.verdict == "ask":
             async with self._services.approvals.queue:
-                if self._decide(call).verdict == "ask":
-                    await self._ask(call, self._decide(call))
-            decision = self._decide(call)  # the mode may have changed during the wait
+                decision = await self._decide(call)
+                if decision.verdict == "ask":
+                    await self._ask(call, decision)
+                    decision = await self._decide(call)
         if decision.verdict == "refuse":
             raise DeniedError(f"Refused. {' '.join(decision.reasons)}")
 
@@ -106,9 +107,8 @@ class Gate:
         if len(content.encode()) > limits.result_bytes:
             content = await asyncio.to_thread(clip, content, self._services.spill, limits)
         details = _valid_diff(output.details) if isinstance(output.details, Diff) else output.details
-        seen = tuple(version for version in output.seen if valid(version.path) == version.path)
         return ToolResult(
-            call_id, status, content if content.strip() else "(empty)", title, details, output.images, seen
+            call_id, status, content if content.strip() else "(empty)", title, details, output.images, output.seen
         )
 
 

@@ -14,7 +14,7 @@ class Journal:
     def __init__(self, log: Log, branch: str) -> None:
         self.log = log
         self.branch = branch
-        self.builders: list[Listener] = []  # the runtime's own state, which stored events alone change
+        self.build: Listener = lambda _: None  # keeps the runtime's own state, before anyone else hears
         self._listeners: list[Listener] = []
         self._heads: dict[str, int | None] = {}
         self._writing = asyncio.Lock()
@@ -29,13 +29,8 @@ class Journal:
         for warning in self._warnings.values():
             asyncio.get_running_loop().call_soon(listener, warning)
 
-    def replay(self, entries: list[Entry]) -> None:
-        """Pass on stored events, new or from an earlier run: state is built from both by the same code."""
-        for entry in entries:
-            self._heads[entry.agent] = entry.id
-            for build in self.builders:
-                build(entry)
-            self._tell(entry)
+    def resume(self, entries: list[Entry]) -> None:
+        self._heads |= {entry.agent: entry.id for entry in entries}
 
     async def record(self, agent: str, *events: Stored) -> None:
         """Completes even if the caller is cancelled meanwhile, so that memory and disk agree."""
@@ -58,8 +53,16 @@ class Journal:
 
     async def _write(self, agent: str, events: tuple[Stored, ...]) -> None:
         async with self._writing:
-            self.replay(await self.log.append(agent, self._heads.get(agent), events, self.branch))
+            entries = await self.log.append(agent, self._heads.get(agent), events, self.branch)
+            self.resume(entries)
+            for entry in entries:
+                self.build(entry)
+        for entry in entries:
+            self._tell(entry)
 
     def _tell(self, entry: Entry) -> None:
         for listener in self._listeners:
-            listener(entry)
+            try:
+                listener(entry)
+            except Exception as error:  # a front end's fault must not break the session
+                asyncio.get_running_loop().call_exception_handler({"message": "A listener failed", "exception": error})

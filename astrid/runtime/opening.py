@@ -26,10 +26,8 @@ def configure(options: Options, home: Path) -> tuple[Project, Config]:
 async def open_log(options: Options, database: Database) -> Log:
     if options.resume:
         found = await find_session(database, options.resume)
-        if Path(found.workspace) != options.workspace and not options.fork:
-            raise UsageError(
-                f"Session {found.id} belongs to {found.workspace}. Resume it there, or add --fork to copy it here."
-            )
+        if Path(found.workspace) != options.workspace:
+            raise UsageError(f"Session {found.id} belongs to {found.workspace}. Resume it from that folder.")
     elif options.latest:
         newest = await list_sessions(database, options.workspace, limit=1)
         if not newest:

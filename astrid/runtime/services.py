@@ -37,6 +37,7 @@ class Services:
     policy: Policy
     briefing: Briefing
     usage: Usage = field(default_factory=Usage)
+    priced_usd: float = 0.0  # counts on where one unknown price has made the total unknown
 
     @classmethod
     def make(cls, options: Options, project: Project, config: Config, log: Log) -> "Services":

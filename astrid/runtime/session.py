@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from astrid.config.home import astrid_home
 from astrid.core.effects import Mode
 from astrid.core.errors import AstridError, UsageError
-from astrid.core.events import MAIN, Answer, Entry, Granted, ModeChanged, Outcome, Status
-from astrid.core.messages import Prefix, Reply, UserMessage
+from astrid.core.events import MAIN, Answer, Choices, Entry, Event, Granted, Outcome, Status
+from astrid.core.messages import Reply, UserMessage
 from astrid.core.text import valid
 from astrid.guard.repository import current_branch
 from astrid.providers.connect import Model, connect, default_model
@@ -18,6 +18,7 @@ from astrid.runtime.journal import Listener
 from astrid.runtime.opening import configure, open_log
 from astrid.runtime.options import Options
 from astrid.runtime.services import Services
+from astrid.runtime.timeline import in_force
 from astrid.store.database import Database
 
 
@@ -27,7 +28,7 @@ class Session:
         self.services = services
         self.main = Agent(MAIN, services, model, mode, self.announce)
         self._journal = services.journal
-        self._journal.builders.append(self._apply)
+        self._journal.build = self._apply
         self._turn: asyncio.Task[Outcome] | None = None
         self._busy = self._cancellable = False
         self._window: int | None = None
@@ -45,16 +46,14 @@ class Session:
             on_failure.callback(log.release)
             past = await log.read()
             services = await asyncio.to_thread(Services.make, options, project, config, log)
-            name, mode = _last_choices(past)
-            name = options.flags.get("model") or name or default_model(config.settings, home)
+            last = next((e.event for e in reversed(past) if isinstance(e.event, Choices) and e.agent == MAIN), None)
+            name = options.flags.get("model") or (last.model if last else default_model(config.settings, home))
             model = await asyncio.to_thread(connect, name, config.settings, home)
-            session = cls(options, services, model, options.flags.get("mode") or mode or config.settings.mode)
+            session = cls(options, services, model, options.flags.get("mode") or (last or config.settings).mode)
             warnings = [*config.warnings, *database.warnings]
             await asyncio.to_thread(services.briefing.spark.refresh, warnings.append)
             services.journal.warn_once(*warnings)
-            services.journal.replay(past)
-            if missing := session.main.conversation.missing_results():
-                await services.journal.record(MAIN, *missing)
+            await session._restore(past)
             on_failure.pop_all()
         return session
 
@@ -89,7 +88,7 @@ class Session:
         self._journal.subscribe(listener)
 
     async def transcript(self) -> list[Entry]:
-        return await self._journal.log.read()
+        return in_force(await self._journal.log.read())
 
     def send(self, text: str) -> None:
         """Start a turn, or steer the one that is running."""
@@ -124,17 +123,13 @@ class Session:
 
     async def set_mode(self, mode: Mode) -> None:
         self.main.mode = mode
-        self.announce()
-        if self.saved:
-            await self._journal.record(MAIN, ModeChanged(mode))
+        await self._keep_choices()
 
     async def set_model(self, name: str) -> None:
         self.main.model = await asyncio.to_thread(connect, name, self.services.settings, self.services.home)
         self._preparing.cancel()
         self._preparing = asyncio.create_task(self._prepare(self.main.model))
-        self.announce()
-        if self.saved and not self._busy:
-            await self.main.catch_up()
+        await self._keep_choices()
 
     async def close(self) -> None:
         self._preparing.cancel()
@@ -145,6 +140,18 @@ class Session:
         await self.main.close()
         await self._journal.log.database.close()
         self._journal.log.release()
+
+    async def _restore(self, past: list[Entry]) -> None:
+        self._journal.resume(past)
+        for entry in past:
+            self._count(entry.event)
+        self.main.restore(entry.event for entry in in_force(past) if entry.agent == MAIN)
+        await self.main.answer_open_calls()
+
+    async def _keep_choices(self) -> None:
+        self.announce()
+        if self.saved:
+            await self._journal.record(MAIN, self.main.choices)
 
     def _start(self) -> None:
         if not self._busy:
@@ -168,10 +175,12 @@ class Session:
 
     async def _conclude(self, outcome: Outcome) -> Outcome:
         try:
-            await self._journal.record(MAIN, outcome)
+            if self.saved:
+                await self._journal.record(MAIN, outcome)
+                return outcome
         except AstridError as error:
             outcome = replace(outcome, stop="error", reason=str(error), exit_code=error.exit_code)
-            self._journal.show(MAIN, outcome)
+        self._journal.show(MAIN, outcome)
         return outcome
 
     def _cancel_turn(self) -> None:
@@ -187,10 +196,16 @@ class Session:
         self.announce()
 
     def _apply(self, entry: Entry) -> None:
-        self.main.apply(entry.event)
-        match entry.event:
+        self._count(entry.event)
+        if entry.agent == MAIN:
+            self.main.apply(entry.event)
+
+    def _count(self, event: Event) -> None:
+        """Spending and grants hold for the whole session, whichever events are in force."""
+        match event:
             case Reply(usage=usage):
                 self.services.usage += usage
+                self.services.priced_usd += usage.cost_usd or 0
             case Granted(rules=rules):
                 self.services.policy.grant(rules)
 
@@ -198,11 +213,3 @@ class Session:
         if (status := self.status) != self._announced:
             self._announced = status
             self._journal.show(MAIN, status)
-
-
-def _last_choices(past: list[Entry]) -> tuple[str | None, Mode | None]:
-    events = [entry.event for entry in reversed(past) if entry.agent == MAIN]
-    return (
-        next((event.model for event in events if isinstance(event, Prefix)), None),
-        next((event.mode for event in events if isinstance(event, ModeChanged)), None),
-    )

@@ -56,6 +56,7 @@ class Desk:
             raise ToolError(f"{self.label(path)} now leads elsewhere through a link. Nothing was done; call again.")
 
     def remember(self, path: Path, stamp: str) -> tuple[FileVersion, ...]:
+        """For the agent's own writes. What it reads counts as seen only once it has answered."""
         key = valid(str(path))
         self.seen[key] = stamp
         return (FileVersion(key, stamp),)

@@ -9,6 +9,7 @@ from typing import Annotated, TextIO
 from msgspec import Meta
 
 from astrid.core.errors import ToolError
+from astrid.core.messages import FileVersion
 from astrid.core.text import valid
 from astrid.core.tools import Action, Arguments, Output, Running
 from astrid.tools.desk import Desk
@@ -33,7 +34,7 @@ def read_file(desk: Desk, call: ReadFile) -> Action:
 
     async def run(_: Running) -> Output:
         page, version = await asyncio.to_thread(_read, desk, path, call)
-        return Output(page, seen=desk.remember(path, version))
+        return Output(page, seen=(FileVersion(valid(str(path)), version),))
 
     return Action(desk.label(path), desk.reading(path), run)
 

@@ -13,6 +13,7 @@ from msgspec import Meta
 from astrid.core.effects import Run
 from astrid.core.errors import ToolError
 from astrid.core.messages import Exit
+from astrid.core.text import valid
 from astrid.core.tools import Action, Arguments, Output, Running
 from astrid.tools.desk import Desk
 
@@ -67,7 +68,9 @@ def bash(desk: Desk, call: Bash) -> Action:
             rows.append(f"[Timed out after {seconds:g} s and was killed. timeout may be up to {most:.0f} ms.]")
         elif code:
             rows.append(f"[Exit code {code}.]")
-        return Output("\n".join(rows), failed=code != 0, details=Exit(code))
+        return Output(
+            "\n".join(rows), failed=code != 0, details=Exit(code, "" if desk.cwd == cwd else valid(str(desk.cwd)))
+        )
 
     may_move = any(word in call.command for word in ("cd", "pushd", "popd"))
     return Action(call.command, (Run(call.command, cwd),), run, ordered=may_move)

@@ -79,6 +79,11 @@ class AstridApp(App[None]):
             self.failure = error
             self.exit()
 
+    def _fatal_error(self) -> None:
+        """In place of Textual's traceback, whose local variables could hold a key."""
+        self.failure = self._exception
+        self._close_messages_no_wait()
+
     async def on_unmount(self) -> None:
         if self._controlling:
             self._controlling.cancel()

@@ -8,19 +8,13 @@ from textual.timer import Timer
 from textual.widget import Widget
 
 from astrid.core.events import Status
-from astrid.core.messages import Usage
+from astrid.runtime.wording import dollars
 from astrid.tui.lines import DOT, row, shorten, spread
 from astrid.tui.palette import Palette
 
 SPINNER = "⠋⠙⠸⠴⠦⠇"
 FRAME_SECONDS = 0.25
 CROWDED_PERCENT = 80
-
-
-def cost(usage: Usage) -> str:
-    if usage.cost_usd is None:
-        return "cost unknown"
-    return "<$0.01" if 0 < usage.cost_usd < 0.005 else f"${usage.cost_usd:.2f}"
 
 
 class Bar(Widget):
@@ -76,7 +70,7 @@ class StatusLine(Bar):
             percent = round(100 * status.context_tokens / status.context_window)
             colour = palette.warning if percent >= CROWDED_PERCENT else palette.muted
             fill = (f"{percent}% context" if roomy else f"{percent}%", colour)
-        return spread(left, row(fill, (DOT + cost(status.usage), palette.muted)), width)
+        return spread(left, row(fill, (DOT + dollars(status.usage.cost_usd), palette.muted)), width)
 
 
 class Activity(Bar):

@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from astrid.core.errors import AstridError
+from astrid.runtime.wording import dollars
 
 if TYPE_CHECKING:
     from astrid.runtime.options import Options
@@ -25,7 +26,6 @@ async def _run(options: Options, prompt: str | None, pick_session: bool) -> int:
     if link:
         await asyncio.to_thread(import_module, "astrid.tui.app")  # the request goes out meanwhile
     from astrid.tui.app import AstridApp
-    from astrid.tui.bars import cost
     from astrid.tui.driver import write_to_terminal
 
     app = AstridApp(options, link)
@@ -43,7 +43,9 @@ async def _run(options: Options, prompt: str | None, pick_session: bool) -> int:
         raise app.failure
     if (session := app.session) and session.saved:
         usage = session.status.usage
-        write_to_terminal(f"{usage.tokens:,} tokens, {cost(usage)}. To go on: astrid --resume {session.id}\n")
+        write_to_terminal(
+            f"{usage.tokens:,} tokens, {dollars(usage.cost_usd)}. To go on: astrid --resume {session.id}\n"
+        )
     return app.return_code or 0
 
 

@@ -38,7 +38,15 @@ def test_the_json_shapes(astrid, server):
     assert result["usage"]["cost_usd"] > 0
     lines = [json.loads(line) for line in astrid("-p", "go", "--output-format", "stream-json").stdout.splitlines()]
     stored = [line for line in lines if line.get("event_id")]
-    assert [line["type"] for line in stored] == ["prefix", "mode", "user", "reply", "tool_result", "reply", "outcome"]
+    assert [line["type"] for line in stored] == [
+        "choices",
+        "prefix",
+        "user",
+        "reply",
+        "tool_result",
+        "reply",
+        "outcome",
+    ]
     assert [line["parent_id"] for line in stored[1:]] == [line["event_id"] for line in stored[:-1]]
     assert lines[-1].keys() == result.keys()
 

@@ -39,6 +39,7 @@ async def test_a_subfolders_instructions_are_appended_once(start, server, projec
     await agent.session.close()
     await (await start(latest=True)).turn()
     assert [str(request.body).count("lib rule") for request in server.requests] == [0, 1, 1, 1]
+    assert "no longer applies" not in str(server.requests[-1].body)
 
 
 async def test_instructions_that_link_out_of_the_project_are_left_out(start, server, project, home):

@@ -116,7 +116,7 @@ async def test_a_message_sent_during_the_last_reply_is_still_read(start, server,
 def test_results_come_once_and_in_order_and_writers_run_alone(calls, cancel_after):
     recorded, running, crowds = [], set(), []
 
-    def prepare(call):
+    async def prepare(call):
         read_only, ticks = calls[int(call.id)]
 
         async def run():
@@ -149,7 +149,7 @@ def test_results_come_once_and_in_order_and_writers_run_alone(calls, cancel_afte
 async def test_eight_reads_run_together():
     together = asyncio.Barrier(8)
 
-    def prepare(call):
+    async def prepare(call):
         async def run():
             await together.wait()
             return ToolResult(call.id, "ok", "")

@@ -1,6 +1,7 @@
 import pytest
 
 from astrid.core.errors import SessionBusyError, UsageError
+from astrid.core.events import Delta
 from astrid.core.messages import Prefix
 from astrid.runtime.commands import is_command
 from astrid.runtime.commands.base import Quit
@@ -93,3 +94,44 @@ async def test_commands_explain_themselves(start):
         await agent.command("/resum")
     with pytest.raises(UsageError, match="plan, safe"):
         await agent.command("/mode yolo")
+
+
+async def test_a_read_in_the_same_reply_does_not_excuse_overwriting_the_users_change(start, server, project):
+    read = Call("read_file", file_path="README.md")
+    server.script(
+        Say("", read), Say("read"), Say("", read, Call("write_file", file_path="README.md", content="")), Say("")
+    )
+    agent = await start(mode="guided")
+    await agent.turn()
+    (project / "README.md").write_text("the user's\n")
+    await agent.turn()
+    assert (project / "README.md").read_text() == "the user's\n"
+
+
+async def test_the_shells_folder_survives_a_resume(start, server, project):
+    (project / "lib").mkdir()
+    server.script(Say("", Call("bash", command="cd lib")), Say("ok"), Say("", Call("bash", command="pwd")), Say("ok"))
+    first = await start()
+    await first.turn()
+    await first.session.close()
+    await (await start(latest=True)).turn()
+    assert server.requests[-1].results[1] == str(project / "lib")
+
+
+async def test_the_model_learns_how_far_an_interrupted_reply_got(start, server, model):
+    server.script(Say("half a thought", stall=True), Say("done"))
+    agent = await start(model=model)
+    agent.session.send("go")
+    await agent.until(Delta)
+    agent.session.cancel()
+    await agent.session.wait()
+    await agent.turn()
+    assert "interrupted your reply. You had written:\nhalf" in str(server.requests[-1].user_text)
+
+
+async def test_an_unpriced_reply_does_not_lift_the_budget(start, server):
+    server.respond = lambda _: Say("done")
+    agent = await start(model="local/test", budget={"session_usd": 1e-9})
+    await agent.turn()
+    await agent.command("/model anthropic/claude-opus-5-6")
+    assert [(await agent.turn()).stop for _ in range(2)] == ["done", "budget"]

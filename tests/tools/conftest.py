@@ -32,7 +32,9 @@ class Bench:
         return self.tools[tool].resolve(json.dumps(arguments))
 
     async def run(self, action):
-        return await action.run(Running("call", self.shown.append))
+        output = await action.run(Running("call", self.shown.append))
+        self.desk.seen.update((version.path, version.stamp) for version in output.seen)
+        return output
 
     async def call(self, tool, **arguments):
         return await self.run(self.action(tool, **arguments))

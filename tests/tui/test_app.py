@@ -1,7 +1,6 @@
 import threading
 
 from astrid.core.messages import Usage
-from astrid.tui.bars import cost
 from tests.support.model import Call, Say
 from tests.support.screen import using
 
