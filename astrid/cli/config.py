@@ -1,11 +1,14 @@
 """`astrid config`."""
 
+import contextlib
 import json
 from argparse import ArgumentParser, Namespace
 
 from astrid.cli.console import complain, table, workspace
 from astrid.config.home import astrid_home
 from astrid.context.spark import FILE_NAME, read_spark
+from astrid.core.errors import MissingKeyError
+from astrid.providers.connect import connect
 from astrid.runtime.opening import configure
 from astrid.runtime.options import Options
 from astrid.runtime.services import added_folders, parse_rules
@@ -19,6 +22,9 @@ def run(given: Namespace) -> int:
     home = astrid_home()
     project, config = configure(Options(workspace(), trust=given.trust), home)
     parse_rules(config)
+    if config.settings.model:
+        with contextlib.suppress(MissingKeyError):
+            connect(config.settings.model, config.settings, home)
     added_folders(config.settings, project.root)
     for path in (home / FILE_NAME, project.folder / FILE_NAME):
         read_spark(path)

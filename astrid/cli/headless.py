@@ -21,6 +21,7 @@ from astrid.runtime.options import Options
 from astrid.runtime.session import Session
 
 PATIENCE_SECONDS = 3
+NOTICEABLE_SECONDS = 2
 
 
 def run_headless(options: Options, prompt: str | None, output_format: str) -> int:
@@ -89,8 +90,8 @@ class Report:
                 complain(f"{event.title}: {event.content}")
             case Remark():
                 complain(event.text)
-            case Retrying():
-                complain(f"{event.reason} Retry {event.attempt} of {event.attempts} in {event.delay_seconds:.1f} s.")
+            case Retrying(reason, attempt, attempts, delay) if delay >= NOTICEABLE_SECONDS:
+                complain(f"{reason.rstrip('.')}. Retry {attempt} of {attempts} in {delay:.0f} s.")
         if self.format == "stream-json" and not isinstance(event, Status) and not self._broken_pipe:
             try:
                 write(as_json(entry))

@@ -39,7 +39,7 @@ class Command:
 
     @property
     def shown(self) -> str:
-        return " ".join(word.text for word in self.words)
+        return " ".join(repr(word.text) if " " in word.text and word.known else word.text for word in self.words)
 
     def spellings(self) -> Iterator[list[str]]:
         """The forms that a deny or ask rule is held against."""

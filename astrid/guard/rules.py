@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from astrid.core.effects import Access
+from astrid.core.spelling import did_you_mean
 from astrid.guard.patterns import CommandPattern, PathPattern
 
 COMMAND_KINDS: dict[Access, str] = {
@@ -15,6 +16,8 @@ COMMAND_KINDS: dict[Access, str] = {
     "full": "bash:full",
 }
 _PATH_KINDS = ("read", "write")
+# A rule may name a tool that is not here yet, but a near miss of one of these is a typo that would guard nothing.
+TOOLS = "read_file write_file edit_file glob grep list_directory bash spark find_tools use_tool".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class Rule:
                 raise ValueError(f"{text} needs a pattern in brackets")
             if not text or not all(char.isalnum() or char in "_-*" for char in text):
                 raise ValueError("a tool's name has only letters, digits, _, - and *")
+            if "*" not in text and text.lower() not in TOOLS and (hint := did_you_mean(text, TOOLS)):
+                raise ValueError(f"no tool has that name;{hint[:-1]}")
             return cls(text, "tool")
         if kind not in kinds:
             raise ValueError(f"the kind before the bracket must be one of {', '.join(kinds)}")
@@ -50,6 +55,8 @@ class Rule:
             raise ValueError("the brackets must hold a pattern")
         if kind in _PATH_KINDS:
             return cls(text, kind, path=PathPattern.parse(pattern))
+        if pattern.endswith(":*"):  # as Claude Code spells a prefix
+            pattern = pattern[:-2] + " *"
         return cls(text, kind, command=CommandPattern.parse(pattern))
 
     def names_tool(self, tool: str) -> bool:

@@ -92,7 +92,7 @@ class Failure(Exception):
             return ProviderSetupError(f"{name} refused the key: {said}. {_key_advice(endpoint)}")
         if self.status == 404 or self.says(_NO_MODEL):
             return ProviderSetupError(
-                f"{name} does not know that model: {said}. Check its name, and the base URL ({endpoint.address})."
+                f"{name} does not know that model or address: {said}. Check its name, and the base URL."
             )
         if 300 <= self.status < 400:
             return ProviderSetupError(f"{name} has moved: {said}. Check providers.{name}.base_url.")

@@ -9,7 +9,7 @@ from astrid.context.briefing import instruction_files, news
 from astrid.context.spark_tool import spark_tool
 from astrid.core.effects import Mode
 from astrid.core.errors import AstridError
-from astrid.core.events import Choices, Delta, Event, Outcome, Retrying, Stored
+from astrid.core.events import Choices, Delta, Event, Outcome, Remark, Retrying, Stored
 from astrid.core.messages import Exit, FileVersion, History, Notice, Reply, ToolResult, UserMessage
 from astrid.core.text import valid
 from astrid.kernel.turn import Ending, Turn, run_turn
@@ -85,11 +85,14 @@ class Agent:
             show(event)
 
         try:
-            return await self._serving.reply(history, watch)
+            reply = await self._serving.reply(history, watch)
         except asyncio.CancelledError:
             if written:
                 await self._record(Notice("interruption", valid(f"{INTERRUPTED}\n{''.join(written)}")))
             raise
+        if reply.finish == "end" and not reply.calls and not reply.text.strip():
+            self._services.journal.show(self.id, Remark("The model ended its turn without a word.", "warning"))
+        return reply
 
     async def answer_open_calls(self) -> None:
         if missing := self.conversation.missing_results():

@@ -1,5 +1,6 @@
 """The foot of the screen: unread messages, a dialog if one is open, and the prompt."""
 
+import asyncio
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
@@ -17,6 +18,7 @@ from astrid.tui.palette import Palette
 # A key answers a question only after a pause in typing, and once there has been time to see the question.
 PAUSE_SECONDS = 1.0
 GLANCE_SECONDS = 0.3
+SILENCE_SECONDS = 0.45  # after a yes, to tell the key `s` from the start of "stop"
 MARGIN = 1
 RESERVED_ROWS = 4  # the header, the indicator, the status line and one of the transcript
 DRAFT_ROWS = 10
@@ -34,6 +36,7 @@ class Dock(Widget):
         self._dialogs: list[Dialog[Any]] = []
         self._pending: tuple[str, ...] = ()
         self._strips: list[Strip] = []
+        self._held: tuple[Key, asyncio.TimerHandle] | None = None
         self._typed_at = self._opened_at = float("-inf")
 
     @property
@@ -56,7 +59,11 @@ class Dock(Widget):
 
     def offer(self, key: Key) -> bool:
         """Whether the open dialog took the key."""
-        dialog = self.dialog
+        dialog, held = self.dialog, self._release()
+        if held and dialog and key.key in ("enter", held.key):
+            return self._press(dialog, held)
+        if held and key.is_printable:
+            self.edit(held)
         if dialog is None:
             return False
         if dialog.editor is None and key.is_printable:
@@ -64,6 +71,19 @@ class Dock(Widget):
                 return False
             if key.time - self._opened_at < GLANCE_SECONDS:
                 return not self.draft.text  # a second tap on the last answer is not the start of a message
+            if key.key in dialog.consents:
+                self._held = key, asyncio.get_running_loop().call_later(SILENCE_SECONDS, self._press, dialog, key)
+                return True
+        return self._press(dialog, key)
+
+    def _release(self) -> Key | None:
+        held, self._held = self._held, None
+        if held:
+            held[1].cancel()
+        return held[0] if held else None
+
+    def _press(self, dialog: Dialog[Any], key: Key) -> bool:
+        self._release()
         taken = dialog.press(key)
         if dialog.result.done():
             self._dismiss(dialog)
@@ -123,6 +143,7 @@ class Dock(Widget):
 
     def _turn_to(self, dialog: Dialog[Any] | None) -> None:
         if dialog is self.dialog:
+            self._release()  # a yes is for the question that was on screen
             self._opened_at = monotonic()
         self._asking(bool(self._dialogs))
         self.redraw()

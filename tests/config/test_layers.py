@@ -36,6 +36,7 @@ def test_each_setting_shows_where_it_came_from(astrid, configure, project_config
         ('limits.steps = "many"', "`limits.steps`: Expected `int`"),
         ('permissions.deny = ["bash(rm *)", "write(src"]', "`permissions.deny`"),
         ('providers.x.baseurl = "a"', "Did you mean `base_url`?"),
+        ('permissions.deny = ["edit_fle"]', "did you mean `edit_file`"),
         ("mode = ", "line 1"),
     ],
 )

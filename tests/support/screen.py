@@ -37,7 +37,7 @@ class User:
 
     def answer(self, key):
         """Press a key as if after a good look at the screen."""
-        self.press(key, at=time.monotonic() + PAUSE_SECONDS)
+        self.press(key, *(["enter"] if key in "yswa" else []), at=time.monotonic() + PAUSE_SECONDS)
 
     async def until(self, condition):
         deadline = time.monotonic() + 20

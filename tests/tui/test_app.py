@@ -1,6 +1,6 @@
 import threading
 
-from astrid.core.messages import Usage
+from astrid.runtime.wording import dollars
 from tests.support.model import Call, Say
 from tests.support.screen import using
 
@@ -134,4 +134,4 @@ async def test_the_header_shows_the_spark(project, home):
 
 
 def test_an_unknown_or_tiny_cost_is_not_shown_as_zero():
-    assert [cost(Usage(cost_usd=usd)) for usd in (None, 0, 0.001, 1.5)] == ["cost unknown", "$0.00", "<$0.01", "$1.50"]
+    assert [dollars(usd) for usd in (None, 0, 0.001, 1.5)] == ["cost unknown", "$0.00", "<$0.01", "$1.50"]

@@ -121,3 +121,14 @@ async def test_all_of_it_can_be_read_in_a_window_shrunk_to_a_few_rows(server, pr
             seen += user.text
         assert set(re.findall(r"w\d+w", seen)) >= set(WORDS)
         assert "Why" in seen
+
+
+async def test_a_word_that_starts_with_an_answer_is_a_message(server, project):
+    server.script(Say("", Call("bash", command="rm README.md")))
+    async with using(project) as user:
+        user.send("go")
+        await user.sees("Allow bash?")
+        user.press(*"stop", at=time.monotonic() + 5)
+        await user.until(lambda: user.draft == "stop")
+        assert "Allow bash?" in user.text
+    assert (project / "README.md").exists()

@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 class Dialog(Generic[T]):
     editor: Editor | None = None  # without one, typing goes on in the draft
+    consents: frozenset[str] = frozenset()  # keys that say yes, and so must not be the start of a word
 
     def __init__(self) -> None:
         self.result: asyncio.Future[T | None] = asyncio.get_running_loop().create_future()

@@ -14,6 +14,7 @@ class Review(Dialog[T]):
     def __init__(self, title: str, answers: dict[str, tuple[str, T]], aside: str = "") -> None:
         super().__init__()
         self._title, self._aside, self._answers = title, aside, answers
+        self.consents = frozenset(answers) & frozenset("yswa")
         self._top = 0
         self._page = 0  # while all of it fits
         self._rendered: tuple[int, list[Strip], list[Strip]] = (0, [], [])
