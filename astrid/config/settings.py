@@ -9,6 +9,7 @@ from astrid.core.limits import Count, Limits
 
 Api = Literal["anthropic", "openai-responses", "openai-chat"]
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
+Dollars = Annotated[float, Meta(gt=0)]
 Line = Annotated[str, Meta(pattern=r"\A[^\n]*\Z", max_length=200)]
 
 
@@ -40,7 +41,26 @@ class ProviderSettings(Section, frozen=True):
 
 
 class Budget(Section, frozen=True):
-    session_usd: Annotated[float, Meta(gt=0)] = 100
+    session_usd: Dollars = 100
+    session_tokens: Count | None = None
+    unpriced_tokens: Count = 20_000_000  # for a session's use of paid models whose price is unknown
+    workspace_usd: Dollars | None = None
+    workspace_tokens: Count | None = None
+    warn_percent: Annotated[int, Meta(ge=1, le=100)] = 80
+
+
+class SandboxSettings(Section, frozen=True):
+    enabled: bool = True
+    readable: tuple[str, ...] = ()  # more toolchain folders
+    pass_env: tuple[str, ...] = ()  # variables that commands get although they look secret
+
+
+class CheckpointSettings(Section, frozen=True):
+    store_bytes: Count = 2 * 1024**3
+    keep_days: Count = 30
+    files: Count = 200_000
+    file_bytes: Count = 64 * 1024**2
+    ignored_file_bytes: Count = 1_000_000
 
 
 class Settings(Section, frozen=True):
@@ -53,4 +73,7 @@ class Settings(Section, frozen=True):
     permissions: Permissions = Permissions()
     limits: Limits = Limits()
     budget: Budget = Budget()
+    sandbox: SandboxSettings = SandboxSettings()
+    checkpoints: CheckpointSettings = CheckpointSettings()
+    redact: bool = True
     providers: dict[str, ProviderSettings] = {}

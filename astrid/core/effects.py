@@ -7,6 +7,8 @@ from typing import Literal
 Mode = Literal["plan", "safe", "guided", "autonomous"]  # from strictest to loosest
 Access = Literal["workspace", "git", "network", "full"]
 Risk = Literal["low", "medium", "high"]
+# "full": the kernel holds every wall. "partial": none inside the workspace. "waived": the user turned the sandbox off.
+Confinement = Literal["full", "partial", "none", "waived"]
 Scope = Literal["once", "session", "workspace", "always"]
 
 

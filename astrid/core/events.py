@@ -4,12 +4,29 @@ from typing import Literal
 
 from msgspec import Struct
 
-from astrid.core.effects import Mode, Risk, Scope
+from astrid.core.effects import Confinement, Mode, Risk, Scope
 from astrid.core.messages import Diff, Message, Prefix, Tagged, Usage
 
 MAIN = "main"
 
 Stop = Literal["done", "output_limit", "refusal", "step_limit", "budget", "stuck", "cancelled", "error"]
+
+
+class Check(Struct, frozen=True):
+    """A command that ran tests, a linter or a build."""
+
+    command: str
+    exit_code: int | None  # None where it timed out
+    masked: bool = False  # the code may be that of another part of the command, such as the end of a pipe
+    stale: bool = False  # files changed after it
+
+
+class Receipt(Struct, frozen=True):
+    """What a turn changed and how that was checked, by astrid's own account."""
+
+    files: tuple[str, ...]
+    checks: tuple[Check, ...]
+    text: str  # the same as one line
 
 
 class Outcome(Tagged, frozen=True, tag="outcome"):
@@ -21,6 +38,7 @@ class Outcome(Tagged, frozen=True, tag="outcome"):
     steps: int
     reason: str = ""  # for any stop but "done": one line with the cause and the way on
     exit_code: int = 0
+    receipt: Receipt | None = None
 
 
 class Choices(Tagged, frozen=True, tag="choices"):
@@ -36,6 +54,17 @@ class Granted(Tagged, frozen=True, tag="granted"):
     rules: tuple[str, ...]
 
 
+class Revoked(Tagged, frozen=True, tag="revoked"):
+    rules: tuple[str, ...]
+
+
+class Rewound(Tagged, frozen=True, tag="rewound"):
+    """The user went back. Where the conversation went back too, this event's parent is the place that it went to."""
+
+    text: str
+    head: int  # where the conversation was before, so that this can be undone
+
+
 class Remark(Tagged, frozen=True, tag="remark"):
     """A line from astrid to the user, which no model sees."""
 
@@ -43,7 +72,7 @@ class Remark(Tagged, frozen=True, tag="remark"):
     level: Literal["info", "warning", "error"] = "info"
 
 
-Stored = Prefix | Message | Outcome | Choices | Granted | Remark
+Stored = Prefix | Message | Outcome | Choices | Granted | Revoked | Rewound | Remark
 
 
 class Delta(Tagged, frozen=True, tag="delta"):
@@ -112,6 +141,8 @@ class Status(Tagged, frozen=True, tag="status"):
     context_tokens: int
     context_window: int | None
     pending: tuple[str, ...]  # typed during the turn and not yet read by the model
+    sandbox: str = ""  # its name, once that is known
+    confinement: Confinement | None = None
 
 
 Transient = Delta | Retrying | CallStarted | CallOutput | Approval | Settled | Status

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
@@ -27,6 +28,7 @@ class Output:
     details: Diff | Exit | None = None
     images: tuple[Image, ...] = ()
     seen: tuple[FileVersion, ...] = ()
+    then: Action | None = None  # passes the gate next, as part of the same call
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Running:
 
     call_id: str
     show: Callable[[str], None]  # live output, for the screen alone
+    read_only: bool = False  # it was let through as only reading, and is to be held to that
+    reveals: tuple[Path, ...] = ()  # secret files that it has leave to read
 
 
 @dataclass(frozen=True)
