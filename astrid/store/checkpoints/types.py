@@ -1,0 +1,57 @@
+"""What checkpoints tell the rest of astrid.
+
+A path is relative to the workspace, or absolute if outside it. A text is "" where there is no file, and None for
+what cannot be shown: a folder, a link, or a binary, huge or secret file. Then `note` says which.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Source = Literal["edit", "command", "uncertain"]
+Action = Literal["restore", "delete", "merge", "conflict"]
+
+
+@dataclass(frozen=True)
+class Step:
+    turn: int
+    call_id: str
+    label: str
+    paths: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class FileChange:
+    path: str
+    kind: Literal["created", "modified", "deleted"]
+    before: str | None
+    after: str | None
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Undo:
+    """`before` is the file as it is now, and `after` as the rewind would leave it.
+
+    A conflict is never written, chosen or not: its `after` is the file from before the agent changed it.
+    """
+
+    path: str
+    action: Action
+    source: Source
+    chosen: bool
+    before: str | None
+    after: str | None
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Plan:
+    items: list[Undo]
+    moves: dict[str, object] = field(default_factory=dict, repr=False, compare=False)  # for `restore` alone
+
+
+@dataclass(frozen=True)
+class Restored:
+    id: int
+    done: tuple[str, ...]
+    left: dict[str, str]  # each chosen path that was left alone, and why
