@@ -25,6 +25,7 @@ def arguments(parser: ArgumentParser) -> None:
     add("--mode", choices=get_args(Mode), help="what runs unasked (default: safe)")
     add("--allow", action="append", metavar="RULE", help="allow for this run, such as 'bash(pytest *)'")
     add("--add-dir", action="append", metavar="FOLDER", help="treat another folder as part of the workspace")
+    add("--no-sandbox", action="store_true", help="run commands directly, with all your rights")
     add("--trust", action="store_true", help="trust the project's configuration for this run")
     add("--max-turns", type=_positive(int), metavar="N", help="stop a turn after N model calls")
     add("--max-budget-usd", type=_positive(float), metavar="USD", help="stop once the session has cost this much")
@@ -66,6 +67,7 @@ def _flags(given: Namespace) -> dict[str, Any]:
         model=given.model,
         mode=given.mode,
         add_dirs=given.add_dir,
+        sandbox={"enabled": False} if given.no_sandbox else None,
         permissions=stated(allow=given.allow),
         limits=stated(steps=given.max_turns),
         budget=stated(session_usd=given.max_budget_usd),

@@ -99,6 +99,8 @@ class Report:
                 self._broken_pipe = True  # the turn and its session are worth finishing all the same
 
     def finish(self, outcome: Outcome) -> None:
+        if outcome.receipt and self.format == "text":
+            complain(outcome.receipt.text)
         if outcome.reason:
             kept = f" (Session {self.session_id} is saved.)" if self.session_id else ""
             complain(outcome.reason + kept)

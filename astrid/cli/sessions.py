@@ -90,7 +90,7 @@ async def _export(database: Database, given: Namespace) -> None:
 
 async def _delete(database: Database, given: Namespace) -> None:
     for info in [await find_session(database, start) for start in given.ids]:
-        await delete_session(database, info.id)
+        await delete_session(database, info)
         say(f"Deleted {info.id}.")
 
 
@@ -103,7 +103,7 @@ async def _cleanup(database: Database, given: Namespace) -> None:
     deleted = 0
     for info in old:
         try:
-            await delete_session(database, info.id)
+            await delete_session(database, info)
             deleted += 1
         except SessionBusyError:
             complain(f"Session {info.id} is open, so it stays.")

@@ -86,6 +86,10 @@ def _loosens(key: Key, value: Any, current: Any) -> bool:
     match key[0]:
         case "mode":
             return get_args(Mode).index(value) > get_args(Mode).index(current)
+        case "redact":
+            return not value
+        case "sandbox":
+            return key[1] != "enabled" or not value
         case "limits" | "budget":
             return current is not None and value > current
         case "model" | "effort" | "system_prompt" | "spark" | "permissions":

@@ -45,6 +45,7 @@ class ModelFacts(Struct, frozen=True):
 class Model:
     def __init__(self, endpoint: Endpoint, model_id: str, settings: Settings, home: Path) -> None:
         self.name = f"{endpoint.name}/{model_id}"
+        self.paid = bool(endpoint.vendor) or not endpoint.on_this_machine
         self.effort = settings.effort
         self._endpoint, self._model_id, self._limits, self._home = endpoint, model_id, settings.limits, home
         self._wire = _WIRES[endpoint.api](endpoint, model_id, settings.limits.output_tokens)

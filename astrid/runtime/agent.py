@@ -14,6 +14,7 @@ from astrid.core.messages import Exit, FileVersion, History, Notice, Reply, Tool
 from astrid.core.text import valid
 from astrid.kernel.turn import Ending, Turn, run_turn
 from astrid.providers.connect import Model
+from astrid.runtime.checkpoint_tools import checkpoint_tools
 from astrid.runtime.conversation import Conversation
 from astrid.runtime.gate import Gate
 from astrid.runtime.services import Services
@@ -34,9 +35,12 @@ class Agent:
         self._services = services
         self._changed = changed
         self._desk = Desk(
-            services.workspace, services.spill, services.settings.limits, services.policy.may_read, services.environment
+            services.workspace, services.spill, services.settings.limits, services.policy.may_read, services.sandbox
         )
-        self._toolbox = Toolbox([*builtin_tools(self._desk), spark_tool(services.briefing.spark, self._desk)])
+        self._toolbox = Toolbox(
+            [*builtin_tools(self._desk), spark_tool(services.briefing.spark, self._desk)],
+            rare=checkpoint_tools(services.checkpoints, services.policy.may_read),
+        )
         self._gate = Gate(name, services, self._toolbox, lambda: self.mode)
         self._record = partial(services.journal.record, name)
         self._unread: list[FileVersion] = []
@@ -49,6 +53,7 @@ class Agent:
         """Become the agent that these stored events describe."""
         self.conversation = Conversation()
         self._desk.seen.clear()
+        self._unread = []
         self._desk.cwd = self._desk.root
         for event in events:
             self.apply(event)
@@ -113,10 +118,8 @@ class Agent:
         self._services.journal.warn_once(*warnings)
         await self._deliver(events)
         self._changed()
-        if self._services.priced_usd >= (cap := self._services.settings.budget.session_usd):
-            return Ending(
-                "budget", f"Stopped at the budget of ${cap:g}. Resume with a higher --max-budget-usd to go on."
-            )
+        if objection := await self._services.spending.objection(self._serving.paid):
+            return Ending("budget", objection)
         return self.conversation.history
 
     def _news(self, warn: Callable[[str], None]) -> list[Stored]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from astrid.core.events import Entry, Event, Outcome, Remark
+from astrid.core.events import Entry, Event, Outcome, Remark, Rewound
 from astrid.core.messages import Diff, Notice, Prefix, Reasoning, Reply, Text, ToolCall, ToolResult, UserMessage
 from astrid.runtime.commands.base import literal
 
@@ -35,7 +35,9 @@ def _parts(event: Event, calls: dict[str, ToolCall]) -> Iterator[str]:
             yield f"*Model: {literal(event.model)}*"
         case Notice():
             yield f"*Notice from {literal(event.source)}*"
-        case Remark(text=text) | Outcome(reason=text) if text:
+        case Outcome():
+            yield from (f"*{literal(text)}*" for text in (event.reason, event.receipt and event.receipt.text) if text)
+        case Remark(text=text) | Rewound(text=text):
             yield f"*{literal(text)}*"
 
 

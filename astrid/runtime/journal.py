@@ -1,7 +1,7 @@
 """Where a session's events go: to the disk first, and only then to whoever listens."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 
 from astrid.core.events import MAIN, Entry, Event, Remark, Stored
 from astrid.core.text import valid
@@ -32,9 +32,19 @@ class Journal:
     def resume(self, entries: list[Entry]) -> None:
         self._heads |= {entry.agent: entry.id for entry in entries}
 
+    def head(self, agent: str) -> int | None:
+        return self._heads.get(agent)
+
     async def record(self, agent: str, *events: Stored) -> None:
+        await self._finish(self._write(agent, events))
+
+    async def record_under(self, parent: int | None, *events: Stored) -> None:
+        """Go on with the main agent's history from an earlier place."""
+        await self._finish(self._write(MAIN, events, {MAIN: parent}))
+
+    async def _finish(self, write: Coroutine[None, None, None]) -> None:
         """Completes even if the caller is cancelled meanwhile, so that memory and disk agree."""
-        writing = asyncio.create_task(self._write(agent, events))
+        writing = asyncio.create_task(write)
         try:
             await asyncio.shield(writing)
         except asyncio.CancelledError:
@@ -51,9 +61,9 @@ class Journal:
                 self._warnings[text] = Entry(Remark(valid(text), "warning"), MAIN)
                 self._tell(self._warnings[text])
 
-    async def _write(self, agent: str, events: tuple[Stored, ...]) -> None:
+    async def _write(self, agent: str, events: tuple[Stored, ...], heads: dict[str, int | None] | None = None) -> None:
         async with self._writing:
-            entries = await self.log.append(agent, self._heads.get(agent), events, self.branch)
+            entries = await self.log.append(agent, (heads or self._heads).get(agent), events, self.branch)
             self.resume(entries)
             for entry in entries:
                 self.build(entry)

@@ -14,3 +14,4 @@ class Options:
     fork: bool = False  # go on in a copy of the resumed session
     trust: bool = False  # trust the project's configuration for this run
     attended: bool = True  # somebody can answer approvals
+    offline: bool = False  # no model will be asked, so no key is needed

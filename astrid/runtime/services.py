@@ -1,7 +1,8 @@
 """What all the agents of one session share, wired up in one place."""
 
+import contextlib
 import os
-from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from astrid.config.layers import Config
@@ -11,48 +12,73 @@ from astrid.context.briefing import Briefing
 from astrid.context.instructions import Instructions
 from astrid.context.spark import SparkFiles
 from astrid.core.errors import UsageError
-from astrid.core.messages import Usage
+from astrid.core.events import MAIN
+from astrid.guard.audit import Audit
 from astrid.guard.boundary import Boundary
 from astrid.guard.policy import Policy
+from astrid.guard.redaction import Redactor, secret_values
 from astrid.guard.repository import current_branch
 from astrid.guard.rules import Rule
+from astrid.guard.sandbox import Sandbox
 from astrid.providers.keys import secret_variables
 from astrid.runtime.approvals import Approvals
+from astrid.runtime.budget import Spending
+from astrid.runtime.grants import Grants
 from astrid.runtime.journal import Journal
 from astrid.runtime.options import Options
+from astrid.runtime.results import Results
+from astrid.store.checkpoints import Checkpoints
 from astrid.store.log import Log
 
 VERDICTS = ("allow", "ask", "deny")
 
 
-@dataclass
 class Services:
-    home: Path
-    workspace: Path
-    spill: Path
-    settings: Settings
-    environment: dict[str, str]  # for the model's commands
-    journal: Journal
-    approvals: Approvals
-    policy: Policy
-    briefing: Briefing
-    usage: Usage = field(default_factory=Usage)
-    priced_usd: float = 0.0  # counts on where one unknown price has made the total unknown
+    """Making them reads files and runs git, so do that in a thread."""
 
-    @classmethod
-    def make(cls, options: Options, project: Project, config: Config, log: Log) -> "Services":
-        """Reads files and runs git, so call it in a thread."""
-        home, workspace, settings = log.database.home, options.workspace, config.settings
-        spill = log.folder / "spill"
-        boundary = Boundary(workspace, added_folders(settings, workspace), (spill,), home)
-        policy = Policy(boundary, *parse_rules(config))
+    def __init__(self, options: Options, project: Project, config: Config, log: Log) -> None:
+        self.config = config
+        self.settings = settings = config.settings
+        self.home = home = log.database.home
+        self.workspace = workspace = options.workspace
+        self.spill = log.folder / "spill"
+        self.turn = 0  # the id of the user's latest message, under which checkpoints are filed
+        self.journal = journal = Journal(log, current_branch(workspace))
+        self.approvals = Approvals(journal, options.attended)
+        self.spending = Spending(settings.budget, journal)
+        self.audit = Audit(home, log.id, workspace)
+
+        added = added_folders(settings, workspace)
+        self.boundary = boundary = Boundary(workspace, added, (self.spill,), home)
+        self.checkpoints = Checkpoints(
+            home,
+            workspace,
+            log.id,
+            settings.checkpoints,
+            lambda path: boundary.classify(path) == "secret",
+            added,
+            journal.warn_once,
+        )
+        allow, ask, deny = parse_rules(config)
+        self.policy = policy = Policy(boundary, allow, ask, deny, self.checkpoints.holds)
+        self.grants = Grants(home, workspace, policy, partial(journal.record, MAIN))
+
+        key_names = secret_variables(settings)
+        keys = [os.environ[name] for name in key_names if name in os.environ]
+        self.redactor = Redactor([*keys, *secret_values(os.environ)], settings.redact)
+        self.results = Results(self.redactor, boundary, self.spill, settings.limits)
+        environment = {name: value for name, value in os.environ.items() if name not in key_names}
+        self.sandbox = Sandbox(workspace, boundary, home, log.folder, settings.sandbox, environment, policy.may_reveal)
+
         instructions = Instructions(home, workspace, policy.may_read, settings.limits.instruction_bytes)
-        briefing = Briefing(workspace, settings.system_prompt, SparkFiles(home, project, settings.spark), instructions)
-        secret = secret_variables(settings)
-        environment = {name: value for name, value in os.environ.items() if name not in secret}
-        journal = Journal(log, current_branch(workspace))
-        approvals = Approvals(journal, options.attended)
-        return cls(home, workspace, spill, settings, environment, journal, approvals, policy, briefing)
+        spark = SparkFiles(home, project, settings.spark)
+        self.briefing = Briefing(workspace, settings.system_prompt, spark, instructions)
+
+    async def close(self) -> None:
+        async with contextlib.AsyncExitStack() as closing:  # each of them, whatever the others raise
+            closing.callback(self.journal.log.release)
+            for part in (self.journal.log.database, self.audit, self.checkpoints, self.sandbox):
+                closing.push_async_callback(part.close)
 
 
 def parse_rules(config: Config) -> list[list[Rule]]:

@@ -6,17 +6,18 @@ import contextlib
 from msgspec.structs import replace
 
 from astrid.config.home import astrid_home
-from astrid.core.effects import Mode
+from astrid.core.effects import Confinement, Mode
 from astrid.core.errors import AstridError, UsageError
-from astrid.core.events import MAIN, Answer, Choices, Entry, Event, Granted, Outcome, Status
-from astrid.core.messages import Reply, UserMessage
+from astrid.core.events import MAIN, Answer, Choices, Entry, Event, Granted, Outcome, Revoked, Status, Stored
+from astrid.core.messages import Reply, ToolResult, UserMessage
 from astrid.core.text import valid
 from astrid.guard.repository import current_branch
-from astrid.providers.connect import Model, connect, default_model
+from astrid.providers.connect import Model, connect
 from astrid.runtime.agent import Agent
 from astrid.runtime.journal import Listener
-from astrid.runtime.opening import configure, open_log
+from astrid.runtime.opening import choose_model, configure, open_log
 from astrid.runtime.options import Options
+from astrid.runtime.receipt import make_receipt
 from astrid.runtime.services import Services
 from astrid.runtime.timeline import in_force
 from astrid.store.database import Database
@@ -32,6 +33,8 @@ class Session:
         self._turn: asyncio.Task[Outcome] | None = None
         self._busy = self._cancellable = False
         self._window: int | None = None
+        self._confinement: Confinement | None = None
+        self._results: list[ToolResult] = []  # of the running turn
         self._announced: Status | None = None
         self._preparing = asyncio.create_task(self._prepare(model))
 
@@ -42,13 +45,14 @@ class Session:
         async with contextlib.AsyncExitStack() as on_failure:
             database = Database(home)
             on_failure.push_async_callback(database.close)
-            log = await open_log(options, database)
+            log, origin = await open_log(options, database)
             on_failure.callback(log.release)
             past = await log.read()
-            services = await asyncio.to_thread(Services.make, options, project, config, log)
+            services = await asyncio.to_thread(Services, options, project, config, log)
+            if origin:
+                await services.checkpoints.copy_from(origin)
             last = next((e.event for e in reversed(past) if isinstance(e.event, Choices) and e.agent == MAIN), None)
-            name = options.flags.get("model") or (last.model if last else default_model(config.settings, home))
-            model = await asyncio.to_thread(connect, name, config.settings, home)
+            model = await asyncio.to_thread(choose_model, options, last, config.settings, home)
             session = cls(options, services, model, options.flags.get("mode") or (last or config.settings).mode)
             warnings = [*config.warnings, *database.warnings]
             await asyncio.to_thread(services.briefing.spark.refresh, warnings.append)
@@ -77,10 +81,12 @@ class Session:
             callsign=spark.callsign,
             role=spark.role,
             busy=self._busy,
-            usage=self.services.usage,
+            usage=self.services.spending.usage,
             context_tokens=self.main.conversation.context_tokens,
             context_window=self._window,
             pending=tuple(mail.text for mail in self.main.mailbox if isinstance(mail, UserMessage)),
+            sandbox=self.services.sandbox.name if self._confinement else "",
+            confinement=self._confinement,
         )
 
     def subscribe(self, listener: Listener) -> None:
@@ -131,6 +137,14 @@ class Session:
         self._preparing = asyncio.create_task(self._prepare(self.main.model))
         await self._keep_choices()
 
+    async def record(self, *events: Stored) -> None:
+        await self._journal.record(MAIN, *events)
+
+    async def move_head(self, parent: int | None, *events: Stored) -> None:
+        """Take the conversation back to `parent`, and go on from there with these events."""
+        await self._journal.record_under(parent, *events)
+        await self._enter(await self.transcript())
+
     async def close(self) -> None:
         self._preparing.cancel()
         if self._busy:
@@ -138,15 +152,20 @@ class Session:
             self.cancel()
             await self.wait()
         await self.main.close()
-        await self._journal.log.database.close()
-        self._journal.log.release()
+        await self.services.close()
 
     async def _restore(self, past: list[Entry]) -> None:
         self._journal.resume(past)
         for entry in past:
             self._count(entry.event)
-        self.main.restore(entry.event for entry in in_force(past) if entry.agent == MAIN)
+        await self._enter(in_force(past))
+
+    async def _enter(self, timeline: list[Entry]) -> None:
+        own = [entry for entry in timeline if entry.agent == MAIN]
+        self.main.restore(entry.event for entry in own)
+        self.services.turn = max((entry.id or 0 for entry in own if isinstance(entry.event, UserMessage)), default=0)
         await self.main.answer_open_calls()
+        self.announce()
 
     async def _keep_choices(self) -> None:
         self.announce()
@@ -160,12 +179,13 @@ class Session:
         self.announce()
 
     async def _take_turn(self) -> Outcome:
-        self._cancellable = True
+        self._cancellable, self._results = True, []
+        turn = self.services.turn + 1 if self.status.pending else self.services.turn
         try:
             outcome = await self.main.take_turn()
             self._cancellable = False
             self._journal.branch = await asyncio.to_thread(current_branch, self.options.workspace)
-            outcome = await self._conclude(outcome)
+            outcome = await self._conclude(outcome, turn)
         finally:
             self._busy = self._cancellable = False
             self.announce()
@@ -173,8 +193,10 @@ class Session:
             self._start()
         return outcome
 
-    async def _conclude(self, outcome: Outcome) -> Outcome:
+    async def _conclude(self, outcome: Outcome, since: int) -> Outcome:
         try:
+            receipt = await make_receipt(self.services.checkpoints, since, self._results, self.options.workspace)
+            outcome = replace(outcome, receipt=receipt)
             if self.saved:
                 await self._journal.record(MAIN, outcome)
                 return outcome
@@ -189,25 +211,35 @@ class Session:
             self._turn.cancel()
 
     async def _prepare(self, model: Model) -> None:
+        if self.options.offline:
+            return
         facts = await model.prepare()
         self._window = facts.context_window
         if facts.note:
             self._journal.warn_once(facts.note)
+        self.announce()
+        self._confinement = await self.services.sandbox.start()
+        if self._confinement in ("partial", "none"):
+            self._journal.warn_once(self.services.sandbox.advice)
         self.announce()
 
     def _apply(self, entry: Entry) -> None:
         self._count(entry.event)
         if entry.agent == MAIN:
             self.main.apply(entry.event)
+        match entry.event:
+            case UserMessage() if entry.agent == MAIN and entry.id:
+                self.services.turn = entry.id
+            case ToolResult() as result:
+                self._results.append(replace(result, content="", images=()))
 
     def _count(self, event: Event) -> None:
         """Spending and grants hold for the whole session, whichever events are in force."""
         match event:
             case Reply(usage=usage):
-                self.services.usage += usage
-                self.services.priced_usd += usage.cost_usd or 0
-            case Granted(rules=rules):
-                self.services.policy.grant(rules)
+                self.services.spending.add(usage)
+            case Granted() | Revoked():
+                self.services.grants.apply(event)
 
     def announce(self) -> None:
         if (status := self.status) != self._announced:

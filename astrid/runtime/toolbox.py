@@ -16,7 +16,7 @@ MATCHES_SHOWN = 5
 
 
 class FindTools(Arguments, frozen=True):
-    """Search by keywords for more tools than are listed. Call what you find with use_tool."""
+    """Search by keywords for more tools than are listed, such as for checkpoints. Call what you find with use_tool."""
 
     query: str
 
@@ -33,14 +33,11 @@ class InvalidCallError(ToolError):
 
 
 class Toolbox:
-    def __init__(self, tools: Iterable[Tool]) -> None:
-        finder = Tool.define("find_tools", FindTools, self._find)
-        self._tools = {tool.spec.name: tool for tool in (*tools, finder)}
+    def __init__(self, listed: Iterable[Tool], rare: Iterable[Tool]) -> None:
         self._wrapper = Tool.define("use_tool", UseTool, self._refuse_nesting)
-
-    @property
-    def listed(self) -> tuple[ToolSpec, ...]:
-        return tuple(tool.spec for tool in (*self._tools.values(), self._wrapper))
+        listed = (*listed, Tool.define("find_tools", FindTools, self._find))
+        self.listed = tuple(tool.spec for tool in (*listed, self._wrapper))
+        self._tools = {tool.spec.name: tool for tool in (*listed, *rare)}
 
     def resolve(self, name: str, arguments: str) -> tuple[str, Action]:
         """The tool that is really meant, and what it would do."""

@@ -25,6 +25,7 @@ MIGRATIONS = (
         session TEXT NOT NULL REFERENCES sessions ON DELETE CASCADE, id INTEGER NOT NULL, parent INTEGER,
         agent TEXT NOT NULL, time REAL NOT NULL, body BLOB NOT NULL, UNIQUE (session, id)
     );
+    CREATE TABLE spending (workspace TEXT PRIMARY KEY, usd REAL NOT NULL, tokens INTEGER NOT NULL);
     """,
 )
 DAMAGED = ("SQLITE_NOTADB", "SQLITE_CORRUPT")

@@ -10,7 +10,7 @@ import msgspec
 
 from astrid.core.errors import AstridError
 from astrid.core.events import Entry, Stored
-from astrid.core.messages import Reply, UserMessage
+from astrid.core.messages import Reply, Usage, UserMessage
 from astrid.core.text import valid
 from astrid.store.database import Database
 from astrid.store.sessions import claim, new_id, session_folder
@@ -67,6 +67,11 @@ class Log:
 
         return await self.database.write(insert)
 
+    async def workspace_total(self) -> tuple[float, int]:
+        """Dollars and tokens of all this workspace's sessions, deleted ones included."""
+        query = "SELECT usd, tokens FROM spending WHERE workspace = ?"
+        return await self.database.read(lambda db: db.execute(query, (self._workspace,)).fetchone() or (0.0, 0))
+
     async def fork(self) -> "Log":
         """A copy that goes its own way."""
         copy = Log(self.database, new_id(), Path(self._workspace))
@@ -90,7 +95,13 @@ class Log:
     def _summarise(self, db: Connection, events: Sequence[Stored], branch: str, now: float) -> None:
         """Keep the session's row current, so that listing sessions reads no events."""
         said = next((event.text for event in events if isinstance(event, UserMessage)), "")
-        costs = [event.usage.cost_usd for event in events if isinstance(event, Reply)]
+        usage = sum((event.usage for event in events if isinstance(event, Reply)), Usage())
+        if usage.tokens:
+            db.execute(
+                "INSERT INTO spending VALUES (?1, ?2, ?3) "
+                "ON CONFLICT (workspace) DO UPDATE SET usd = usd + ?2, tokens = tokens + ?3",
+                (self._workspace, usage.cost_usd or 0, usage.tokens),
+            )
         db.execute(
             """
             INSERT INTO sessions VALUES (?1, ?2, ?3, ?4, ?5, ?5, ?6) ON CONFLICT (id) DO UPDATE
@@ -102,6 +113,6 @@ class Log:
                 " ".join(said[: 10 * TITLE_LENGTH].split())[:TITLE_LENGTH],
                 branch,
                 now,
-                None if None in costs else sum(filter(None, costs)),
+                usage.cost_usd,
             ),
         )

@@ -68,11 +68,16 @@ def claim(home: Path, session_id: str) -> IO[str]:
     return lock
 
 
-async def delete_session(database: Database, session_id: str) -> None:
+async def delete_session(database: Database, info: SessionInfo) -> None:
+    from astrid.store.checkpoints import forget_session
+
+    session_id = info.id
+
     def delete(db: Connection) -> None:
         with claim(database.home, session_id):
             db.execute("PRAGMA secure_delete = ON")
             db.execute("DELETE FROM sessions WHERE id = ?", (session_id,))
+            forget_session(database.home, Path(info.workspace), session_id)
             shutil.rmtree(session_folder(database.home, session_id))
 
     await database.write(delete)

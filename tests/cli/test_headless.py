@@ -24,7 +24,7 @@ def test_a_fix_from_start_to_resume(astrid, server, project, model):
         Say("On it.", edit, Call("bash", command="cat README.md"), reasoning="hmm"), Say("Fixed."), Say("Yes.")
     )
     done = astrid("-p", "fix it", "--model", model, "--mode", "guided", stdin="the log")
-    assert (done.returncode, done.stdout, done.stderr) == (0, "Fixed.\n", "")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "Fixed.\n", "astrid: Changed README.md · no check ran\n")
     assert "fix it\n\nthe log" in server.requests[0].user_text
     assert "# fixed" in server.requests[1].results[1]
     assert astrid("-c", "-p", "sure?").stdout == "Yes.\n"

@@ -1,0 +1,19 @@
+"""A call on its way through the gate."""
+
+from dataclasses import dataclass
+
+from astrid.core.errors import ToolError
+from astrid.core.tools import Action
+
+
+class DeniedError(ToolError):
+    """A rule, the mode or the user said no."""
+
+
+@dataclass(frozen=True)
+class Call:
+    id: str
+    tool: str  # the one that is really meant, with `use_tool` unwrapped
+    arguments: str
+    action: Action
+    title: str  # fit to show and store

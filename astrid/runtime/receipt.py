@@ -1,0 +1,81 @@
+"""The line with which astrid, and not the model, closes a turn that changed something."""
+
+import asyncio
+import re
+from pathlib import Path
+
+from astrid.core.events import Check, Receipt
+from astrid.core.messages import Exit, ToolResult
+from astrid.guard import shell
+from astrid.store.checkpoints import Checkpoints
+
+CHECKERS = frozenset(
+    "pytest py.test unittest tox nox mypy pyright ruff flake8 pylint jest vitest mocha playwright tsc eslint biome "  # noqa: SIM905
+    "rspec rubocop phpunit ctest shellcheck golangci-lint bats prove".split()
+)
+RUNNERS = frozenset(
+    "npm pnpm yarn bun deno npx node make just task cargo go mvn mvnw gradle gradlew dotnet swift mix rake bundle "  # noqa: SIM905
+    "uv uvx poetry pdm hatch python python3 bash sh cmake bazel zig".split()
+)
+TASK = re.compile(r"(--)?(run[_-]?)?(tests?|check|lint|typecheck|build|clippy|vet|verify|spec)([:_.-].*)?")
+NAMES_SHOWN = 3
+COMMAND_SHOWN = 50
+
+
+async def make_receipt(checkpoints: Checkpoints, turn: int, results: list[ToolResult], root: Path) -> Receipt | None:
+    """`results` are those of the turn, in the order that they came in."""
+    order = {result.call_id: position for position, result in enumerate(results)}
+    steps = [step for step in await checkpoints.steps(turn) if step.paths and step.call_id in order] if order else []
+    touched = {path for step in steps for path in step.paths}
+    files = tuple(change.path for change in await checkpoints.changes(turn) if change.path in touched) if steps else ()
+    if not files:
+        return None
+    last_change = max(order[step.call_id] for step in steps)
+
+    def find_checks() -> tuple[Check, ...]:
+        latest = {
+            result.title: Check(result.title, result.details.code, masked, order[result.call_id] < last_change)
+            for result in results
+            if isinstance(result.details, Exit) and (masked := _as_check(result.title, root)) is not None
+        }
+        return tuple(latest.values())
+
+    checks = await asyncio.to_thread(find_checks)
+    return Receipt(
+        files, checks, " · ".join([_changed(files), *(map(_checked, checks) if checks else ["no check ran"])])
+    )
+
+
+def _as_check(command: str, root: Path) -> bool | None:
+    """None if the command checks nothing; else whether something after the check can hide its exit code."""
+    try:
+        parts = [[word.text for word in part.words] for part in shell.analyse(command, root).commands]
+    except shell.TooComplex:
+        return None
+    first = next((words for words in parts if _is_check(words)), None)
+    if first is None:
+        return None
+    rest = command[command.find(Path(first[0]).name) :].strip()
+    return bool(re.search(r"[|;\n]|(?<![&>])&(?![&>])", rest))
+
+
+def _is_check(words: list[str]) -> bool:
+    program, *arguments = (Path(word).name for word in words)
+    if program in CHECKERS or ((program != "test" or "/" in words[0]) and TASK.fullmatch(program)):
+        return arguments[:1] not in (["format"], ["--version"], ["--help"]) or "--check" in arguments
+    runs = program in RUNNERS or program.startswith("python3.")
+    named = any(word in CHECKERS or TASK.fullmatch(word) for word in arguments[:3])
+    return runs and named and not {"install", "add", "remove", "uninstall"}.intersection(arguments)
+
+
+def _changed(files: tuple[str, ...]) -> str:
+    more = f" and {len(files) - NAMES_SHOWN:,} more" if len(files) > NAMES_SHOWN else ""
+    return f"Changed {', '.join(files[:NAMES_SHOWN])}{more}"
+
+
+def _checked(check: Check) -> str:
+    command = " ".join(check.command.split())
+    command = command if len(command) <= COMMAND_SHOWN else command[: COMMAND_SHOWN - 1] + "…"
+    ending = "timed out" if check.exit_code is None else f"exit {check.exit_code}"
+    doubt = " (of the whole line, not of the check)" if check.masked else ""
+    return f"{command}: {ending}{doubt}{', but files changed after it' if check.stale else ''}"

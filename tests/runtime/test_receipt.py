@@ -1,0 +1,46 @@
+import json
+
+import pytest
+
+from tests.support.model import Call, Say
+
+
+def write(name):
+    return Call("write_file", file_path=name, content="x\n")
+
+
+@pytest.fixture
+def receipt(start, server, project):
+    (project / "Makefile").write_text("test:\n\t@true\ncheck:\n\t@false\n")
+
+    async def of(*calls):
+        server.script(Say("", *calls), Say("All tests pass!"))
+        return (await (await start(mode="guided")).turn()).receipt
+
+    return of
+
+
+async def test_a_turn_that_changes_nothing_has_none(receipt):
+    assert await receipt(Call("bash", command="make test"), Call("bash", command="touch a; rm a")) is None
+
+
+async def test_it_names_what_commands_changed_and_that_nothing_checked_it(receipt):
+    found = await receipt(write("a"), Call("bash", command="rm README.md; test -f a"))
+    assert sorted(found.files) == ["README.md", "a"]
+    assert found.text.endswith("no check ran")
+
+
+async def test_it_gives_real_exit_codes_and_knows_what_came_after(receipt):
+    found = await receipt(Call("bash", command="make test"), write("a"), Call("bash", command="make check 2>&1"))
+    assert found.text == "Changed a · make test: exit 0, but files changed after it · make check 2>&1: exit 2"
+
+
+async def test_a_pipe_does_not_pass_for_a_green_check(receipt):
+    (check,) = (await receipt(write("a"), Call("bash", command="make check | tail -1"))).checks
+    assert (check.exit_code, check.masked) == (0, True)
+
+
+def test_it_is_in_the_json(astrid, server):
+    server.script(Say("", write("a")), Say("done"))
+    done = astrid("-p", "go", "--mode", "guided", "--output-format", "json")
+    assert json.loads(done.stdout)["receipt"]["files"] == ["a"]
