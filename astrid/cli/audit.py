@@ -1,0 +1,76 @@
+"""`astrid audit`."""
+
+import re
+import time
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+
+import msgspec
+
+from astrid.cli.console import complain, say, table, workspace, write
+from astrid.config.home import astrid_home
+from astrid.core.errors import UsageError
+from astrid.guard.audit.reading import newest_first, read_entries
+
+_SHOWN = 50
+
+
+def arguments(parser: ArgumentParser) -> None:
+    parser.set_defaults(act=_list, session="", all=False, json=False, n=_SHOWN)
+    actions = parser.add_subparsers(metavar="ACTION")
+
+    listing = actions.add_parser("list", help="list this folder's latest entries, oldest first")
+    listing.add_argument("--session", default="", metavar="ID", help="of one session, wherever it ran")
+    listing.add_argument("--all", action="store_true", help="of every folder")
+    listing.add_argument("--json", action="store_true", help="as a JSON array")
+    listing.add_argument("-n", type=int, default=_SHOWN, help=f"how many; 0 for all (default: {_SHOWN})")
+
+    show = actions.add_parser("show", help="print one entry in full")
+    show.add_argument("number", type=int)
+    show.set_defaults(act=_show)
+
+    verify = actions.add_parser("verify", help="check that no entry was changed, moved or removed")
+    verify.add_argument("--key", type=_pin, help="the public key that an earlier check printed")
+    verify.add_argument("--digest", type=_pin, help="the digest that an earlier check printed")
+    verify.set_defaults(act=_verify)
+
+
+def run(given: Namespace) -> int:
+    given.act(given)
+    return 0
+
+
+def _pin(text: str) -> str:
+    if not re.fullmatch("[0-9a-fA-F]{64}", text):
+        raise ArgumentTypeError("expected 64 hexadecimal digits")
+    return text.lower()
+
+
+def _list(given: Namespace) -> None:
+    if given.n < 0:
+        raise UsageError("-n cannot be negative.")
+    folder = None if given.all or given.session else workspace()
+    found = read_entries(astrid_home(), session=given.session, workspace=folder, last=given.n or None)
+    if given.json:
+        write(msgspec.json.encode(found))
+    elif found:
+        table([(str(e.number), time.strftime("%F %T", time.localtime(e.time)), e.session, e.summary) for e in found])
+    else:
+        complain("No audit entries in this folder. --all lists every folder's." if folder else "No audit entries.")
+
+
+def _show(given: Namespace) -> None:
+    entry = next((entry for entry in newest_first(astrid_home()) if entry.number == given.number), None)
+    if entry is None:
+        raise UsageError(f"There is no entry {given.number}. `astrid audit list --all` gives their numbers.")
+    say(msgspec.json.format(msgspec.json.encode(entry)).decode())
+
+
+def _verify(given: Namespace) -> None:
+    from astrid.guard.audit.verify import verify
+
+    head, key = verify(astrid_home(), given.key or "", given.digest or "")
+    if head.count:
+        say(f"The audit log is intact, up to entry {head.count}.")
+        table([("key", key), ("digest", head.digest)])
+    else:
+        say("The audit log has no entries yet.")

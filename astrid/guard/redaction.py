@@ -1,0 +1,159 @@
+"""Puts masks in place of secrets, and the real text back where an edit needs it."""
+
+import hashlib
+import os
+import re
+import stat
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from astrid.core.errors import ToolError
+from astrid.core.text import readable, valid
+from astrid.guard.secret_files import values_in, worth_knowing
+from astrid.guard.secret_shapes import Span, looks_secret, secrets_in
+
+__all__ = ["CONTEXT", "Redactor", "looks_secret", "secret_values"]
+
+CONTEXT = 4096  # characters on each side of a cut in which a secret across it can still be seen whole
+_MASK = r"\[REDACTED:[0-9a-f]{8}\]"
+_SHORTEST_KNOWN = 8
+_LARGEST_SECRET_FILE = 256 * 1024
+
+
+def secret_values(environment: Mapping[str, str]) -> list[str]:
+    return [secret for name, value in environment.items() for secret in worth_knowing(name, value, in_file=False)]
+
+
+class Redactor:
+    def __init__(self, known: Iterable[str] = (), enabled: bool = True) -> None:
+        self.enabled = enabled
+        self.known: frozenset[str] = frozenset()
+        self._salt = os.urandom(16)  # so that a mask cannot be used to test guesses
+        self._hidden: dict[str, str] = {}
+        self._learned: dict[Path, tuple[int, ...]] = {}
+        self._adding = threading.Lock()
+        self.add_known(known)
+
+    def add_known(self, values: Iterable[str]) -> None:
+        lines = {line.strip() for value in values for line in valid(value).splitlines()}
+        with self._adding:
+            self.known |= {line for line in lines if len(line) >= _SHORTEST_KNOWN and not line.startswith("-----")}
+
+    def learn_file(self, path: Path) -> None:
+        """Know the values in a .env-like or key file. One that cannot be read has none to show."""
+        try:
+            status = path.stat()
+            version = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            if not self.enabled or not stat.S_ISREG(status.st_mode) or self._learned.get(path) == version:
+                return
+            with open(path, "rb") as file:
+                text = readable(file.read(_LARGEST_SECRET_FILE))
+        except OSError:
+            return
+        for name, (start, end) in values_in(text, from_tool=False):
+            self.add_known(worth_knowing(name, text[start:end], in_file=True))
+        self._learned[path] = version
+
+    def redact(self, text: str) -> str:
+        return self.excerpt(text, 0, len(text))
+
+    def excerpt(self, text: str, start: int, end: int) -> str:
+        """`text[start:end]`, redacted. The rest of the text is looked at, so a secret that is cut is masked too."""
+        if not self.enabled:
+            return text[start:end]
+        return self._masked(text, [*secrets_in(text), *self._known_in(text)], start, end)
+
+    def redact_secret_file(self, text: str) -> str:
+        """Mask every value, however plain, in a secret file's text or in a tool's numbered lines of it."""
+        if not self.enabled:
+            return text
+        return self.redact(self._masked(text, [span for _, span in values_in(text, from_tool=True)], 0, len(text)))
+
+    def stream(self) -> "Stream":
+        return Stream(self)
+
+    def restore(self, text: str, original: str) -> str:
+        """A model's `text` for the file that holds `original`, with that file's own secrets in place of their masks."""
+
+        def real(mask: re.Match[str]) -> str:
+            secret = self._hidden.get(mask[0])
+            held = secret is not None and secret in original
+            if held == (mask[0] in original):
+                raise ToolError(
+                    f"{mask[0]} is a mask for a secret, and astrid cannot tell what it stands for in this file. "
+                    "Nothing was written. Read the file again and copy its own masks, or edit only the text "
+                    "around them. To put a secret in another file, ask the user."
+                )
+            if not (secret and held):
+                return mask[0]
+            self.add_known(worth_knowing("secret", secret, in_file=True))  # its new place may not give it away
+            return secret
+
+        return re.sub(_MASK, real, text)
+
+    def _known_in(self, text: str) -> Iterator[Span]:
+        for value in self.known:
+            end = 0
+            while (start := text.find(value, end)) >= 0:
+                end = start + len(value)
+                yield start, end
+
+    def _masked(self, text: str, spans: list[Span], start: int, end: int) -> str:
+        if spans:  # a mask that is already there is taken whole or not at all
+            masks = {at: mask.span() for mask in re.finditer(_MASK, text) for at in range(*mask.span())}
+            spans = [(masks.get(a, (a, b))[0], masks.get(b - 1, (a, b))[1]) for a, b in spans]
+        pieces = []
+        for first, last in _merged(spans):
+            if last > start and first < end and start < end:
+                pieces += [text[start:first], self._mask(text[first:last])]
+                start = last
+        return "".join([*pieces, text[start:end]])
+
+    def _mask(self, secret: str) -> str:
+        if re.fullmatch(_MASK, secret):
+            return secret
+        secret = re.sub(_MASK, lambda mask: self._hidden.get(mask[0], mask[0]), secret)
+        mask = f"[REDACTED:{hashlib.blake2s(valid(secret).encode(), digest_size=4, key=self._salt).hexdigest()}]"
+        self._hidden[mask] = secret
+        return mask
+
+
+class Stream:
+    """Live output. A word is held back until it ends, as it may turn out to be a secret."""
+
+    def __init__(self, redactor: Redactor) -> None:
+        self._redactor = redactor
+        self._shown, self._held = "", ""
+
+    def feed(self, chunk: str) -> str:
+        if not self._redactor.enabled:
+            return chunk
+        held = self._held = self._held + chunk
+        line = max(held.rfind("\n"), held.rfind("\r")) + 1
+        ready = max(line, held.rfind(" ") + 1)
+        if not held[ready:].strip("."):  # a test runner's progress
+            ready = len(held)
+        if any(" " in value and value.partition(" ")[0] in held[line:] for value in self._redactor.known):
+            ready = line
+        return self._release(len(held) - CONTEXT if len(held) - ready > 2 * CONTEXT else ready)
+
+    def flush(self) -> str:
+        return self._release(len(self._held))
+
+    def _release(self, count: int) -> str:
+        if not count:
+            return ""
+        text, start = self._shown + self._held, len(self._shown)
+        self._shown, self._held = text[: start + count][-CONTEXT:], self._held[count:]
+        return self._redactor.excerpt(text, start, start + count)
+
+
+def _merged(spans: list[Span]) -> list[Span]:
+    merged: list[Span] = []
+    for start, end in sorted(spans):
+        if merged and start < merged[-1][1]:
+            merged[-1] = merged[-1][0], max(end, merged[-1][1])
+        else:
+            merged.append((start, end))
+    return merged

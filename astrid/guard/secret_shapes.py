@@ -1,0 +1,151 @@
+"""Finds secrets by their looks. Each search starts at a literal and looks a bounded way, so time is linear."""
+
+import functools
+import re
+import string
+from collections.abc import Iterator
+
+Span = tuple[int, int]
+
+_compiled = functools.cache(re.compile)  # on first use, which keeps it off the launch path
+
+_VENDOR_KEY = r"""(?x) (?: (?<![A-Za-z0-9]) | (?<=\\[nrt]) | (?<=[0-9]m) | (?<=%[0-9A-F]{2}) ) (?:
+    sk-[\w-]{20,} | [sr]k_(?:live|test)_\w{16,} | whsec_[\w+/]{24,} | gsk_\w{40,} | (?:xai|pplx)-\w{40,}
+  | gh[pousr]_\w{30,} | github_pat_\w{30,} | gl(?:pat|rt|dt|ptt)-[\w-]{20,} | hf_[A-Za-z0-9]{30,} | r8_\w{30,}
+  | (?:AKIA|ASIA)[A-Z0-9]{16}\b | AIza[\w-]{35} | GOCSPX-[\w-]{20,} | ya29\.[\w.-]{30,}
+  | (?:xox[abeprs]|xapp)-[\w-]{15,} | (?<=hooks\.slack\.com/services/)[\w/]{30,} | SG\.[\w-]{20,24}\.[\w-]{40,}
+  | npm_[A-Za-z0-9]{36} | pypi-AgE[\w-]{40,} | dckr_pat_[\w-]{20,} | do[opr]_v1_\w{64} | shp(?:at|ca|pa|ss)_\w{32}
+  | hv[sb]\.[\w-]{24,} | lin_api_\w{30,} | AGE-SECRET-KEY-1\w{50,} | eyJ[\w-]{8,2000}+\.eyJ[\w-]{8,}+\.[\w-]*
+)"""
+_WORD_CHARACTERS = (string.ascii_letters + string.digits + "_-+/.=").encode()
+_WORDS = bytes(ord("w" if byte in _WORD_CHARACTERS else " ") for byte in range(256))
+_LONG_WORD = b"w" * 20 + b"w*"
+
+_URL_PASSWORD = r"""://[^\s:/@"'<>]{0,200}+:([^\s/"'<>]{1,300})@[\w\[]"""
+_HEADER = r"""authorization\\?["']?\]?[ \t]{0,9}[:=,][ \t]{0,9}\\?["']?(?:(\w{3,12}) {1,9})?([\w.~+/=-]{8,})"""
+_NAME_ENDINGS = ("key", "token", "secret", "pass", "pwd", "credential", "auth")
+_ASSIGNED = (
+    r"""\w{0,24}+\\?["']?\]?(?:: ?&?\w{1,12}(?= =))?[ \t]{0,40}+(?::=|=>|[:=])[ \t]{0,9}+"""
+    r"""(?:b?\\?["'`]([^\s"'`\\]{8,2000}+)\\?["'`]|([\w+/~!@#%^*.$=-]{8,2000}+)(?![(\[{]))"""
+)
+_SECRET_NAME = r"""(?x) (?:^|_) (?:
+    \w*(?:secret|password|passwd|passphrase|token|apikey) | pass | pwd(?<!^pwd) | credentials? | auth | pat | key
+) (?:_?(?:key|base|value|prod|dev|test|live|\d+))* $"""
+_HARMLESS_NAME = r"(?:public|pub|primary|foreign|cache|sort|partition|idempotency|gpg|page|next)_?(?:key|token)$"
+_PLACEHOLDER = r"(?i)example|changeme|placeholder|your[_-]|xxxx|\*\*\*|\.\.\.|^[$%{<]|\$[{(]|^(?:sha\d+[-:]|~?\.*/\w+/)"
+
+_ARMOUR = r"-----(BEGIN|END) ([A-Z0-9 ]{1,40})-----"
+_BASE64 = r"(?:\\[nr])*+([A-Za-z0-9+/]{20,}={0,2})"
+_LAST_ROW = r"""(?m)(?:\\[nr]|["',+ \r])*+\n?(?:\S{0,200}\d[\t:-])?[ \t"']*+([A-Za-z0-9+/=]{2,})(?=\\[nr]|["'\r]|$)"""
+# One full row of a key's body, as PEM and OpenSSH wrap it, perhaps after a line number or a diff's sign.
+_ROW = r"""(?:\S{0,200}\d[\t:-]|[+-])?[ \t]*["']?([A-Za-z0-9+/]{70}|[A-Za-z0-9+/]{64})(?:\\n)?["', +\r]*"""
+
+
+def looks_secret(name: str) -> bool:
+    """Whether a variable or field of this name is likely to hold a secret."""
+    words = _compiled(r"(?<=[a-z])(?=[A-Z])|[\W_]+").sub("_", name).lower().strip("_")
+    return bool(_compiled(_SECRET_NAME).search(words)) and not _compiled(_HARMLESS_NAME).search(words)
+
+
+def looks_random(value: str) -> bool:
+    """Made of short, unlike pieces, as words, names, numbers and paths are not."""
+    if len(set(value)) < 7 or not value.isascii():
+        return False
+    pieces = _compiled(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+").findall(value)
+    in_words = sum(len(piece) for piece in pieces if len(piece) > 3 and _compiled(r"(?i)[aeiouy]").search(piece))
+    return len(pieces) >= 4 and in_words < 0.6 * sum(map(len, pieces))
+
+
+def url_passwords(text: str) -> Iterator[Span]:
+    for match in _compiled(_URL_PASSWORD).finditer(text):
+        if not _compiled(_PLACEHOLDER + r"|^(?:pass(?:word|wd)?|pwd?|secret)$").search(match[1]):
+            yield match.span(1)
+
+
+def secrets_in(text: str) -> Iterator[Span]:
+    """In no order, and perhaps overlapping."""
+    data = text.encode("ascii", "replace")  # one byte a character, so that offsets hold
+    lower = data.lower().decode()
+    words = [match.span() for match in _compiled(_LONG_WORD).finditer(data.translate(_WORDS))]
+    yield from _vendor_keys(text, words)
+    yield from _private_keys(text, words)
+    yield from url_passwords(text)
+    yield from _headers(text, lower)
+    yield from _assignments(text, lower)
+
+
+def _vendor_keys(text: str, words: list[Span]) -> Iterator[Span]:
+    for start, end in words:
+        if _compiled(r"[0-9A-Z]").search(text, start, end):
+            for match in _compiled(_VENDOR_KEY).finditer(text, start, end):
+                if not _compiled(r"[a-z_-]+\d{0,4}[a-z_-]*|sk-[a-z-]+\d+(?:-cert-v01)?").fullmatch(match[0]):
+                    yield match.span()
+
+
+def _headers(text: str, lower: str) -> Iterator[Span]:
+    for match in _compiled(_HEADER).finditer(lower):
+        value = text[slice(*match.span(2))]
+        if looks_random(value) or (match[1] in ("basic", "bearer") and _compiled(r"\d|=$").search(value)):
+            yield match.span(2)
+
+
+def _assignments(text: str, lower: str) -> Iterator[Span]:
+    for ending in _NAME_ENDINGS:
+        for match in _compiled(ending + _ASSIGNED).finditer(lower):
+            start, end = match.span(1 if match[1] else 2)
+            value = text[start:end]
+            if not _compiled(r"\d|[A-Z].*[A-Z].*[A-Z]").search(value) or _compiled(_PLACEHOLDER).search(value):
+                continue
+            before = _compiled(r"[\w-]*").findall(text[max(0, match.start() - 40) : match.start()][::-1])[0][::-1]
+            name = before + _compiled(r"\w*").findall(text, match.start(), start)[0]
+            if looks_secret(name) and _is_secret_value(name, value, quoted=bool(match[1])):
+                yield start, end
+
+
+def _is_secret_value(name: str, value: str, quoted: bool) -> bool:
+    if not quoted and _compiled(r"[A-Za-z_]\w{0,19}(?:\.[A-Za-z_]\w{0,24})+|[A-Z\d]*_[A-Z\d_]*").fullmatch(value):
+        return False  # a name in code
+    if name.lower().strip("_-") == "key":  # most often a map's, and then digests and ids are common
+        return len(value) >= 20 and _is_base64(value) and not _compiled(r"[0-9a-fA-F-]+").fullmatch(value)
+    if "pass" in name.lower() and _compiled(r"(?=.*\d)(?=.*[a-z])(?=.*[A-Z!@#%^*])").match(value):
+        return quoted or name.isupper() or looks_random(value)
+    return len(value) >= 12 and looks_random(value)
+
+
+def _private_keys(text: str, words: list[Span]) -> Iterator[Span]:
+    """Between armour lines, their label says whether it is private. With none in sight, a full row may be."""
+    start, opened = 0, ""
+    rows = [span for span in reversed(words) if 64 <= span[1] - span[0] <= 300]
+    for armour in [*_compiled(_ARMOUR).finditer(text), None]:
+        end = armour.start() if armour else len(text)
+        label = opened + (armour[2] if armour and armour[1] == "END" else "")
+        if "PRIVATE" in label:
+            yield from _key_body(text, start, end)
+        while rows and rows[-1][0] < end:
+            row = rows.pop()
+            if not label:
+                yield from _lone_row(text, *row)
+        if armour:
+            start, opened = armour.end(), armour[2] if armour[1] == "BEGIN" else ""
+
+
+def _key_body(text: str, start: int, end: int) -> Iterator[Span]:
+    last = 0
+    for match in _compiled(_BASE64).finditer(text, start, end):
+        if _is_base64(match[1]):
+            last = match.end()
+            yield match.span(1)
+    if last and (short := _compiled(_LAST_ROW).match(text, last, end)):
+        yield short.span(1)
+
+
+def _lone_row(text: str, start: int, end: int) -> Iterator[Span]:
+    first = max(text.rfind("\n", max(0, start - 300), start) + 1, start - 300)
+    last = text.find("\n", end, end + 10)
+    row = _compiled(_ROW).fullmatch(text, first, last if last >= 0 else min(len(text), end + 10))
+    if row and _is_base64(row[1]):
+        yield row.span(1)
+
+
+def _is_base64(word: str) -> bool:
+    return word not in (word.lower(), word.upper()) and (looks_random(word) or "AAAA" in word)
