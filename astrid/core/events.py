@@ -52,6 +52,8 @@ class Granted(Tagged, frozen=True, tag="granted"):
     """Rules that the user allowed for the rest of the session."""
 
     rules: tuple[str, ...]
+    expires: float | None = None  # seconds since the epoch
+    once: bool = False  # each rule is good for one call
 
 
 class Revoked(Tagged, frozen=True, tag="revoked"):
@@ -63,6 +65,7 @@ class Rewound(Tagged, frozen=True, tag="rewound"):
 
     text: str
     head: int  # where the conversation was before, so that this can be undone
+    restore: int | None = None  # the checkpoints' id for what it did to files
 
 
 class Remark(Tagged, frozen=True, tag="remark"):

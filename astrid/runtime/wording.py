@@ -15,3 +15,13 @@ def age(moment: float) -> str:
         if seconds >= length:
             return f"{int(seconds // length)}{unit} ago"
     return "just now"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def excerpt(text: str, length: int) -> str:
+    """Its start, on one line."""
+    line = " ".join(text.split(maxsplit=length)[:length])
+    return line if len(line) <= length else line[: length - 1] + "…"

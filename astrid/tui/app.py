@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 KEYS = {
     "enter": "send",
-    "escape": "interrupt",
+    "escape": "interrupt_or_rewind",
     "shift+tab": "next_mode",
     "ctrl+c": "clear_or_quit",
     "ctrl+o": "toggle_details",
@@ -59,7 +59,8 @@ class AstridApp(App[None]):
         self.failure: Exception | None = None
         self._options, self._link = options, link
         self._controlling: asyncio.Task[None] | None = None
-        self._quitting = self._echo_due = False
+        self._armed = ""  # the key that, pressed again, does something more
+        self._echo_due = False
 
     def compose(self) -> ComposeResult:
         yield from (self.header, self.transcript, self.activity, self.dock, self.status_line)
@@ -109,9 +110,8 @@ class AstridApp(App[None]):
             self.call_later(self._echo)
 
     async def _press(self, key: events.Key) -> None:
-        if key.key != "ctrl+c":
-            self._quitting = False
-            self.activity.hint("")
+        if key.key != self._armed:
+            self._arm("", "")
         if self.dock.offer(key):
             return
         if key.key in KEYS:
@@ -131,19 +131,29 @@ class AstridApp(App[None]):
             self.entered.put_nowait(self.dock.take_draft())
             self.transcript.follow()
 
-    def action_interrupt(self) -> None:
-        if self.session:
+    def _arm(self, key: str, hint: str) -> None:
+        self._armed = key
+        self.activity.hint(hint)
+
+    def action_interrupt_or_rewind(self) -> None:
+        if not self.session:
+            return
+        if self.session.status.busy or self.dock.dialog:
             self.session.cancel()
+        elif self._armed:
+            self._arm("", "")
+            self.entered.put_nowait("/rewind")
+        else:
+            self._arm("escape", "Press Esc again to rewind")
 
     def action_next_mode(self) -> None:
         self.entered.put_nowait("/mode next")
 
     def action_clear_or_quit(self) -> None:
-        if self._quitting:
+        if self._armed:
             self.exit()
         self.dock.editor.take()
-        self._quitting = True
-        self.activity.hint("Press Ctrl+C again to quit")
+        self._arm("ctrl+c", "Press Ctrl+C again to quit")
 
     def action_toggle_details(self) -> None:
         self.transcript.toggle_details()

@@ -9,7 +9,7 @@ from textual.widget import Widget
 
 from astrid.core.events import Status
 from astrid.runtime.wording import dollars
-from astrid.tui.lines import DOT, row, shorten, spread
+from astrid.tui.lines import DOT, Span, row, shorten, spread
 from astrid.tui.palette import Palette
 
 SPINNER = "⠋⠙⠸⠴⠦⠇"
@@ -63,6 +63,7 @@ class StatusLine(Bar):
         model = status.model if roomy else status.model.rpartition("/")[2]
         left = row(
             (status.mode, colours.get(status.mode, palette.error)),
+            *self._sandbox(status),
             *((DOT + text, palette.muted) for text in (model, status.branch) if text),
         )
         fill = (f"{status.context_tokens:,} tokens", palette.muted)
@@ -71,6 +72,19 @@ class StatusLine(Bar):
             colour = palette.warning if percent >= CROWDED_PERCENT else palette.muted
             fill = (f"{percent}% context" if roomy else f"{percent}%", colour)
         return spread(left, row(fill, (DOT + dollars(status.usage.cost_usd), palette.muted)), width)
+
+    def _sandbox(self, status: Status) -> list[Span]:
+        """It stands before the model and the branch, which give way first."""
+        if status.confinement is None:
+            return []
+        words = {
+            "full": status.sandbox,
+            "partial": f"{status.sandbox} only",
+            "none": "no sandbox",
+            "waived": "sandbox off",
+        }
+        colour = self.palette.muted if status.confinement == "full" else self.palette.warning
+        return [(DOT, self.palette.muted), (words[status.confinement], colour)]
 
 
 class Activity(Bar):

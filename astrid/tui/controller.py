@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 from astrid.core.errors import AstridError
 from astrid.core.events import MAIN, Approval, Entry, Outcome, Remark, Settled, Status
 from astrid.runtime.commands import is_command, run_command
-from astrid.runtime.commands.base import Choose, Quit, Show, Switch
+from astrid.runtime.commands.base import Choose, Preview, Quit, Reload, Response, Show, ShowFiles, Switch
 from astrid.tui.dialogs.approval import decide
+from astrid.tui.dialogs.checklist import Checklist
 from astrid.tui.dialogs.picker import Picker
 from astrid.tui.link import Link
 from astrid.tui.opening import ask_trust, open_link
@@ -55,10 +56,22 @@ class Controller:
                 self._app.dock.put_back([text])
 
     async def _command(self, text: str) -> None:
+        await self._respond(await run_command(self.link.session, text))
+
+    async def _respond(self, response: Response) -> None:
         app = self._app
-        match await run_command(self.link.session, text):
+        match response:
             case Show() as shown:
                 app.transcript.show_markdown(shown.markdown)
+            case ShowFiles(files):
+                app.transcript.show_files(files)
+            case Preview() as preview:
+                chosen = await app.dock.ask(Checklist(preview.title, preview.note, preview.files))
+                if chosen is not None:
+                    await self._respond(await preview.accept(chosen))
+            case Reload(draft):
+                app.transcript.load(await self.link.session.transcript())
+                app.dock.put_back([draft])
             case Choose() as menu:
                 index = await app.dock.ask(Picker(menu.title, [(item.label, item.detail) for item in menu.choices]))
                 if index is not None:

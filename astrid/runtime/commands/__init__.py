@@ -4,7 +4,7 @@ import re
 
 from astrid.core.errors import UsageError
 from astrid.core.spelling import did_you_mean
-from astrid.runtime.commands import choices, sessions
+from astrid.runtime.commands import choices, cost, permissions, rewind, sessions
 from astrid.runtime.commands.base import Command, Response, Show, literal
 from astrid.runtime.session import Session
 
@@ -17,7 +17,14 @@ async def _help(session: Session, argument: str) -> Response:
     return Show("\n".join(["| command | what it does |", "|---|---|", *rows]))
 
 
-COMMANDS = (Command("help", "", "List the commands", _help), *choices.COMMANDS, *sessions.COMMANDS)
+COMMANDS = (
+    Command("help", "", "List the commands", _help),
+    *choices.COMMANDS,
+    *rewind.COMMANDS,
+    *permissions.COMMANDS,
+    *cost.COMMANDS,
+    *sessions.COMMANDS,
+)
 
 
 def is_command(text: str) -> bool:

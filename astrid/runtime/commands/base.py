@@ -1,8 +1,9 @@
 """What a slash command is, and the few things that it can ask of a front end."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 
+from astrid.runtime.changes import FileView
 from astrid.runtime.options import Options
 from astrid.runtime.session import Session
 
@@ -26,6 +27,28 @@ class Choose:
 
 
 @dataclass(frozen=True)
+class ShowFiles:
+    files: tuple[FileView, ...]
+
+
+@dataclass(frozen=True)
+class Preview:
+    """Nothing happens until the user agrees, and `accept` is given the paths that they left ticked."""
+
+    title: str
+    note: str
+    files: tuple[FileView, ...]
+    accept: Callable[[Collection[str]], Awaitable["Response"]]
+
+
+@dataclass(frozen=True)
+class Reload:
+    """The conversation is now another: show the session's transcript anew."""
+
+    draft: str  # for the user to edit and send again
+
+
+@dataclass(frozen=True)
 class Switch:
     """Open another session in place of this one."""
 
@@ -37,7 +60,7 @@ class Quit:
     pass
 
 
-Response = Show | Choose | Switch | Quit | None
+Response = Show | ShowFiles | Choose | Preview | Reload | Switch | Quit | None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from astrid.core.events import Approval, CallOutput, CallStarted, Delta, Event, Outcome, Remark, Retrying, Settled
+from astrid.core.events import (
+    Approval,
+    CallOutput,
+    CallStarted,
+    Delta,
+    Event,
+    Outcome,
+    Remark,
+    Retrying,
+    Rewound,
+    Settled,
+)
 from astrid.core.messages import Notice, Prefix, Reasoning, Reply, ToolCall, ToolResult, UserMessage
 from astrid.tui.transcript.blocks import GAP, Level, Note
 from astrid.tui.transcript.card import Card, State
@@ -53,6 +64,8 @@ class Feed:
                 self.add(News(event))
             case Remark():
                 self._note(event.text, event.level)
+            case Rewound():
+                self._note(event.text)
             case Retrying(reason, attempt, attempts, delay):
                 self._replace_drafts([])
                 self._note(f"{reason.rstrip('.')} · retrying in {delay:.0f} s ({attempt} of {attempts})", "warning")
@@ -128,3 +141,6 @@ class Feed:
         if outcome.stop not in ("done", "cancelled"):
             reason = outcome.reason or f"Stopped: {outcome.stop.replace('_', ' ')}"
             self._note(reason, "error" if outcome.stop == "error" else "warning")
+        if receipt := outcome.receipt:
+            doubts = [check.exit_code != 0 or check.stale or check.masked for check in receipt.checks]
+            self._note(receipt.text, "warning" if not doubts or any(doubts) else "info")

@@ -1,8 +1,10 @@
 """The transcript widget: it takes events and input, and repaints the rows that changed."""
 
 import asyncio
+from collections.abc import Iterable
 from itertools import zip_longest
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from rich.segment import Segment
 from textual import events
@@ -12,10 +14,14 @@ from textual.widget import Widget
 
 from astrid.core.events import MAIN, Entry, Outcome
 from astrid.tui.palette import Palette
+from astrid.tui.transcript.card import Card
 from astrid.tui.transcript.feed import Feed
-from astrid.tui.transcript.items import Answer
+from astrid.tui.transcript.items import Answer, Call
 from astrid.tui.transcript.lines import ink, strips
 from astrid.tui.transcript.window import Window
+
+if TYPE_CHECKING:
+    from astrid.runtime.changes import FileView
 
 _FRAME_SECONDS = 1 / 15
 _WHEEL_LINES = 3
@@ -55,6 +61,13 @@ class Transcript(Widget, can_focus=False):
 
     def show_markdown(self, text: str) -> None:
         self._window.feed.add(Answer(text))
+        self.follow()
+
+    def show_files(self, files: Iterable["FileView"]) -> None:
+        for file in files:
+            title = f"{file.diff.path} ({file.note})" if file.note else file.diff.path
+            self._window.feed.add(item := Call(Card(file.verb.capitalize(), title, "ok", details=file.diff)))
+            item.expanded = True
         self.follow()
 
     def toggle_details(self) -> None:

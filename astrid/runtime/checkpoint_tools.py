@@ -1,0 +1,56 @@
+"""The model's view of what it has changed. It can look, and only the user can rewind."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta
+
+from astrid.core.effects import Read
+from astrid.core.tools import Action, Arguments, Output, Running, Tool
+from astrid.runtime.changes import Redact, as_text, view_change
+from astrid.runtime.wording import excerpt
+from astrid.store.checkpoints import Checkpoints
+from astrid.store.checkpoints.types import FileChange
+
+
+class ListArguments(Arguments):
+    """List this session's checkpoints: each step that changed files, with its turn and those files."""
+
+
+class DiffArguments(Arguments):
+    """Show the diff of the files that this session's edits and commands changed. Needs no git repository."""
+
+    turn: Annotated[int, Meta(ge=0, le=2**62, description="From this turn of checkpoint_list on; default: all")] = 0
+    path: Annotated[str, Meta(description="Only this file or folder")] = ""
+
+
+def checkpoint_tools(checkpoints: Checkpoints, may_read: Callable[[Path], bool], redact: Redact = str) -> list[Tool]:
+    root = checkpoints.workspace
+
+    def listing(_: ListArguments) -> Action:
+        async def run(_: Running) -> Output:
+            steps = [step for step in await checkpoints.steps(0) if step.paths]
+            rows = (f"turn {step.turn}: {excerpt(step.label, 80)} -> {', '.join(step.paths)}" for step in steps)
+            return Output("\n".join(rows) or "No step has changed a file.")
+
+        return Action("checkpoints", (Read(root),), run, ordered=True)
+
+    def diff(given: DiffArguments) -> Action:
+        def guarded(change: FileChange) -> FileChange:
+            if change.after is None or may_read(root / change.path):
+                return change
+            return replace(change, before=None, after=None, note="you may not read it")
+
+        def render(changes: list[FileChange]) -> str:
+            wanted = (c for c in changes if not given.path or (root / c.path).is_relative_to(root / given.path))
+            return as_text(view_change(guarded(change), redact) for change in wanted)
+
+        async def run(_: Running) -> Output:
+            return Output(await asyncio.to_thread(render, await checkpoints.changes(given.turn)) or "No changes.")
+
+        return Action(given.path or "all changes", (Read(root),), run, ordered=True)
+
+    return [Tool.define("checkpoint_list", ListArguments, listing), Tool.define("checkpoint_diff", DiffArguments, diff)]

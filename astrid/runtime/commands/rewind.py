@@ -1,0 +1,68 @@
+"""Commands that show the agent's changes and take them back."""
+
+import asyncio
+import re
+from collections.abc import Collection
+
+from astrid.core.errors import UsageError
+from astrid.core.events import Rewound
+from astrid.runtime.changes import view_change
+from astrid.runtime.commands.base import Choice, Choose, Command, Preview, Reload, Response, Show, ShowFiles
+from astrid.runtime.rewind import Part, Point, Rewind, plan_rewind, plan_undo, points
+from astrid.runtime.session import Session
+from astrid.runtime.wording import age, counted, excerpt
+
+PARTS: dict[Part, tuple[str, str]] = {
+    "both": ("Code and conversation", "as if it had not been asked"),
+    "code": ("Code only", "the model remembers, and is told"),
+    "conversation": ("Conversation only", "files stay as they are"),
+}
+_FORM = re.compile(rf"(\d{{1,9}})(?:\s+({'|'.join(PARTS)}))?")
+
+
+async def _rewind(session: Session, argument: str) -> Response:
+    if not argument:
+        return await _turns(session)
+    if argument.lower() == "undo":
+        return await _preview(await plan_undo(session))
+    if not (form := _FORM.fullmatch(argument.lower())):
+        raise UsageError(f"Use /rewind, /rewind TURN [{'|'.join(PARTS)}] or /rewind undo.")
+    number, part = int(form[1]), next((part for part in PARTS if part == form[2]), None)
+    rewind = await plan_rewind(session, number, part or "both")
+    if part or not rewind.plan.items:
+        return await _preview(rewind)
+    return Choose(rewind.title, tuple(Choice(*words, f"/rewind {number} {part}") for part, words in PARTS.items()))
+
+
+async def _turns(session: Session) -> Response:
+    choices = [_choice(point) for point in reversed(await points(session))]
+    if any(isinstance(entry.event, Rewound) for entry in await session.transcript()):
+        choices.append(Choice("Undo the last rewind", "", "/rewind undo"))
+    if not choices:
+        raise UsageError("There is no turn to rewind.")
+    return Choose("Rewind to before", tuple(choices))
+
+
+def _choice(point: Point) -> Choice:
+    detail = f"{counted(point.files, 'file') if point.files else 'no files'} · {age(point.time)}"
+    return Choice(f"{point.number}. {excerpt(point.text, 200)}", detail, f"/rewind {point.number}")
+
+
+async def _preview(rewind: Rewind) -> Preview:
+    async def accept(chosen: Collection[str]) -> Response:
+        await rewind.carry_out(chosen)
+        return Reload(rewind.draft) if rewind.moves else None
+
+    return Preview(rewind.title, rewind.note, await rewind.files(), accept)
+
+
+async def _diff(session: Session, argument: str) -> Response:
+    changes, redact = await session.services.checkpoints.changes(0), session.services.redactor.redact
+    files = await asyncio.to_thread(lambda: tuple(view_change(change, redact) for change in changes))
+    return ShowFiles(files) if files else Show("This session has changed no file.")
+
+
+COMMANDS = (
+    Command("rewind", "[TURN|undo]", "Take back code, conversation or both", _rewind),
+    Command("diff", "", "Show what this session has changed", _diff),
+)

@@ -1,0 +1,161 @@
+import threading
+
+import pytest
+
+from astrid.core.errors import UsageError
+from astrid.core.events import Delta, Rewound
+from astrid.runtime.changes import as_text
+from astrid.runtime.commands.base import Reload, Show
+from tests.support.model import Call, Say
+
+TOKEN = "ghp_" + "a1B2c3D4e5F6" * 3
+
+
+def write(name, content):
+    return Call("write_file", file_path=name, content=content)
+
+
+async def work(agent, server, prompt, *calls):
+    server.script(*(Say("", call) for call in calls), Say("done"))
+    assert (await agent.turn(prompt)).stop == "done"
+    assert set(agent.statuses) <= {"ok"}
+
+
+async def rewind(agent, argument, keep=()):
+    preview = await agent.command(f"/rewind {argument}")
+    return await preview.accept([file.path for file in preview.files if file.chosen and file.path not in keep])
+
+
+async def next_request(agent, server):
+    await work(agent, server, "go on")
+    return server.requests[-1].user_text
+
+
+@pytest.fixture
+async def agent(start, server):
+    """After two turns: one wrote a.txt, and one wrote b.txt and removed the README by a command."""
+    agent = await start(mode="guided")
+    await work(agent, server, "first task", write("a.txt", "a\n"))
+    await work(agent, server, "second task", write("b.txt", "b\n"), Call("bash", command="rm README.md"))
+    return agent
+
+
+def names(project):
+    return sorted(path.name for path in project.iterdir() if path.is_file())
+
+
+async def test_the_menus_lead_to_a_preview_that_changes_nothing(agent, project):
+    turns = await agent.command("/rewind")
+    assert [choice.label for choice in turns.choices] == ["2. second task", "1. first task"]
+    assert turns.choices[0].detail.startswith("2 files")
+    parts = await agent.command(turns.choices[0].command)
+    preview = await agent.command(parts.choices[0].command)
+    assert {file.path: file.verb for file in preview.files} == {"README.md": "restore", "b.txt": "delete"}
+    assert "+# sample" in as_text(preview.files) and names(project) == ["a.txt", "b.txt"]
+
+
+async def test_both_go_back_and_stay_back_on_resume(agent, start, server, project):
+    assert await rewind(agent, "2 both") == Reload("second task")
+    assert names(project) == ["README.md", "a.txt"]
+    await agent.session.close()
+    said = await next_request(await start(latest=True), server)
+    assert "first task" in said and "second task" not in said and 'source="rewind"' not in said
+
+
+async def test_the_first_turn_can_be_rewound_on_every_wire(start, server, project, model):
+    agent = await start(mode="guided", model=model)
+    await work(agent, server, "first task", write("a.txt", "a\n"))
+    await rewind(agent, "1 both")
+    assert names(project) == ["README.md"] and "first task" not in await next_request(agent, server)
+
+
+async def test_code_alone_tells_the_model(agent, server, project):
+    assert await rewind(agent, "1 code") is None
+    said = await next_request(agent, server)
+    assert names(project) == ["README.md"] and "second task" in said
+    assert "a.txt" in said.partition('source="rewind"')[2]
+
+
+async def test_conversation_alone_tells_the_model(agent, server, project):
+    await rewind(agent, "2 conversation")
+    said = await next_request(agent, server)
+    assert names(project) == ["a.txt", "b.txt"] and "second task" not in said
+    assert "b.txt" in said.partition('source="rewind"')[2]
+
+
+async def test_an_unticked_file_and_a_conflict_are_left_and_named(agent, server, project):
+    (project / "a.txt").write_text("mine\n")
+    await rewind(agent, "1 both", keep={"b.txt"})
+    assert names(project) == ["README.md", "a.txt", "b.txt"] and (project / "a.txt").read_text() == "mine\n"
+    text = agent.events(Rewound)[0].text
+    assert "a.txt (conflict)" in text and "b.txt (not chosen)" in text
+    assert "b.txt" in await next_request(agent, server)
+
+
+@pytest.mark.parametrize("part", ["both", "code", "conversation"])
+async def test_a_rewind_can_be_undone(agent, server, project, part):
+    await rewind(agent, f"1 {part}")
+    await rewind(agent, "undo")
+    assert names(project) == ["a.txt", "b.txt"] and "second task" in await next_request(agent, server)
+
+
+async def test_a_second_undo_rewinds_again(agent, server, project):
+    for argument in ("1 both", "undo", "undo"):
+        await rewind(agent, argument)
+    assert names(project) == ["README.md"] and "first task" not in await next_request(agent, server)
+
+
+async def test_a_chat_only_turn_leaves_uncommitted_work(agent, server, project):
+    (project / "a.txt").write_text("uncommitted\n")
+    await work(agent, server, "just a question")
+    preview = await agent.command("/rewind 3")
+    assert preview.files == () and await preview.accept([]) == Reload("just a question")
+    assert names(project) == ["a.txt", "b.txt"] and (project / "a.txt").read_text() == "uncommitted\n"
+
+
+async def test_mistakes_get_one_line(agent, start):
+    for argument, message in {"9": "no turn 9", "0": "no turn 0", "all": "Use /rewind", "undo": "no rewind"}.items():
+        with pytest.raises(UsageError, match=message):
+            await agent.command(f"/rewind {argument}")
+    with pytest.raises(UsageError, match="No file is chosen"):
+        await rewind(agent, "2 code", keep={"b.txt", "README.md"})
+    fresh = await start()
+    with pytest.raises(UsageError, match="no turn to rewind"):
+        await fresh.command("/rewind")
+    assert isinstance(await fresh.command("/diff"), Show)
+
+
+async def test_nothing_is_rewound_while_a_turn_runs(agent, server, project):
+    preview, hold = await agent.command("/rewind 1 both"), threading.Event()
+    server.script(Say("thinking", hold=hold))
+    seen = len(agent.events(Delta))
+    agent.session.send("third task")
+    await agent.until(Delta, seen + 1)
+    for attempt in (agent.command("/rewind"), preview.accept(["a.txt"])):
+        with pytest.raises(UsageError, match="A turn is running"):
+            await attempt
+    hold.set()
+    await agent.session.wait()
+    assert names(project) == ["a.txt", "b.txt"]
+
+
+async def test_diffs_name_secrets_and_show_none(start, server, project):
+    (project / "config.py").write_text(f'token = "{TOKEN}"\n')
+    agent = await start(mode="guided")
+    agent.answers = ["once"] * 3
+    await work(agent, server, "go", write(".env", "COLOUR=mauve\n"), Call("bash", command="echo x = 1 >> config.py"))
+    await work(agent, server, "look", Call("use_tool", name="checkpoint_diff", arguments={}))
+    shown = [as_text((await agent.command(command)).files) for command in ("/diff", "/rewind 1 code")]
+    for text in (*shown, server.requests[-1].results[-1]):
+        assert ".env" in text and "x = 1" in text and "mauve" not in text and TOKEN not in text
+
+
+async def test_the_model_lists_and_diffs_what_it_may_read(agent, start, server):
+    await agent.session.close()
+    agent = await start(latest=True, permissions={"deny": ["read(a.txt)"]})
+    asked = [("checkpoint_list", {}), ("checkpoint_diff", {}), ("checkpoint_diff", {"path": "b.txt"})]
+    await work(agent, server, "look", *(Call("use_tool", name=name, arguments=given) for name, given in asked))
+    listing, whole, one = server.requests[-1].results[-3:]
+    assert "rm README.md" in listing and "a.txt" in listing
+    assert "created a.txt" in whole and "+a" not in whole and "-# sample" in whole
+    assert "+b" in one and "README" not in one
