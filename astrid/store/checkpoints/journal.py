@@ -1,0 +1,179 @@
+"""Opens and closes steps, and decides whose each change is."""
+
+import fcntl
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from astrid.config.settings import CheckpointSettings
+from astrid.core.text import printable, valid
+from astrid.store.checkpoints.states import is_within, locate, pack
+from astrid.store.checkpoints.store import Store
+from astrid.store.checkpoints.tree import Differences, TooBigError, Tree
+
+Kind = Literal["edit", "restore", "command", "job"]
+NAMES_ITS_PATHS = ("edit", "restore")
+
+
+class OpenStep(NamedTuple):
+    id: int
+    session: str
+    turn: int
+    kind: Kind
+    scope: list[str]  # an edit's paths, or a command's roots
+    alive: bool
+
+
+class Journal:
+    """Every method but `transaction` and `close` is for use inside a transaction."""
+
+    def __init__(
+        self,
+        store: Store,
+        home: Path,
+        roots: Iterable[Path],
+        session: str,
+        settings: CheckpointSettings,
+        warn: Callable[[str], None],
+    ) -> None:
+        self.store = store
+        self.session = session
+        self.running: set[int] = set()
+        self._settings = settings
+        self._warn = warn
+        private = {os.path.realpath(home), os.path.realpath(store.path.parent)}
+        self._trees = [Tree(root, store, settings, private) for root in dict.fromkeys(map(os.path.realpath, roots))]
+        # The kernel drops this lock when the process dies, however it dies.
+        self._owner = f"astrid-{os.urandom(8).hex()}.alive"
+        self._lock = os.open(store.path.with_name(self._owner), os.O_CREAT | os.O_RDWR, 0o600)
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        running = set(self.running)
+        try:
+            with self.store.transaction():
+                yield
+        except BaseException:
+            self.running &= running
+            for tree in self._trees:
+                tree.stale = True  # the watcher's news is spent, and what came of it is rolled back
+            raise
+
+    def begin(self, kind: Kind, turn: int, call_id: str, label: str, paths: Iterable[str] = ()) -> int:
+        self.settle(snapshot=kind not in NAMES_ITS_PATHS)
+        named = sorted(_with_missing_folders(paths))
+        scope = named if kind in NAMES_ITS_PATHS else [tree.root for tree in self._trees]
+        row = (self.session, turn, valid(call_id), valid(label), kind, time.time(), os.fsencode("\0".join(scope)))
+        step = self.store.run("INSERT INTO steps VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", (*row, self._owner)).lastrowid
+        assert step is not None
+        for path in named:
+            state = pack(self.store.capture(path))
+            self._add_change(step, turn, path, "edit", state, state)
+        self.running.add(step)
+        return step
+
+    def end(self, step: int) -> None:
+        self.settle(ending=step)
+        if self.store.prune(self._settings):
+            self._warn("The oldest checkpoints were dropped to make room. Raise checkpoints.store_bytes to keep more.")
+
+    def settle(self, snapshot: bool = False, ending: int | None = None) -> None:
+        """Give the open commands what has changed, then close `ending` and the steps that a kill left open."""
+        steps = self._open_steps()
+        if snapshot or any(step.kind not in NAMES_ITS_PATHS for step in steps):
+            self._attribute(self._refresh(), steps)
+        for step in steps:
+            if step.id == ending or not step.alive:
+                self._close_step(step)
+
+    def holds(self, path: str) -> bool:
+        self.settle(snapshot=True)
+        return any(tree.holds(path) for tree in self._trees)
+
+    def latest_turn(self, session: str) -> int:
+        return int(self.store.run("SELECT max(turn) FROM steps WHERE session = ?", (session,)).fetchone()[0] or 0)
+
+    def close(self) -> None:
+        for tree in self._trees:
+            tree.close()
+        self.store.close()
+        self.store.path.with_name(self._owner).unlink(missing_ok=True)
+        os.close(self._lock)
+
+    def _refresh(self) -> Differences:
+        differences: Differences = {}
+        for tree in list(self._trees):
+            try:
+                differences |= tree.refresh()
+            except TooBigError as cap:
+                self._trees.remove(tree)
+                tree.close()
+                self._warn(
+                    f"{printable(tree.root)} holds {cap}, so a rewind will cover file edits there but not commands."
+                    " Start in a smaller folder, add large folders to .gitignore, or raise that setting."
+                )
+        return differences
+
+    def _attribute(self, differences: Differences, steps: list[OpenStep]) -> None:
+        edited = {path for step in steps if step.kind in NAMES_ITS_PATHS for path in step.scope}
+        commands = sorted((step for step in steps if step.kind not in NAMES_ITS_PATHS), key=lambda s: s.kind != "job")
+        # A job outlives its turn, and what it changes belongs to the turn that is under way.
+        turns = {step.id: self.latest_turn(step.session) if step.kind == "job" else step.turn for step in commands}
+        for path in sorted(differences.keys() - edited) if commands else ():
+            suspects = [step for step in commands if any(is_within(path, root) for root in step.scope)]
+            by_session = {step.session: step for step in suspects}
+            certain = len(by_session) == 1 and all(step.alive and step.kind == "command" for step in suspects)
+            old, new = map(pack, differences[path])
+            for step in by_session.values():
+                self._add_change(step.id, turns[step.id], path, "command" if certain else "uncertain", old, new)
+
+    def _add_change(self, step: int, turn: int, path: str, source: str, old: bytes | None, new: bytes | None) -> None:
+        row = (step, turn, os.fsencode(path), source, old, new)
+        self.store.run("INSERT INTO changes VALUES (NULL, ?, ?, ?, ?, ?, ?, NULL)", row)
+
+    def _close_step(self, step: OpenStep) -> None:
+        if step.kind in NAMES_ITS_PATHS:
+            for change, path in self.store.run("SELECT id, path FROM changes WHERE step = ?", (step.id,)).fetchall():
+                row = (pack(self.store.capture(os.fsdecode(path))), "edit" if step.alive else "uncertain", change)
+                self.store.run("UPDATE changes SET new = ?, source = ? WHERE id = ?", row)
+        self.store.run("UPDATE steps SET owner = NULL, scope = x'' WHERE id = ?", (step.id,))
+
+    def _open_steps(self) -> list[OpenStep]:
+        rows = self.store.run("SELECT id, session, turn, kind, scope, owner FROM steps WHERE owner IS NOT NULL")
+        return [
+            OpenStep(step, session, turn, kind, _split(scope), self._is_alive(step, owner))
+            for step, session, turn, kind, scope, owner in sorted(rows)
+        ]
+
+    def _is_alive(self, step: int, owner: str) -> bool:
+        if owner == self._owner:
+            return step in self.running
+        file = self.store.path.with_name(owner)
+        with open(file, "a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        file.unlink(missing_ok=True)
+        return False
+
+
+def written_by(paths: Iterable[Path]) -> set[str]:
+    """A file tool may replace a link or write through it."""
+    return {place for path in paths for place in (locate(path), os.path.realpath(path))}
+
+
+def _with_missing_folders(paths: Iterable[str]) -> set[str]:
+    named = set(paths)
+    for path in list(named):
+        while (path := os.path.dirname(path)) not in named and not os.path.lexists(path):
+            named.add(path)
+    return named
+
+
+def _split(scope: bytes) -> list[str]:
+    return os.fsdecode(scope).split("\0") if scope else []

@@ -1,0 +1,173 @@
+"""One session's checkpoints. A thread of their own does the work in order, so the event loop never waits on a disk."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from astrid.config.settings import CheckpointSettings
+from astrid.core.errors import AstridError
+from astrid.store.checkpoints import history
+from astrid.store.checkpoints.journal import Journal, Kind, written_by
+from astrid.store.checkpoints.rewind import Rewinder
+from astrid.store.checkpoints.states import locate, look
+from astrid.store.checkpoints.store import Store, explained, store_path
+from astrid.store.checkpoints.types import FileChange, Plan, Restored, Step
+
+T = TypeVar("T")
+
+
+class Checkpoints:
+    """`since_turn` always includes that turn."""
+
+    def __init__(
+        self,
+        home: Path,
+        workspace: Path,
+        session_id: str,
+        settings: CheckpointSettings,
+        is_secret: Callable[[Path], bool],
+        extra: tuple[Path, ...],
+        warn: Callable[[str], None],
+    ) -> None:
+        self._home = home
+        self._workspace = workspace
+        self._session = session_id
+        self._settings = settings
+        self._is_secret = is_secret
+        self._extra = extra
+        self._warn = warn
+        self._path = store_path(home, workspace)
+        self._thread = ThreadPoolExecutor(1, "astrid-checkpoints")
+        self._opened: Rewinder | None = None
+        self._warnings: list[str] = []
+        self._closed = False
+
+    def step(
+        self, turn: int, call_id: str, label: str, paths: tuple[Path, ...] | None
+    ) -> AbstractAsyncContextManager[None]:
+        """Around one action that can write: a file tool with its `paths`, or a command with None."""
+        return self._around("command" if paths is None else "edit", turn, call_id, label, paths or ())
+
+    def job(self, turn: int, call_id: str, label: str) -> AbstractAsyncContextManager[None]:
+        """Around a background job's whole life."""
+        return self._around("job", turn, call_id, label, ())
+
+    def holds(self, path: Path) -> bool:
+        """Whether a rewind could bring back everything at or under a path. Blocks, so call it from a thread."""
+        place = locate(self._workspace / path)
+        if look(place) is None:
+            return True
+        try:
+            return self._thread.submit(self._transact, lambda rewinder: rewinder.journal.holds(place)).result()
+        except AstridError:
+            return False
+
+    async def steps(self, since_turn: int = 0) -> list[Step]:
+        """Those that changed something which has not been rewound."""
+        return await self._query(lambda rewinder: rewinder.steps(since_turn), [])
+
+    async def changes(self, since_turn: int = 0) -> list[FileChange]:
+        return await self._query(lambda rewinder: rewinder.changes(since_turn), [])
+
+    async def plan(self, since_turn: int) -> Plan:
+        return await self._query(lambda rewinder: rewinder.plan(since_turn), Plan([]))
+
+    async def plan_undo(self, restored_id: int) -> Plan:
+        return await self._query(lambda rewinder: rewinder.plan_undo(restored_id), Plan([]))
+
+    async def restore(self, plan: Plan, chosen: set[str]) -> Restored:
+        def work() -> Restored:
+            with explained(self._path):
+                return self._open().restore(plan, chosen)
+
+        return await self._wait(self._thread.submit(work))
+
+    async def last_restore(self) -> int | None:
+        """The newest `restore`, which may be one that took back another."""
+        return await self._query(lambda rewinder: history.last_restore(rewinder.journal.store, self._session), None)
+
+    async def copy_from(self, other_session_id: str) -> None:
+        def copy(rewinder: Rewinder) -> None:
+            rewinder.journal.settle()
+            history.copy_session(rewinder.journal.store, other_session_id, self._session)
+
+        await self._query(copy, None)
+
+    async def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            closing = self._thread.submit(self._close)
+            self._thread.shutdown(wait=False)
+            await asyncio.shield(self._wait(closing))
+
+    @asynccontextmanager
+    async def _around(
+        self, kind: Kind, turn: int, call_id: str, label: str, paths: tuple[Path, ...]
+    ) -> AsyncIterator[None]:
+        def begin(rewinder: Rewinder) -> int:
+            named = written_by(self._workspace / path for path in paths)
+            return rewinder.journal.begin(kind, turn, call_id, label, named)
+
+        def end() -> None:
+            if not begun.cancelled() and not begun.exception():
+                self._end(begun.result())
+            if self._warnings and not loop.is_closed():
+                loop.call_soon_threadsafe(self._pass_on_warnings)
+
+        loop = asyncio.get_running_loop()
+        begun = self._thread.submit(self._transact, begin)
+        try:
+            await self._wait(begun)
+            yield
+        finally:
+            if not self._closed:
+                self._thread.submit(end)
+
+    async def _query(self, work: Callable[[Rewinder], T], nothing: T) -> T:
+        """A workspace where nothing was ever written gets no store."""
+        return await self._wait(
+            self._thread.submit(lambda: self._transact(work) if os.path.exists(self._path) else nothing)
+        )
+
+    async def _wait(self, work: Future[T]) -> T:
+        try:
+            return await asyncio.wrap_future(work)
+        finally:
+            self._pass_on_warnings()
+
+    def _pass_on_warnings(self) -> None:
+        while self._warnings:
+            self._warn(self._warnings.pop(0))
+
+    # The rest runs on the thread.
+
+    def _open(self) -> Rewinder:
+        if not self._opened:
+            roots = (self._workspace, *self._extra)
+            store = Store(self._path)
+            journal = Journal(store, self._home, roots, self._session, self._settings, self._warnings.append)
+            self._opened = Rewinder(journal, self._workspace, self._settings.file_bytes, self._is_secret)
+        return self._opened
+
+    def _transact(self, work: Callable[[Rewinder], T]) -> T:
+        with explained(self._path), self._open().journal.transaction():
+            return work(self._open())
+
+    def _end(self, step: int) -> None:
+        """A step that cannot be closed is treated as a killed one at the next use."""
+        try:
+            self._transact(lambda rewinder: rewinder.journal.end(step))
+        except AstridError as error:
+            self._warnings.append(str(error))
+        finally:
+            self._open().journal.running.discard(step)
+
+    def _close(self) -> None:
+        if self._opened:
+            for step in sorted(self._opened.journal.running):
+                self._end(step)
+            self._opened.journal.close()
