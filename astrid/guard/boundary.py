@@ -31,6 +31,10 @@ class Boundary:
         secrets = [root / ".env", *(Path.home() / name for name in CREDENTIALS.split())]
         self._secrets = tuple(_real(path).lower() for path in secrets if not (path.name == ".env" and path.is_dir()))
 
+    def contains(self, path: Path | str) -> bool:
+        """Whether it lies in the workspace, be it guarded or not."""
+        return os.path.join(path, "").startswith(self._folders)
+
     def classify(self, path: Path | str, *, write: bool = False) -> Zone:
         text = os.path.join(path, "")
         lower = text.lower()

@@ -32,6 +32,8 @@ class Command:
     words: tuple[Word, ...]
     read_only: bool = False
     danger: str = ""  # why it always needs the user's word
+    destroys: tuple[str, ...] = ()  # the real paths that it deletes or overwrites
+    moves: tuple[tuple[str, str], ...] = ()  # from where, and to where
 
     @property
     def known(self) -> bool:
@@ -40,6 +42,15 @@ class Command:
     @property
     def shown(self) -> str:
         return " ".join(repr(word.text) if " " in word.text and word.known else word.text for word in self.words)
+
+    @property
+    def runs_inline_code(self) -> bool:
+        """Whether it hands code to an interpreter other than a shell, as an argument or on standard input."""
+        texts = [word.text for word in self.words]
+        return any(
+            _is_interpreter(text) and base_name(text) not in SHELLS and following in ("", "-", "-c", "-e", "-p", "-r")
+            for text, following in pairwise([*texts, ""])
+        )
 
     def spellings(self) -> Iterator[list[str]]:
         """The forms that a deny or ask rule is held against."""
@@ -65,6 +76,7 @@ class Argument:
     word: Word
     write: bool = False
     deep: bool = False  # also all that is below it
+    truncates: bool = False
 
 
 def program(text: str) -> str:

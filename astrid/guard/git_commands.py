@@ -14,13 +14,16 @@ _LISTING = {  # these only read while they have no other arguments
     "remote": "-v",
     "reflog": "show",
 }
+_EVERYDAY = "add branch checkout cherry-pick commit merge mv rebase reset restore revert rm stash switch tag"
 _DISCARDING = {
     "branch": "-D -M -C -f --force",
     "checkout": "-f -B -p --force --patch --ours --theirs --pathspec-from-file",
+    "gc": "--prune",
     "push": "-f -d --force-with-lease --delete --mirror --prune",
     "reset": "--hard --merge",
     "rm": "-f --force",
     "switch": "-f -C --force --discard-changes",
+    "update-ref": "-d --stdin",
     "worktree": "-f --force",
 }
 
@@ -44,6 +47,11 @@ def git_only_reads(arguments: Sequence[Word]) -> bool:
     return (listing or name in _READING.split()) and not has_flag(rest, _ACTING)
 
 
+def git_is_everyday(arguments: Sequence[Word]) -> bool:
+    """Whether it is one of the subcommands that share a grant for `git` access."""
+    return any(word.text in _EVERYDAY.split() for word in split_git(arguments)[1][:1])
+
+
 def git_discards(arguments: Sequence[Word], folders: Folders) -> bool:
     _, rest = split_git(arguments)
     if not rest:
@@ -55,6 +63,8 @@ def git_discards(arguments: Sequence[Word], folders: Folders) -> bool:
     match name:
         case "clean":
             return not any(word.text == "--dry-run" or word.text.rstrip("dxX") in ("-n", "-dn") for word in given[:1])
+        case "filter-branch" | "filter-repo" | "prune":
+            return True
         case "restore":
             return has_flag(given, "-W --worktree") or not has_flag(given, "-S --staged")
         case "stash" | "reflog":

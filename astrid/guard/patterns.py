@@ -18,7 +18,7 @@ _GAP = "\x1f"  # between words, so that a quoted space is not taken for one
 class CommandPattern:
     """Words, quoted as in a shell. An unquoted `*` is any text; as the last word it is also no word at all."""
 
-    forms: tuple[list[str], ...]  # the literal pieces between the stars
+    forms: tuple[tuple[str, ...], ...]  # the literal pieces between the stars
 
     @classmethod
     def parse(cls, text: str) -> CommandPattern:
@@ -26,7 +26,7 @@ class CommandPattern:
         if len(words) > 1 and "=" in words[0] and words[0].partition("=")[0].isidentifier():
             raise ValueError("a variable and a command each need their own rule")
         forms = [words, words[:-1]] if len(words) > 1 and words[-1] == UNKNOWN else [words]
-        return cls(tuple(_GAP.join(form).split(UNKNOWN) for form in forms))
+        return cls(tuple(tuple(_GAP.join(form).split(UNKNOWN)) for form in forms))
 
     @property
     def exact(self) -> bool:
@@ -55,7 +55,7 @@ def _mark_stars(text: str) -> str:
     return "".join(marked)
 
 
-def _fits(pieces: list[str], text: str) -> bool:
+def _fits(pieces: Sequence[str], text: str) -> bool:
     if len(pieces) == 1:
         return text == pieces[0]
     if not text.startswith(pieces[0]):
@@ -68,7 +68,7 @@ def _fits(pieces: list[str], text: str) -> bool:
     return text.endswith(pieces[-1], position)
 
 
-def _overlap(one: list[str], other: list[str]) -> bool:
+def _overlap(one: Sequence[str], other: Sequence[str]) -> bool:
     if len(one) == 1 or len(other) == 1:
         return _fits(other, one[0]) if len(one) == 1 else _fits(one, other[0])
     starts = one[0].startswith(other[0]) or other[0].startswith(one[0])
@@ -98,11 +98,14 @@ class PathPattern:
     def exact(self) -> bool:
         return not self.globs
 
-    def locate(self, root: Path, *, broadly: bool) -> list[PathMatcher]:
-        """Pin it to real paths. Broadly, it ignores case, covers what is below, and a bare name is anywhere."""
+    def pin(self, root: Path, *, follow: bool) -> PathMatcher:
+        """Just what it names, with or without following the links in its fixed start."""
+        base = (os.path.realpath if follow else os.path.normpath)(root / self.base)
+        return PathMatcher(os.path.join(base, ""), self.globs, False)
+
+    def spread(self, root: Path) -> list[PathMatcher]:
+        """All that it could mean: case is ignored, what is below is covered, and a bare name is anywhere."""
         places = [(os.path.realpath(root / self.base), self.globs)]
-        if not broadly:
-            return [PathMatcher(os.path.join(base, ""), globs, False) for base, globs in places]
         if self.bare:
             places.append((str(root), ("**", *(self.globs or (_literal(self.base[:-1]),)))))
         return [PathMatcher(_fold(os.path.join(base, "")), (*map(_fold, globs), "**"), True) for base, globs in places]

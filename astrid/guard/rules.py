@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from astrid.core.effects import Access
@@ -26,11 +26,13 @@ class Rule:
     kind: str  # read, write, one of COMMAND_KINDS, or tool
     path: PathPattern | None = None
     command: CommandPattern | None = None
+    source: str = ""  # the settings file or the kind of grant that it came from
+    once: bool = False  # a grant for one call
 
     @classmethod
-    def parse(cls, text: str) -> Rule:
+    def parse(cls, text: str, source: str = "config") -> Rule:
         try:
-            return cls._parse(text.strip())
+            return replace(cls._parse(text.strip()), source=source)
         except ValueError as error:
             example = "read(docs/**), write(src/**), bash(git push *) or a tool's name such as edit_file"
             raise ValueError(f"{text!r} is not a rule: {str(error).lower()}. Write it like {example}.") from None
@@ -58,6 +60,10 @@ class Rule:
         if pattern.endswith(":*"):  # as Claude Code spells a prefix
             pattern = pattern[:-2] + " *"
         return cls(text, kind, command=CommandPattern.parse(pattern))
+
+    @property
+    def credit(self) -> str:
+        return f"{self.text} from {self.source}"
 
     def names_tool(self, tool: str) -> bool:
         return self.kind == "tool" and fnmatchcase(tool.lower(), self.text.lower())

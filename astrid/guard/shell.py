@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING
 from astrid.guard import syntax
 from astrid.guard.commands import Argument, Command, base_name, file_arguments, program, skips_secrets
 from astrid.guard.git_commands import git_discards, split_git
+from astrid.guard.losses import Losses
 from astrid.guard.patterns import UNKNOWN
 from astrid.guard.readonly import TEXT_ONLY, is_plain_variable, only_reads
 from astrid.guard.wipes import DISKS, wipes
-from astrid.guard.words import Folders, Word, expand, has_flag, read_words, resolve, source
-from astrid.guard.wrappers import Inner, unwrap
+from astrid.guard.words import ANYTHING, Folders, Word, expand, has_flag, read_words, resolve, source
+from astrid.guard.wrappers import SHELLS, Inner, unwrap
 
 if TYPE_CHECKING:
     from tree_sitter import Node
@@ -46,6 +47,7 @@ class Touch:
     incidental: bool  # an argument of a command that is judged itself, and so needs no rule of its own
     deep: bool = False
     hidden: bool = True  # whether going deep includes hidden files
+    truncates: bool = False
 
 
 @dataclass
@@ -72,6 +74,7 @@ class _Walk:
         self.evaluates = self.quotes_code = False
         self._text = b""
         self._parts = 0
+        self._losses = Losses()
         self._visited: Folders = frozenset()  # every folder so far: a failure can leave the shell in any of them
 
     def script(self, text: str, folders: Folders, depth: int) -> Folders:
@@ -156,9 +159,8 @@ class _Walk:
             for word in read_words([node]):
                 self._assign(word, folders)
         elif kind == "for_statement":
-            self._assign(Word(source(node.children[1]) + "=", source(node.children[1]) + "=" + UNKNOWN), folders)
-            for word in read_words(node.children_by_field_name("value")):
-                self._mention(word, folders)
+            name, values = source(node.children[1]), read_words(node.children_by_field_name("value")) or [ANYTHING]
+            self._set(Word(f"{name}=", f"{name}={UNKNOWN}"), values, folders)
         elif kind == "function_definition":
             name = source(node.named_children[0])
             self.found.commands.append(Command((Word.of(f"{name}()"),)))
@@ -171,15 +173,18 @@ class _Walk:
             self.found.commands.append(Command((Word.of("$" + source(node)),)))
 
     def _assign(self, word: Word, folders: Folders) -> None:
-        name, _, value = word.shape.partition("=")
+        text, shape = word.text.partition("=")[2], word.shape.partition("=")[2]
+        self._set(word, [Word.of(os.path.expanduser(text)) if word.known else Word(text, shape)], folders)
+
+    def _set(self, word: Word, values: Sequence[Word], folders: Folders) -> None:
+        name = word.shape.partition("=")[0]
         if name.rstrip("+") in _RESOLVING:
             self.found.doubts.append(f"Setting {name} changes what the rest of the command means.")
         if not is_plain_variable(name):
             self.found.commands.append(Command((word,)))
-        self._mention(Word.of(os.path.expanduser(value)) if word.known else word, folders)
-
-    def _mention(self, word: Word, folders: Folders) -> None:
-        for match in expand(word, folders):
+        matches = [match for value in values for match in expand(value, folders)]
+        self._losses.assign(name.rstrip("+"), [ANYTHING] if name.endswith("+") else matches)
+        for match in matches:
             if match.known:
                 self._touch(Argument(match), folders, incidental=True)
 
@@ -198,6 +203,8 @@ class _Walk:
             if node.type != "comment" and (words or node.type != "variable_assignment"):
                 words.append(node)
         spelt = read_words(words)
+        if len(spelt) == 1 and program(spelt[0].text) in SHELLS and (script := syntax.fed_text(nodes)):
+            spelt += [Word.of("-c"), Word.of(script)]
         after = self._command(spelt, folders, depth) if spelt else folders
         for node in later:
             after = self._visit(node, after | folders, depth)
@@ -221,7 +228,8 @@ class _Walk:
         count = next((n for n in range(1, len(targets)) if targets[n].start_byte != targets[n - 1].end_byte), None)
         for word in (match for target in read_words(targets[:count]) for match in expand(target, folders)):
             if not (operator.endswith("&") and (word.text.isdigit() or word.text == "-")):
-                self._touch(Argument(word, write=">" in operator), folders, incidental=False)
+                argument = Argument(word, write=">" in operator, truncates=operator.count(">") == 1)
+                self._touch(argument, folders, incidental=False)
         return targets[count:] if count else []
 
     def _command(self, words: Sequence[Word], folders: Folders, depth: int) -> Folders:
@@ -245,7 +253,10 @@ class _Walk:
         if name == "git" and git_discards(words[1:], places):
             danger = "can discard work for good"
         read_only = path == name and not inner and only_reads(name, arguments)
-        self.found.commands.append(Command(words, read_only, danger))
+        destroys, moves = self._losses.of(name, arguments, folders), self._losses.moves(name, arguments, folders)
+        self._spend(depth, len(destroys) + len(moves))
+        self.found.commands.append(Command(words, read_only, danger, destroys, moves))
+        self.found.touches += [Touch(path, write=True, incidental=True) for path in destroys]
         self._files(name, arguments, places, read_only)
         if inner:
             self._inner(name, inner, folders | {UNKNOWN} if has_flag(words, "-execdir -okdir") else folders, depth + 1)
@@ -303,4 +314,6 @@ class _Walk:
                 known = resolve(Word.of(start), folder)  # `~/$name` is at least somewhere below ~
                 self.found.touches.append(Touch(known, argument.write, incidental=True))
             self.found.wipes |= argument.write and path.startswith(DISKS)
-            self.found.touches.append(Touch(path, argument.write, incidental, argument.deep, hidden))
+            self.found.touches.append(
+                Touch(path, argument.write, incidental, argument.deep, hidden, argument.truncates)
+            )

@@ -86,6 +86,20 @@ def _misread_heredoc(node: Node, script: bytes) -> bool:
     return mark == start and _substitutes(source(body)) > sum(map(_substitutes, seen))
 
 
+def fed_text(redirects: Sequence[Node]) -> str | None:
+    """The text of the here-document that is a command's only input, if bash passes it on unchanged."""
+    inputs = [node for outer in redirects for node in (outer, *outer.children) if _is_input(node)]
+    if len(inputs) != 1 or inputs[0].children[0].type != "<<":
+        return None
+    parts = {child.type: source(child) for child in inputs[0].children}
+    body, quoted = parts.get("heredoc_body", ""), parts.get("heredoc_start", "").startswith(("'", '"', "\\"))
+    return body if quoted or not set(body) & set("$`\\") else None
+
+
+def _is_input(node: Node) -> bool:
+    return node.type.endswith("_redirect") and any(child.type.startswith("<") for child in node.children)
+
+
 def _parts(node: Node) -> list[Node]:
     """What a node is made of, short of the commands nested in it."""
     parts = list(node.children)

@@ -1,0 +1,193 @@
+"""What a command line needs leave for, given the walls that it would run within."""
+
+import os
+import re
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+from astrid.core.effects import Access, Confinement, Run
+from astrid.guard import shell
+from astrid.guard.commands import Command
+from astrid.guard.git_commands import git_is_everyday
+from astrid.guard.losses import is_cache
+from astrid.guard.modes import Need, Row, brief
+from astrid.guard.patterns import UNKNOWN
+from astrid.guard.repository import git
+from astrid.guard.rulebook import Rulebook
+from astrid.guard.rules import COMMAND_KINDS
+from astrid.guard.shell import Script, Touch
+
+MAX_ENTRIES = 2000  # looked at below a folder that a command goes through
+_ACCESS: dict[Access, tuple[Row, str]] = {
+    "workspace": ("change", "may change things"),
+    "git": ("reach out", "asks to write to .git"),
+    "network": ("reach out", "asks for the network"),
+    "full": ("guarded", "asks for full access"),
+}
+_UNWALLED = "would run with all your rights, as there is no sandbox (see `astrid doctor`)"
+
+
+class CommandNeeds:
+    def __init__(self, run: Run, confinement: Confinement, book: Rulebook, holds: Callable[[Path], bool]) -> None:
+        self._run, self._book, self._holds, self._boundary = run, book, holds, book.boundary
+        self._walls: Confinement = "waived" if run.access == "full" else confinement
+
+    def __iter__(self) -> Iterator[Need]:
+        try:
+            script = shell.analyse(self._run.command, self._run.cwd)
+        except shell.TooComplex:
+            reason = "The command is too long or too deeply nested to check. Split it, or write a script file."
+            yield Need("guarded", reason, forced=("refuse", "the size limit"))
+            return
+        if script.wipes:
+            yield Need("guarded", "It would wipe a disk, / or the home folder.", forced=("refuse", "the wipe guard"))
+            return
+        yield from (Need("guarded", doubt) for doubt in script.doubts)
+        yield from self._commands(script)
+        for touch in dict.fromkeys(script.touches):
+            yield from self._touch(touch)
+        if self._walls == "partial" and any(command.runs_inline_code for command in script.commands):
+            yield from self._named_in_code()
+
+    def _commands(self, script: Script) -> Iterator[Need]:
+        more, unwalled = self._run.access != "workspace", self._walls == "none"
+        if more and not script.commands:
+            yield Need("guarded", "It asks for more access and names no command.")
+        elif unwalled and not script.commands:
+            yield Need("guarded", f"It {_UNWALLED}.")
+        # Harmless parts ride along with a command that has more access, but something must answer for that access.
+        unanswered = more and all(command.read_only for command in script.commands)
+        deleted = {Path(path) for command in script.commands if not command.moves for path in command.destroys}
+        for command in script.commands:
+            yield from self._limits(command)
+            if unanswered or unwalled or not command.read_only:
+                gone = [source for source, target in command.moves if self._ends(Path(target), deleted)]
+                yield self._command(replace(command, destroys=(*command.destroys, *filter(os.path.isabs, gone))))
+
+    def _ends(self, target: Path, deleted: set[Path]) -> bool:
+        """Whether a file moved here is as good as deleted. The sandbox's /tmp goes with the session."""
+        private = self._walls == "full" and not self._boundary.contains(target)
+        return private or not deleted.isdisjoint((target, *target.parents))
+
+    def _limits(self, command: Command) -> Iterator[Need]:
+        access = self._run.access
+        for verdict, rule in self._book.limits:
+            if not rule.command or not (access == "full" or rule.kind in ("bash", COMMAND_KINDS[access])):
+                continue
+            spellings = [*command.spellings(), [word.text for word in command.words]]
+            if any(map(rule.command.matches, spellings)):
+                yield Need.ruled(verdict, rule, command.shown)
+            elif any(map(rule.command.could_match, spellings)):
+                yield Need.uncertain(rule, f"`{brief(command.shown)}`")
+
+    def _command(self, command: Command) -> Need:
+        row, does = self._row(command)
+        exact = row in ("guarded", "unwalled read")
+        kind, texts = COMMAND_KINDS[self._run.access], [word.text for word in command.words]
+        allowing = (
+            rule
+            for rule in self._book.allow
+            if rule.kind == kind and rule.command and rule.command.matches(texts)
+            if not exact or (rule.command.exact and command.known)
+        )
+        everyday = kind == "bash:git" and not exact and texts[0] == "git" and git_is_everyday(command.words[1:])
+        pattern = "git *" if everyday else command.pattern(exact=exact)
+        reason = f"`{brief(command.shown)}` {does}."
+        return Need(row, reason, row == "unwalled read", pattern and f"{kind}({pattern})", next(allowing, None))
+
+    def _row(self, command: Command) -> tuple[Row, str]:
+        row, does = _ACCESS[self._run.access]
+        if command.danger:
+            return "guarded", command.danger
+        if UNKNOWN in command.destroys:
+            return "guarded", "deletes files that cannot be told beforehand"
+        if lost := next(filter(self._is_lost, command.destroys), None):
+            return "guarded", f"destroys {brief(self._book.shown(lost))}, which no checkpoint holds"
+        if self._walls == "none":
+            return "unwalled read" if command.read_only and row == "change" else "guarded", _UNWALLED
+        if self._walls == "partial" and row == "change":
+            return "half walled", f"{does}, and this sandbox cannot protect .git or secret files"
+        return row, does
+
+    def _is_lost(self, path: str) -> bool:
+        """A path that is not plainly inside the workspace is judged by where it is."""
+        at_stake = self._boundary.contains(path) and os.path.lexists(path) and not is_cache(self._book.shown(path))
+        return at_stake and not self._stops(path, write=True) and not self._holds(Path(path))
+
+    def _stops(self, path: str, write: bool) -> bool:
+        """Whether the kernel keeps the command from the user's own file at this path."""
+        if self._walls != "full" or self._boundary.classify(path, write=write) == "secret":
+            return False
+        in_git = write and self._run.access == "workspace" and ".git" in self._book.shown(path).split("/")
+        return in_git or not self._boundary.contains(path)
+
+    def _touch(self, touch: Touch) -> Iterator[Need]:
+        kind = "write" if touch.write else "read"
+        limits = [(rule, place) for _, rule, place in self._book.limited_paths if rule.kind == kind]
+        if touch.path == UNKNOWN:
+            yield from (Need.uncertain(rule, "A path in the command") for rule, _ in limits)
+            reason = f"It would {kind} a path that cannot be told beforehand."
+            if self._walls == "partial" and (touch.write or not touch.incidental):
+                yield Need("guarded", reason)  # nothing would keep it from .git or a secret file
+            elif not touch.incidental:
+                yield Need("change", reason)
+            return
+        for need in self._path(touch.path, touch):
+            secret = self._boundary.classify(touch.path) == "secret"
+            yield replace(need, secret=touch.path) if secret else need
+        if not touch.deep:
+            return
+        reaching = [rule for rule, place in limits if place.reaches_below(touch.path)]
+        searches = not touch.write and not self._stops(touch.path, write=False)
+        seeks_secrets = searches and (touch.hidden or self._walls == "partial")
+        below = list(islice(_below(touch.path, touch.hidden), MAX_ENTRIES)) if reaching or seeks_secrets else []
+        if len(below) == MAX_ENTRIES:
+            folder = brief(touch.path)
+            yield from (Need.uncertain(rule, f"A file below {folder}") for rule in reaching)
+            if self._walls == "partial" and searches and touch.hidden:
+                yield Need("look outside", f"It could meet a secret file: {folder} is too large to check.", True)
+        for path in below:
+            if touch.write or not self._book.may_read(path):
+                yield from (need for need in self._path(path, touch) if need.forced or not self._is_masked(path))
+        if touch.write and self._boundary.root.is_relative_to(touch.path):
+            yield from self._path(str(self._boundary.root / ".git"), touch)
+
+    def _path(self, path: str, touch: Touch) -> Iterator[Need]:
+        need = self._book.path_need(path, touch.write, lost=touch.truncates and self._is_lost(path))
+        if need.forced:
+            yield need
+        elif self._stops(path, touch.write):
+            yield Need("walled" if touch.write else "read", need.reason, reads=True)
+        # An argument that names no file is most likely just text.
+        elif (touch.write or os.path.lexists(path)) and (need.row == "guarded" or not touch.incidental):
+            yield replace(need, row="half walled") if (self._walls, need.row) == ("partial", "change") else need
+
+    def _is_masked(self, path: str) -> bool:
+        """The sandbox hides a secret file unless git tracks it."""
+        if self._walls != "full" or self._boundary.classify(path) != "secret":
+            return False
+        folder, name = os.path.split(path)
+        return not (self._boundary.contains(path) and git(Path(folder), "ls-files", "--", f":(literal){name}"))
+
+    def _named_in_code(self) -> Iterator[Need]:
+        """Inline code is not parsed, so any guarded path that its text spells counts."""
+        for name in dict.fromkeys(re.findall(r"[\w./-]+", self._run.command)):
+            path = os.path.normpath(self._run.cwd / name)
+            zone = self._boundary.classify(path, write=True)
+            if self._boundary.contains(path) and (zone == "protected" or (zone == "secret" and os.path.lexists(path))):
+                yield self._book.path_need(path, write=zone == "protected")
+
+
+def _below(folder: str, hidden: bool) -> Iterator[str]:
+    """Nearest first, since the caller stops early."""
+    folders = deque([folder])
+    while folders:
+        for parent, inner, files in islice(os.walk(folders.popleft()), 1):
+            for name in files + inner:
+                if name != ".git" and (hidden or not name.startswith(".")):
+                    yield os.path.join(parent, name)
+            paths = (os.path.join(parent, name) for name in inner if name != ".git" and (hidden or name[0] != "."))
+            folders.extend(path for path in paths if not os.path.islink(path))

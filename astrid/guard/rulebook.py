@@ -1,0 +1,57 @@
+"""The rules in force at one moment, and what they say of a path."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from astrid.guard.boundary import Boundary
+from astrid.guard.modes import Need, Row, Verdict, brief
+from astrid.guard.patterns import PathMatcher, escape_path
+from astrid.guard.rules import Rule
+
+Allowance = tuple[Rule, PathMatcher | None]
+
+
+def pin(rules: Sequence[Rule], root: Path, *, follow: bool) -> list[Allowance]:
+    """Fix where each allowed path is, so that a link made later cannot point it elsewhere."""
+    return [(rule, rule.path.pin(root, follow=follow) if rule.path else None) for rule in rules]
+
+
+class Rulebook:
+    def __init__(self, boundary: Boundary, allowed: list[Allowance], limits: list[tuple[Verdict, Rule]]) -> None:
+        self.boundary, self.limits = boundary, limits
+        self.allow = [rule for rule, _ in allowed]
+        self._allowed = allowed
+        # A limit follows its links as they are now.
+        self.limited_paths = [
+            (verdict, rule, place) for verdict, rule in limits if rule.path for place in rule.path.spread(boundary.root)
+        ]
+
+    def may_read(self, path: Path | str) -> bool:
+        return self.boundary.classify(path) != "secret" and not self._limit("read", str(path))
+
+    def shown(self, path: str) -> str:
+        return path.removeprefix(os.path.join(self.boundary.root, ""))
+
+    def path_need(self, path: str, write: bool, *, lost: bool = False) -> Need:
+        """`lost` says that the write destroys what no checkpoint holds."""
+        kind, zone, shown = "write" if write else "read", self.boundary.classify(path, write=write), self.shown(path)
+        row: Row = "guarded"
+        if zone == "inside" and not lost:
+            row = "change" if write else "read"
+        elif zone == "outside" and not write:
+            row = "look outside"
+        if limit := self._limit(kind, path):
+            return Need.ruled(*limit, shown, row, reads=not write)
+        allowing = (
+            rule
+            for rule, place in self._allowed
+            if place and rule.kind == kind and place.matches(path) and (row != "guarded" or not place.globs)
+        )
+        places = {"inside": ", which no checkpoint holds" if lost else "", "outside": ", outside the workspace"}
+        reason = f"It {kind}s {brief(shown)}{places.get(zone, f', a {zone} path')}."
+        return Need(row, reason, not write, f"{kind}({escape_path(shown or '.')})", next(allowing, None))
+
+    def _limit(self, kind: str, path: str) -> tuple[Verdict, Rule] | None:
+        limits = self.limited_paths
+        return next(((verdict, rule) for verdict, rule, at in limits if rule.kind == kind and at.matches(path)), None)

@@ -1,0 +1,163 @@
+"""The allow rules that the user gave along the way: for the session, the workspace or always."""
+
+import asyncio
+import fcntl
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from astrid.config.home import workspace_folder
+from astrid.core.effects import Scope
+from astrid.core.errors import UsageError
+from astrid.core.events import Granted, Revoked
+from astrid.core.files import write_atomically
+from astrid.core.text import readable
+from astrid.guard.policy import Decision, Policy
+from astrid.guard.rules import Rule
+
+SCOPES: tuple[Scope, ...] = ("session", "workspace", "always")
+
+
+class Grant(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    rule: str
+    expires: float | None = None  # seconds since the epoch
+    once: bool = False
+
+    def __post_init__(self) -> None:
+        Rule.parse(self.rule)
+
+    @property
+    def live(self) -> bool:
+        return self.expires is None or time.time() < self.expires
+
+
+class _Stored(msgspec.Struct):
+    version: Literal[1]
+    grants: list[Grant]
+
+
+class _File:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._known: tuple[bytes, list[Grant]] = (b"", [])
+
+    def read(self) -> list[Grant]:
+        try:
+            data, (known, grants) = self.path.read_bytes(), self._known
+            if data != known or not data:
+                grants = msgspec.json.decode(readable(data), type=_Stored).grants
+                self._known = (data, grants)
+        except FileNotFoundError:
+            return []
+        except (OSError, msgspec.DecodeError) as error:
+            cause = str(error.strerror if isinstance(error, OSError) else error).rstrip(".")
+            raise UsageError(f"The grants in {self.path} do not count: {cause}. Mend or delete the file.") from error
+        return [grant for grant in grants if grant.live]
+
+    def change(self, remove: Iterable[str], add: Iterable[Grant] = ()) -> None:
+        gone = set(remove)
+        stored = _Stored(1, [*(grant for grant in self.read() if grant.rule not in gone), *add])
+        write_atomically(self.path, msgspec.json.format(msgspec.json.encode(stored)) + b"\n", 0o600)
+
+
+class Grants:
+    def __init__(self, home: Path, workspace: Path, policy: Policy, record: Callable[..., Awaitable[None]]) -> None:
+        self.standing: list[tuple[Scope, Grant]] = []
+        self.problems: list[str] = []  # one line for each file that cannot be read
+        self._policy, self._record = policy, record
+        self._session: dict[str, Grant] = {}
+        self._files: dict[Scope, _File] = {
+            "workspace": _File(workspace_folder(home, workspace) / "grants.json"),
+            "always": _File(home / "grants.json"),
+        }
+        self._lock_path = home / "grants.lock"
+        self._refreshing = threading.Lock()
+        self._spending = asyncio.Lock()
+
+    def apply(self, event: Granted | Revoked) -> None:
+        """It counts from the next `refresh`."""
+        # A copy, as another thread may be refreshing.
+        session = {rule: grant for rule, grant in self._session.items() if rule not in event.rules}
+        if isinstance(event, Granted):
+            session |= {rule: Grant(rule, event.expires, event.once) for rule in event.rules}
+        self._session = session
+
+    def refresh(self) -> None:
+        """Hand the policy what holds at this moment. It reads two small files."""
+        with self._refreshing:
+            standing: list[tuple[Scope, Grant]] = [("session", it) for it in self._session.values() if it.live]
+            problems = []
+            for scope, file in self._files.items():
+                try:
+                    standing += [(scope, grant) for grant in file.read()]
+                except UsageError as error:
+                    problems.append(str(error))
+            if standing != self.standing:
+                self._policy.set_grants(
+                    replace(Rule.parse(grant.rule, _source(scope)), once=grant.once) for scope, grant in standing
+                )
+            self.standing, self.problems = standing, problems
+
+    async def add(self, rules: Iterable[str], scope: Scope, expires: float | None = None, once: bool = False) -> None:
+        """A yes for one call, the scope "once", leaves no grant."""
+        try:
+            grants = {rule: Grant(rule, expires, once) for rule in map(str.strip, rules)}
+        except ValueError as error:
+            raise UsageError(str(error)) from error
+        if scope == "session":
+            await self._record(Granted(tuple(grants), expires, once))
+        await asyncio.to_thread(self._change, scope, grants, grants.values())
+
+    async def revoke(self, rule: str, scope: Scope) -> None:
+        if scope == "session":
+            await self._record(Revoked((rule,)))
+        await asyncio.to_thread(self._change, scope, [rule], ())
+
+    async def spend(self, decision: Decision) -> bool:
+        """Use up the single-use grants that the decision leaned on: all of them, or none if one is already gone."""
+        if not decision.single_use:
+            return True
+        used = {scope: [it.text for it in decision.single_use if it.source == _source(scope)] for scope in SCOPES}
+        async with self._spending:
+            if not await asyncio.to_thread(self._take, used):
+                return False
+            if used["session"]:
+                await self._record(Revoked(tuple(used["session"])))
+        return True
+
+    def _change(self, scope: Scope, remove: Iterable[str], add: Iterable[Grant]) -> None:
+        if scope in self._files:
+            with self._locked():
+                self._files[scope].change(remove, add)
+        self.refresh()
+
+    def _take(self, used: dict[Scope, list[str]]) -> bool:
+        with self._locked():
+            self.refresh()
+            left = {(scope, grant.rule) for scope, grant in self.standing if grant.once}
+            if not all((scope, rule) in left for scope, rules in used.items() for rule in rules):
+                return False
+            for scope, file in self._files.items():
+                if used[scope]:
+                    file.change(used[scope])
+        return True
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Against other astrids. Readers need no lock, since a file is replaced whole."""
+        try:
+            with self._lock_path.open("a") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                yield
+        except OSError as error:
+            raise UsageError(f"Cannot save grants in {self._lock_path.parent}: {error.strerror}.") from error
+
+
+def _source(scope: Scope) -> str:
+    return f"{scope} grant"
