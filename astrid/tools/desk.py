@@ -3,7 +3,7 @@
 import contextlib
 import os
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 from astrid.core.effects import Effect, Read
@@ -11,7 +11,9 @@ from astrid.core.errors import ToolError
 from astrid.core.limits import Limits
 from astrid.core.messages import FileVersion
 from astrid.core.text import valid
+from astrid.guard.sandbox import Sandbox
 from astrid.tools.processes import Processes
+from astrid.tools.shells import Shells
 
 _LONGEST_PATH = 4096
 # Models retype these by sight: macOS puts a narrow space in a screenshot's name.
@@ -20,15 +22,17 @@ _LOOKALIKES = str.maketrans("‘’“”\u00a0\u202f", "''\"\"  ")
 
 class Desk:
     def __init__(
-        self, root: Path, spill: Path, limits: Limits, may_read: Callable[[Path], bool], environment: Mapping[str, str]
+        self, root: Path, spill: Path, limits: Limits, may_read: Callable[[Path], bool], sandbox: Sandbox
     ) -> None:
         self.root = _real(root)
         self.spill = _real(spill)
         self.limits = limits
-        self.environment = environment
+        self.sandbox = sandbox
+        self.environment = sandbox.environment
         self.cwd = self.root
         self.seen: dict[str, str] = {}
         self.processes = Processes()
+        self.shells = Shells(self.processes)
         self._may_read = may_read
 
     def resolve(self, path_text: str) -> Path:
@@ -65,6 +69,7 @@ class Desk:
         return self.seen.get(valid(str(path)), stamp) != stamp
 
     async def close(self) -> None:
+        self.shells.close()
         await self.processes.close()
 
 

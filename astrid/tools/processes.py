@@ -23,12 +23,15 @@ _LIFELINE = 'while read -r line; do live=$line; done; [ -z "$live" ] || exec "$0
 class Process:
     """A program with no terminal, whose two output streams are one."""
 
-    def __init__(self, argv: Sequence[str], cwd: Path, environment: Mapping[str, str], stdin: int) -> None:
+    def __init__(
+        self, argv: Sequence[str], cwd: Path, environment: Mapping[str, str], stdin: int, files: Sequence[int]
+    ) -> None:
         self._child = subprocess.Popen(
             argv,
             cwd=cwd,
             env=environment,
             stdin=stdin,
+            pass_fds=files,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             start_new_session=True,
@@ -94,26 +97,40 @@ class Processes:
         self._followers: set[asyncio.Task[None]] = set()
         self._lifeline: subprocess.Popen[bytes] | None = None
 
-    @contextlib.asynccontextmanager
-    async def start(
-        self, argv: Sequence[str], cwd: Path, environment: Mapping[str, str], stdin: int = subprocess.DEVNULL
-    ) -> AsyncIterator[Process]:
-        """Leaving before the program has exited ends its session. What it left in the background lives till `close`."""
+    def start(
+        self, argv: Sequence[str], cwd: Path, environment: Mapping[str, str]
+    ) -> contextlib.AbstractAsyncContextManager[Process]:
+        return self.attend(self.spawn(argv, cwd, environment))
+
+    def spawn(
+        self,
+        argv: Sequence[str],
+        cwd: Path,
+        environment: Mapping[str, str],
+        stdin: int = subprocess.DEVNULL,
+        files: Sequence[int] = (),
+    ) -> Process:
+        """The caller must `attend` or `retire` it."""
         try:
             self._tell_lifeline()
-            process = Process(argv, cwd, environment, stdin)
+            process = Process(argv, cwd, environment, stdin, files)
         except OSError as error:
             raise ToolError(f"Could not start {argv[0]} in {cwd}: {error.strerror}.") from error
         self._live.add(process)
+        self._tell_lifeline()
+        return process
+
+    @contextlib.asynccontextmanager
+    async def attend(self, process: Process) -> AsyncIterator[Process]:
+        """Leaving before the program has exited ends its session. What it left in the background lives till `close`."""
         try:
-            self._tell_lifeline()
             yield process
         finally:
             try:
                 if process.code is None:
                     await process.end()
             finally:
-                self._retire(process)
+                self.retire(process)
 
     async def close(self) -> None:
         await asyncio.gather(*(process.end() for process in self._live))
@@ -124,7 +141,7 @@ class Processes:
             self._lifeline = None
             await asyncio.to_thread(lifeline.communicate, b"\n")
 
-    def _retire(self, process: Process) -> None:
+    def retire(self, process: Process) -> None:
         if process.gone:
             self._forget(process)
             return

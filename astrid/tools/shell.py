@@ -4,47 +4,36 @@ import asyncio
 import codecs
 import contextlib
 import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Annotated
+from typing import Annotated
 
 from msgspec import Meta
 
-from astrid.core.effects import Run
+from astrid.core.effects import Access, Run, Write
 from astrid.core.errors import ToolError
 from astrid.core.messages import Exit
 from astrid.core.text import valid
 from astrid.core.tools import Action, Arguments, Output, Running
+from astrid.guard.sandbox import Launch
 from astrid.tools.desk import Desk
+from astrid.tools.shells import BASH, Shell
 
-# The command arrives in a file on standard input, which has no size limit, and the last folder is appended to it.
-# It is one line, so that bash numbers the command's lines from 1.
-_WRAPPER = (
-    "IFS= read -rd '' __command; exec 99<&0 </dev/null; "
-    "trap '{ builtin pwd -P >&99 || :; } 2>/dev/null' EXIT; "
-    'eval -- "$__command"'
-)
-_UNATTENDED = {
-    **dict.fromkeys(["EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR"], "false"),
-    **dict.fromkeys(["PAGER", "GIT_PAGER", "MANPAGER", "GH_PAGER"], "cat"),
-    "GIT_ASKPASS": "",
-    "GIT_TERMINAL_PROMPT": "0",
-    "GIT_MERGE_AUTOEDIT": "no",
-    "SSH_ASKPASS": "",
-    "SSH_ASKPASS_REQUIRE": "never",
-    "TERM": "dumb",
-    "PYTHONUNBUFFERED": "1",
-}
-_NOTE_BYTES = 1000
+_NOTE_BYTES = 2000
 _FRAME_SECONDS, _FRAME_BYTES = 0.05, 16_384
+_NAMES_SHOWN = 10
 
 
 class Bash(Arguments, frozen=True):
     """Run a bash command and get its output. The current folder persists between calls; variables do not. There is no
-    terminal, input or editor, so pass flags that avoid prompts. Prefer the other tools to read, search and edit."""
+    terminal, input or editor, so pass flags that avoid prompts. Prefer the other tools to read, search and edit.
+    It runs in a sandbox that writes only to the workspace and $TMPDIR. Set access only when needed: git to write to
+    .git, network to go online, full to leave the sandbox."""
 
     command: str
     timeout: Annotated[int, Meta(ge=1, description="Milliseconds, for a slow command")] | None = None
+    access: Access | None = None
 
 
 def bash(desk: Desk, call: Bash) -> Action:
@@ -52,55 +41,83 @@ def bash(desk: Desk, call: Bash) -> Action:
         raise ToolError("The command is empty or holds a NUL character.")
     asked = call.timeout or desk.limits.command_seconds * 1000
     seconds = min(asked, desk.limits.command_max_seconds * 1000) / 1000
-    lost = None if os.path.isdir(desk.cwd) else desk.cwd
-    cwd = desk.root if lost else desk.cwd
+    access = call.access or "workspace"
+    cwd, place, notes = desk.cwd, desk.sandbox.on_host(desk.cwd, access), []
+    if not (place and os.path.isdir(place) and os.path.realpath(place) == str(place)):
+        why = "no longer exists" if place and access != "full" else "is not there with this access"
+        notes = [f"[{desk.label(cwd)} {why}, so this ran in the workspace root.]"]
+        cwd = place = desk.root
 
     async def run(running: Running) -> Output:
-        desk.confirm(cwd)
+        desk.confirm(place)
+        read_only = running.read_only
+        launch = await desk.sandbox.wrap(BASH, Path("/"), access, read_only=read_only, reveals=running.reveals)
         capture = _Capture(max(desk.limits.spill_bytes - _NOTE_BYTES, desk.limits.result_bytes), running.show)
-        code, desk.cwd = await _execute(desk, call.command, cwd, seconds, capture)
-        rows = [f"[{desk.label(lost)} no longer exists, so this ran in the workspace root.]"] if lost else []
-        rows.append(capture.text().removesuffix("\n") or "[No output.]")
+        try:
+            code, desk.cwd = await _execute(desk.shells.take(launch, read_only), call.command, cwd, seconds, capture)
+        finally:
+            aside = await asyncio.shield(desk.sandbox.set_aside(launch))
+        if access == "workspace" and not running.reveals:
+            with contextlib.suppress(ToolError):  # the next command will meet the same trouble, and report it
+                desk.shells.prepare(await desk.sandbox.wrap(BASH, Path("/"), read_only=read_only), read_only)
+        text = capture.text().removesuffix("\n")
+        rows = [*notes, text or "[No output.]"]
         if desk.cwd != cwd:
             rows.append(f"[The current folder is now {desk.label(desk.cwd)}]")
         if code is None:
             most = desk.limits.command_max_seconds * 1000
             rows.append(f"[Timed out after {seconds:g} s and was killed. timeout may be up to {most:.0f} ms.]")
         elif code:
-            rows.append(f"[Exit code {code}.]")
-        return Output(
-            "\n".join(rows), failed=code != 0, details=Exit(code, "" if desk.cwd == cwd else valid(str(desk.cwd)))
-        )
+            rows += [f"[Exit code {code}.]", *_obstacles(desk, launch, text)]
+        rows += [
+            f"[{desk.label(path)} is protected, so it was set aside in {to.parent}.]" for path, to in aside.items()
+        ]
+        details = Exit(code, "" if desk.cwd == cwd else valid(str(desk.cwd)))
+        return Output("\n".join(rows), code != 0, details, then=_put_back(desk, aside) if aside else None)
 
     may_move = any(word in call.command for word in ("cd", "pushd", "popd"))
-    return Action(call.command, (Run(call.command, cwd),), run, ordered=may_move)
+    return Action(call.command, (Run(call.command, cwd, access),), run, ordered=may_move)
 
 
-async def _execute(desk: Desk, command: str, cwd: Path, seconds: float, capture: "_Capture") -> tuple[int | None, Path]:
+async def _execute(
+    shell: Shell, command: str, cwd: Path, seconds: float, capture: "_Capture"
+) -> tuple[int | None, Path]:
     """The exit code, or None at the time limit, and the folder in which the command ended."""
-    environment = {**desk.environment, **_UNATTENDED, "PWD": str(cwd)}
-    with _scratch_file() as exchange, contextlib.closing(capture):
-        length = exchange.write(command.encode() + b"\0")
-        exchange.seek(0)
-        argv = ["bash", "--norc", "-c", _WRAPPER]
-        async with desk.processes.start(argv, cwd, environment, exchange.fileno()) as process:
+    with contextlib.closing(capture):
+        async with shell.run(command, cwd) as process:
             try:
                 async with asyncio.timeout(seconds):
                     async for chunk in process.output():
                         capture.add(chunk)
             except TimeoutError:
                 return None, cwd
-        last = os.fsdecode(os.pread(exchange.fileno(), 8192, length)).removesuffix("\n")
-    return process.code, Path(os.path.realpath(last)) if last.startswith("/") and "\0" not in last else cwd
+            return process.code, shell.last_folder() or cwd
 
 
-def _scratch_file() -> IO[bytes]:
-    """In memory where that can be, so that a command can still clean up a full disk."""
-    if memfd_create := getattr(os, "memfd_create", None):
-        return open(memfd_create("command"), "w+b")
-    import tempfile
+def _obstacles(desk: Desk, launch: Launch, output: str) -> list[str]:
+    notes = [desk.sandbox.explain(output, launch.access)]
+    if launch.masked:
+        names = [desk.label(Path(path)) for path in launch.masked[:_NAMES_SHOWN]]
+        rest = f" and {len(launch.masked) - len(names)} more" * (len(launch.masked) > len(names))
+        notes.append(
+            f"The sandbox masked these secret files: {', '.join(names)}{rest}. "
+            "If the command needs one, name the file in the command, and the user is asked."
+        )
+    return [f"[{note}]" for note in notes if note]
 
-    return tempfile.TemporaryFile()
+
+def _put_back(desk: Desk, aside: dict[Path, Path]) -> Action:
+    names = ", ".join(map(desk.label, aside))
+
+    async def run(_: Running) -> Output:
+        for path, place in aside.items():
+            desk.confirm(path)
+            if os.path.lexists(path):
+                raise ToolError(f"{desk.label(path)} exists again, so the command's version stays in {place.parent}.")
+            await asyncio.to_thread(shutil.move, place, path)
+        return Output(f"[Put back: {names}.]")
+
+    return Action(f"keep {names}, which the command created", tuple(map(Write, aside)), run)
 
 
 class _Capture:

@@ -3,8 +3,11 @@ import os
 
 import pytest
 
+from astrid.config.settings import SandboxSettings
 from astrid.core.limits import Limits
 from astrid.core.tools import Running
+from astrid.guard.boundary import Boundary
+from astrid.guard.sandbox import Sandbox
 from astrid.tools.builtin import builtin_tools
 from astrid.tools.desk import Desk
 
@@ -16,9 +19,9 @@ class Bench:
         self.root = folder / "work"
         self.root.mkdir()
         self.environment = {"PATH": os.environ["PATH"], "HOME": str(folder / "home")}
-        self.desk = Desk(
-            self.root, folder / "spill", Limits(), lambda path: "secret" not in path.name, self.environment
-        )
+        home, off = folder / "astrid", SandboxSettings(enabled=False)
+        sandbox = Sandbox(self.root, Boundary(self.root, (), (), home), home, folder, off, self.environment, bool)
+        self.desk = Desk(self.root, folder / "spill", Limits(), lambda path: "secret" not in path.name, sandbox)
         self.tools = {tool.spec.name: tool for tool in builtin_tools(self.desk)}
         self.shown = []
 

@@ -123,7 +123,10 @@ from astrid.core.limits import Limits
 from astrid.core.tools import Running
 from astrid.tools.desk import Desk
 from astrid.tools.shell import Bash, bash
-desk = Desk(Path(), Path("spill"), Limits(), bool, os.environ)
+from astrid.config.settings import SandboxSettings
+from astrid.guard.sandbox import Sandbox
+sandbox = Sandbox(Path(), None, Path(), Path(), SandboxSettings(enabled=False), os.environ, bool)
+desk = Desk(Path(), Path("spill"), Limits(), bool, sandbox)
 asyncio.run(bash(desk, Bash(sys.argv[1])).run(Running("call", print)))
 """
 

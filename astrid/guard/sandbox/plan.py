@@ -1,0 +1,97 @@
+"""What one command may see and change, said once for every kind of sandbox."""
+
+import os
+import subprocess
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from astrid.core.effects import Access, Confinement
+
+# "masked" is a file that cannot be opened, and "hidden" a folder that looks empty.
+Right = Literal["read", "write", "masked", "hidden"]
+PROBE_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Plan:
+    rights: Mapping[str, Right]  # by real path; the deepest entry wins, and what has none is out of reach
+    links: Mapping[str, str]  # other names of those paths, such as /bin
+    temp: str
+    access: Access = "workspace"
+
+    def holder(self, path: str) -> str | None:
+        """The nearest entry above `path`."""
+        return next((folder for folder in parents(path) if folder in self.rights), None)
+
+    def pins(self) -> dict[str, set[str]]:
+        """By writable folder, the folders in it that must keep their names, because they lead to something guarded."""
+        pins: dict[str, set[str]] = {}
+        for path in self.rights:
+            if (holder := self.holder(path)) and self.rights[holder] == "write":
+                pins.setdefault(holder, set()).update(folder for folder in parents(path) if len(folder) > len(holder))
+        return pins
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How to start a program. Two equal launches give the very same sandbox."""
+
+    argv: tuple[str, ...]
+    environment: Mapping[str, str]
+    masked: tuple[str, ...] = ()
+    inodes: tuple[object, ...] = ()  # a mount holds on to a file, not to its name
+    guarded: Mapping[str, str] | None = field(default=None, compare=False)  # to tell later what is new
+    access: Access = "workspace"
+
+
+class Backend(Protocol):
+    name: str
+    confinement: Confinement
+    advice: str
+    remaps_temp: bool
+
+    def wrap(self, plan: Plan, argv: Sequence[str], cwd: str) -> list[str]: ...
+
+    def close(self) -> None: ...
+
+
+class UnavailableError(Exception):
+    """Says why one kind of sandbox does not work here."""
+
+
+def probe(argv: Sequence[str]) -> None:
+    try:
+        done = subprocess.run(
+            argv, cwd="/", env={}, stdin=subprocess.DEVNULL, capture_output=True, timeout=PROBE_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise UnavailableError(f"{argv[0]} did not start") from error
+    if done.returncode:
+        raise UnavailableError(last_line(done.stderr) or f"exit code {done.returncode}")
+
+
+def last_line(output: bytes) -> str:
+    return output.decode(errors="replace").strip().rpartition("\n")[2]
+
+
+def parents(path: str) -> list[str]:
+    """Nearest first. Paths are plain strings in this package, since it runs before every command."""
+    found = []
+    while path != "/":
+        path = path.rpartition("/")[0] or "/"
+        found.append(path)
+    return found
+
+
+def within(path: str, folders: Iterable[str]) -> bool:
+    return any(path == folder or path.startswith(folder.rstrip("/") + "/") for folder in folders)
+
+
+def stamp(path: str, *, changes: bool = True) -> tuple[int, ...]:
+    """Tells a file from its successor. A freed inode's number is soon used again, hence the time of change."""
+    try:
+        found = os.lstat(path)
+    except OSError:
+        return ()
+    return found.st_dev, found.st_ino, found.st_ctime_ns if changes else 0

@@ -1,0 +1,67 @@
+"""The parts of the machine that a command may read: the system and the user's toolchains."""
+
+import glob
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from astrid.guard.sandbox.plan import within
+
+LINUX = """
+    /usr /bin /sbin /lib /lib32 /lib64 /etc /etc/resolv.conf /nix/store /gnu/store /snap /run/current-system/sw
+    /sys/devices/system/cpu /sys/fs/cgroup /home/linuxbrew/.linuxbrew
+"""
+MACOS = """
+    /usr /bin /sbin /etc /System/Library /System/Cryptexes /System/Volumes/Preboot/Cryptexes /Library/Apple
+    /Library/Developer /Library/Frameworks /Library/Java /Applications/Xcode.app /opt/homebrew /opt/local /nix/store
+    /private/var/db/timezone /private/var/db/dyld /private/var/select
+"""
+# Root owns these, and so needs no capability to read them.
+SYSTEM_SECRETS = ("/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/gshadow-", "/etc/ssh", "/etc/ssl/private")
+IN_HOME = """
+    .pyenv .rustup .cargo/bin .cargo/registry .cargo/git .nvm .volta .fnm .nodenv .bun/bin .deno/bin .rbenv .rvm .asdf
+    .sdkman/candidates .jenv .goenv go/pkg/mod .ghcup .opam .rye .nix-profile .m2/repository .tool-versions
+    miniconda3 anaconda3 miniforge3 .conda/envs .local/pipx .local/share/pipx .local/share/uv/python
+    .local/share/uv/tools .local/share/mise .local/share/fnm .local/share/pnpm .local/share/virtualenvs
+"""
+ROOT_VARIABLES = """
+    PYENV_ROOT RUSTUP_HOME NVM_DIR VOLTA_HOME ASDF_DATA_DIR GOROOT JAVA_HOME CONDA_PREFIX
+    SSL_CERT_FILE SSL_CERT_DIR REQUESTS_CA_BUNDLE NODE_EXTRA_CA_CERTS
+"""
+BESIDE_BIN = ("lib", "lib64", "libexec", "include", "pyvenv.cfg")
+
+
+def system() -> list[str]:
+    return (MACOS if sys.platform == "darwin" else LINUX).split()
+
+
+def toolchains(home: str, environment: Mapping[str, str]) -> Iterator[str]:
+    yield from (os.path.join(home, name) for name in IN_HOME.split())
+    yield from (environment[name] for name in ROOT_VARIABLES.split() if name in environment)
+    for folder in map(os.path.normpath, os.get_exec_path(environment)):
+        if folder.startswith("/opt/") and not within(folder, [home]):
+            yield "/".join(folder.split("/")[:3])
+        yield from _with_libraries(folder)
+        yield from interpreter(os.path.dirname(folder))
+    if venv := environment.get("VIRTUAL_ENV"):
+        yield from [*_with_libraries(f"{venv}/bin"), *interpreter(venv)]
+
+
+def interpreter(venv: str) -> list[str]:
+    """The Python behind a venv. A command can write a venv, so this must lead to a real Python or to nothing."""
+    link = Path(venv, "bin", "python")
+    if not os.path.islink(link):
+        return []
+    real = Path(os.path.realpath(link))
+    if real.parent.name != "bin" or not glob.glob("lib*/python3*/os.py", root_dir=real.parent.parent):
+        return []
+    # uv, for one, names its Pythons through a link to the newest patch release.
+    named = os.path.normpath(link.parent / os.readlink(link))
+    folders = {str(real.parent)} | {each for each in [os.path.dirname(named)] if real.parent == Path(each).resolve()}
+    return [path for folder in sorted(folders) for path in _with_libraries(folder)]
+
+
+def _with_libraries(folder: str) -> list[str]:
+    prefix, name = os.path.split(folder)
+    return [folder, *(os.path.join(prefix, beside) for beside in BESIDE_BIN if name == "bin")]

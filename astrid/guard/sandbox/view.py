@@ -1,0 +1,121 @@
+"""Works out, from the files as they are now, what a command gets to see and change. All of it may block."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+from astrid.core.effects import Access
+from astrid.guard.boundary import CREDENTIALS, Boundary
+from astrid.guard.repository import repository_root
+from astrid.guard.sandbox.checkouts import Checkout
+from astrid.guard.sandbox.plan import Plan, Right, parents, stamp, within
+from astrid.guard.sandbox.survey import Survey
+from astrid.guard.sandbox.toolchains import SYSTEM_SECRETS, interpreter, system, toolchains
+
+
+class View:
+    def __init__(
+        self, boundary: Boundary, home: Path, user_home: str, environment: Mapping[str, str], more: Iterable[str]
+    ) -> None:
+        self.writable = [os.path.normpath(folder) for folder in boundary._folders]
+        self._user_home = os.path.realpath(user_home)
+        # Git would take the rest of the repository for deleted if it could not see it. A home folder is too much.
+        top = str(repository_root(boundary.root) or boundary.root)
+        self._top = str(boundary.root) if within(self._user_home, [top]) else top
+        self._roots = _outermost([self._top, *self.writable])
+        self._surveys = [Survey(root, boundary) for root in self._roots]
+        self._checkouts: dict[str, tuple[object, Checkout]] = {}
+        self._shown: list[str] = []
+        self._links: dict[str, str] = {}
+        self._venvs: set[tuple[str, object]] = set()
+        self._show([*system(), *toolchains(user_home, environment), *more])
+        credentials = [f"{folder}/{name}" for folder in {user_home, str(Path.home())} for name in CREDENTIALS.split()]
+        self.private = sorted({*map(os.path.realpath, [home, *credentials, *SYSTEM_SECRETS])} - {*self.writable})
+
+    def refresh(self) -> None:
+        for survey in self._surveys:
+            survey.refresh()
+        known, self._checkouts = self._checkouts, {}
+        for root, _, name in (path.rpartition("/") for survey in self._surveys for path in survey.protected):
+            if name == ".git":
+                key = stamp(f"{root}/.git", changes=False), stamp(f"{root}/.git/HEAD") != ()
+                self._checkouts[root] = (
+                    known[root] if root in known and known[root][0] == key else (key, Checkout(root))
+                )
+        venvs = {(venv, stamp(f"{venv}/bin/python")) for survey in self._surveys for venv in survey.venvs}
+        for venv, _ in venvs - self._venvs:
+            self._show(interpreter(venv))
+        self._venvs = venvs
+
+    def secret_files(self) -> list[str]:
+        files = {os.path.realpath(path) for survey in self._surveys for path in survey.secret}
+        return sorted(file for file in files if within(file, self._roots) and os.path.isfile(file))
+
+    def guarded(self, access: Access) -> dict[str, str]:
+        """What exists and configures git or an agent, each with its target if it is a link."""
+        paths = [path for survey in self._surveys for path in survey.protected if within(path, self.writable)]
+        for _, checkout in self._checkouts.values():
+            paths += [lead for lead in checkout.leads() if within(lead, self.writable)]
+            if access == "git" and self._is_ours(checkout):
+                paths += checkout.controls()
+        return {path: os.readlink(path) if os.path.islink(path) else "" for path in paths if os.path.lexists(path)}
+
+    def plan(
+        self, temp: str, own: Mapping[str, Right], access: Access, read_only: bool, reveal: Callable[[Path], bool]
+    ) -> Plan:
+        mine: Right = "read" if read_only else "write"
+        rights: dict[str, Right] = dict.fromkeys([*self._shown, self._top], "read")
+        rights |= dict.fromkeys(_outermost(self.writable), mine)
+        stores = [checkout.folders[-1] for _, checkout in self._checkouts.values() if self._is_ours(checkout)]
+        rights |= dict.fromkeys(stores, "read")
+        for path in self.guarded(access):
+            if within(real := os.path.realpath(path), [*self.writable, *stores]) and os.path.exists(real):
+                rights.setdefault(real, "read")
+        if access == "git":
+            rights |= {store: mine for store in stores if os.path.isdir(store)}
+        rights |= {file: "masked" for file in self._untracked_secrets() if not reveal(Path(file))}
+        plan = Plan(rights, self._links, temp, access)
+        for path in self.private:
+            holder = path if path in rights else plan.holder(path)
+            if holder and rights[holder] != "hidden" and os.access(path, os.R_OK):
+                rights[path] = "hidden" if os.path.isdir(path) else "masked"
+        rights |= own
+        return plan
+
+    def from_repository(self, file: str) -> str:
+        checkout = self._checkout_of(file)
+        return file.removeprefix(checkout.root + "/") if checkout else ""
+
+    def close(self) -> None:
+        for survey in self._surveys:
+            survey.close()
+
+    def _is_ours(self, checkout: Checkout) -> bool:
+        """A nested `.git` file may point anywhere, and gains no access by that."""
+        inside = within(checkout.folders[-1], self.writable)
+        return inside or checkout.root in (self._top, *self.writable)
+
+    def _checkout_of(self, file: str) -> Checkout | None:
+        return next((self._checkouts[folder][1] for folder in parents(file) if folder in self._checkouts), None)
+
+    def _untracked_secrets(self) -> list[str]:
+        groups: dict[Checkout | None, list[str]] = {}
+        for file in self.secret_files():
+            groups.setdefault(self._checkout_of(file), []).append(file)
+        tracked = {file for checkout, files in groups.items() if checkout for file in checkout.tracked(files)}
+        return [file for files in groups.values() for file in files if file not in tracked]
+
+    def _show(self, paths: Iterable[str]) -> None:
+        names = {os.path.normpath(path) for path in paths if os.path.isabs(path) and os.path.exists(path)}
+        # What lies in the workspace is shown already, and a command could have made it a link to anywhere.
+        real = {name: os.path.realpath(name) for name in names if not within(name, self._roots)}
+        real = {name: path for name, path in real.items() if not within(self._user_home, [path]) or path == "/usr"}
+        real = {name: path for name, path in real.items() if path not in ("/tmp", "/var/tmp")}
+        self._shown = [path for path in _outermost([*self._shown, *real.values()]) if not within(path, self._roots)]
+        links = self._links | {name: path for name, path in real.items() if name != path}
+        self._links = {name: links[name] for name in _outermost(links) if not within(name, self._shown)}
+
+
+def _outermost(paths: Iterable[str]) -> list[str]:
+    unique = set(paths)
+    return sorted(path for path in unique if unique.isdisjoint(parents(path)))

@@ -1,0 +1,60 @@
+"""A scratch home and workspace, and the bash tool in a real sandbox around them."""
+
+import os
+import subprocess
+
+from astrid.config.settings import SandboxSettings
+from astrid.core.limits import Limits
+from astrid.core.tools import Running
+from astrid.guard.boundary import Boundary
+from astrid.guard.sandbox import Sandbox
+from astrid.tools.desk import Desk
+from astrid.tools.shell import Bash, bash
+
+
+def put(path, text=""):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    return path
+
+
+def git(folder, *words):
+    identity = ["-c", "user.name=a", "-c", "user.email=a@b", "-c", "protocol.file.allow=always"]
+    return subprocess.run(["git", *identity, *words], cwd=folder, check=True, capture_output=True, text=True).stdout
+
+
+def repository(folder):
+    put(folder / "src/a.txt", "a\n")
+    for words in (["init", "-q"], ["add", "-A"], ["commit", "-qm", "one"]):
+        git(folder, *words)
+    return folder
+
+
+class Box:
+    def __init__(self, root, user_home, variables=None, added=(), **settings):
+        self.root, self.granted = root, set()
+        root.mkdir(parents=True, exist_ok=True)
+        home = user_home / ".astrid"
+        environment = {"PATH": os.environ["PATH"], "HOME": str(user_home), **(variables or {})}
+        boundary, folder = Boundary(root, added, (), home), home / "sessions/one"
+        self.sandbox = Sandbox(
+            root, boundary, home, folder, SandboxSettings(**settings), environment, self.granted.__contains__
+        )
+        self.desk = Desk(root, folder / "spill", Limits(), bool, self.sandbox)
+
+    async def run(self, command, access=None, timeout=None, **running):
+        return await bash(self.desk, Bash(command, timeout, access)).run(Running("call", len, **running))
+
+    async def ok(self, command, access=None, **running):
+        output = await self.run(command, access, **running)
+        assert not output.failed, output.content
+        return output.content
+
+    async def fails(self, command, access=None, **running):
+        output = await self.run(command, access, **running)
+        assert output.failed and "bwrap:" not in output.content, output.content
+        return output.content
+
+    async def close(self):
+        await self.desk.close()
+        await self.sandbox.close()
