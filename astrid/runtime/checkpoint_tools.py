@@ -28,7 +28,7 @@ class DiffArguments(Arguments):
 
 
 def checkpoint_tools(checkpoints: Checkpoints, may_read: Callable[[Path], bool], redact: Redact = str) -> list[Tool]:
-    root = checkpoints.workspace
+    root = checkpoints._workspace
 
     def listing(_: ListArguments) -> Action:
         async def run(_: Running) -> Output:
