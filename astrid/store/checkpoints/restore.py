@@ -102,8 +102,9 @@ def _set_mode(_: Store, move: Move) -> None:
 
 
 def _chmod(path: str, mode: int) -> None:
-    with _parent(os.path.join(path, "entry")) as (folder, _):
-        os.chmod(".", stat.S_IMODE(mode), dir_fd=folder)
+    with _parent(path) as (folder, name):
+        os.close(os.open(name, ENTER, dir_fd=folder))  # still a folder, and not a link
+        os.chmod(name, stat.S_IMODE(mode), dir_fd=folder)
 
 
 @contextmanager

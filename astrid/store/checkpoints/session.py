@@ -62,7 +62,7 @@ class Checkpoints:
         if look(place) is None:
             return True
         try:
-            return self._thread.submit(self._transact, lambda rewinder: rewinder.journal.holds(place)).result()
+            return self._thread.submit(lambda: self._transact(lambda rewinder: rewinder.journal.holds(place))).result()
         except AstridError:
             return False
 

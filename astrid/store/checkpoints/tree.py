@@ -97,7 +97,7 @@ class Tree:
         return visits
 
     def _visit(self, visit: Visit, walk: Walk) -> None:
-        path, (old_stamp, old), rules, _ = visit
+        path = visit.path
         found = look(path)
         walk.seen += found is not None
         if found and (path.endswith("/.git") or path in self._private):
@@ -109,14 +109,16 @@ class Tree:
         else:
             if found:
                 (self._watcher.watch if found.st_nlink > 1 else self._watcher.watch_file)(path)
-                if stamp(found) == old_stamp and path not in walk.touched:
+                if stamp(found) == visit.row[0] and path not in walk.touched:
                     return
-            before = unpack(old)
-            if is_folder(before):
-                walk.found += [(Visit(*entry, rules, True), None, 0) for entry in self._rows_below(path)]
-            limit = self._limit(visit, found.st_size) if found else 0
-            walk.size += found.st_size if found and found.st_size <= limit else 0
-            walk.found.append((visit, found, limit))
+            self._replace(visit, found, walk)
+
+    def _replace(self, visit: Visit, found: os.stat_result | None, walk: Walk) -> None:
+        if is_folder(unpack(visit.row[1])):
+            walk.found += [(Visit(*entry, visit.rules, True), None, 0) for entry in self._rows_below(visit.path)]
+        limit = self._limit(visit, found.st_size) if found else 0
+        walk.size += found.st_size if found and found.st_size <= limit else 0
+        walk.found.append((visit, found, limit))
 
     def _enter(self, visit: Visit, walk: Walk) -> None:
         folder, before = visit.path, unpack(visit.row[1])
@@ -136,10 +138,10 @@ class Tree:
         compared = visit.compared and (_is_open(before) or not is_folder(before))
         prefix = os.path.join(folder, "")
         query = "SELECT name, stamp, state FROM manifest WHERE tree = ? AND folder = ?"
-        rows = dict.fromkeys(names, UNKNOWN)
-        for name, old_stamp, old in self._store.run(query, (self._id, os.fsencode(prefix))):
-            rows[os.fsdecode(name)] = old_stamp, old
-        walk.queue += [Visit(prefix + name, row, rules, compared) for name, row in rows.items()]
+        rows = {os.fsdecode(row[0]): row[1:] for row in self._store.run(query, (self._id, os.fsencode(prefix)))}
+        walk.queue += [Visit(prefix + name, rows.pop(name, UNKNOWN), rules, compared) for name in names]
+        for name, row in rows.items():
+            self._replace(Visit(prefix + name, row, rules, compared), None, walk)
 
     def _limit(self, visit: Visit, size: int) -> int:
         """An ignored file that was held stays so as it grows, or the step that grew it could not be undone."""

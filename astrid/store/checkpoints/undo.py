@@ -3,11 +3,12 @@
 import os
 import subprocess
 import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from astrid.store.checkpoints.history import Change, by_path
-from astrid.store.checkpoints.states import State, is_file, is_folder, is_held, locate
+from astrid.store.checkpoints.states import State, is_file, is_folder, is_held, locate, look
 from astrid.store.checkpoints.store import LARGEST_BLOB, Store
 
 NOT_HELD = "no checkpoint holds it"
@@ -30,6 +31,8 @@ class Move:
 def plan_moves(store: Store, changes: list[Change], file_bytes: int) -> dict[str, Move]:
     """Sorted by path. A move whose target is its current state has nothing to write."""
     moves = {path: _move(store, path, own, file_bytes) for path, own in by_path(changes).items()}
+    for path in _aliases(moves):
+        moves[path] = replace(moves[path], conflict="only the case of its name changed")
     for path, move in reversed(moves.items()):  # a folder's entries are settled before the folder
         if not move.conflict and move.current != move.target and (obstacle := _obstacle(move, moves)):
             moves[path] = replace(move, conflict=obstacle)
@@ -63,6 +66,15 @@ def _runs(changes: list[Change]) -> list[tuple[State | None, State | None]]:
         old = runs.pop()[0] if runs and runs[-1][1] == change.old else change.old
         runs.append((old, change.new))
     return runs
+
+
+def _aliases(paths: Iterable[str]) -> list[str]:
+    """Where a disk ignores case, deleting a file's new name would delete it under its old name too."""
+    spellings: dict[tuple[str, int], list[str]] = {}
+    for path in paths:
+        if found := look(path):
+            spellings.setdefault((path.casefold(), found.st_ino), []).append(path)
+    return [path for group in spellings.values() if len(group) > 1 for path in group]
 
 
 def _obstacle(move: Move, moves: dict[str, Move]) -> str:

@@ -1,0 +1,168 @@
+import os
+import shutil
+
+import pytest
+
+from astrid.store.checkpoints.types import FileChange, Step
+from tests.support.trees import accept, actions, command, edit, picture, rewind, sh
+
+LINES = "".join(f"{number}\n" for number in range(9))
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "rm -r src empty link key",
+        "mv src lib; echo x >> lib/deep/crlf; mkdir -p new/er",
+        "rm -r src; echo x > src; rm key; mkdir key; touch key/inner",
+        "mv src ../moved; ln -s ../moved src; ln -sfn empty link",
+        "chmod 644 key; echo x > src/deep/new; chmod 500 src/deep src",
+        "printf 'b\\r\\n' > src/deep/crlf; touch -r key src/deep/crlf",
+        "echo x > nested/file; echo x > small.log; touch \"$(printf 'caf\\351')\"",
+        "ln key other; echo x >> other",
+        "rm key; echo empty >> .gitignore; echo src >> .gitignore; rm src/deep/crlf",
+        "rm .gitignore",
+        "head -c 1500000 /dev/zero >> small.log",
+    ],
+)
+async def test_a_command_is_undone_exactly(start, work, script):
+    sh(work, "mkdir -p src/deep empty build; printf 'a\\r\\n' > src/deep/crlf; echo k > key; chmod 600 key")
+    sh(work, "ln -s key link; git init -q nested; echo n > nested/file; echo l > small.log; echo o > build/out")
+    (work / ".gitignore").write_text("\ufeff*.log\r\n[\r\nbuild/\r\n")
+    before = picture(work)
+    checkpoints = start()
+    await command(checkpoints, work, script)
+    after = picture(work)
+    restored = await rewind(checkpoints)
+    assert (restored.left, picture(work)) == ({}, before)
+    assert await checkpoints.last_restore() == restored.id
+    await accept(checkpoints, await checkpoints.plan_undo(restored.id))
+    assert picture(work) == after
+
+
+async def test_rewinding_a_chat_only_turn_leaves_uncommitted_work_and_the_repository_alone(start, work):
+    sh(work, "git init -q; echo staged > file; git add file; echo unsaved >> file")
+    checkpoints = start()
+    await command(checkpoints, work, "echo agent > other", turn=1)
+    (work / "mine").write_text("user")
+    before = picture(work)
+    assert (await rewind(checkpoints, 2)).done == ()
+    assert picture(work) == before
+
+
+async def test_the_users_edits_between_and_after_steps_survive(start, work):
+    file = work / "file"
+    file.write_text(LINES)
+    checkpoints = start()
+    await edit(checkpoints, file, LINES.replace("0", "agent"))
+    file.write_text(file.read_text().replace("3", "between"))
+    await command(checkpoints, work, "sed 's/5/agent/' file > new; mv new file", turn=2)
+    file.write_text(file.read_text().replace("8", "after"))
+    file.chmod(0o600)
+    [change] = await checkpoints.changes()
+    assert change.before == LINES.replace("3", "between")
+    assert await actions(checkpoints) == {"file": "merge"}
+    await rewind(checkpoints)
+    assert picture(work) == {"file": (0o100600, LINES.replace("3", "between").replace("8", "after").encode())}
+
+
+async def test_a_conflict_is_shown_and_left_alone_even_if_chosen(start, work):
+    (work / "file").write_text("old")
+    checkpoints = start()
+    await command(checkpoints, work, "echo agent > file; mkdir made; touch made/a")
+    sh(work, "echo user > file; touch made/mine")
+    assert await actions(checkpoints) == {"file": "conflict", "made": "conflict", "made/a": "delete"}
+    restored = await checkpoints.restore(await checkpoints.plan(0), {"file", "made", "made/a"})
+    assert (restored.done, set(restored.left)) == (("made/a",), {"file", "made"})
+    assert (work / "file").read_text() == "user\n"
+
+
+async def test_what_was_deselected_can_be_rewound_later(start, work):
+    checkpoints = start()
+    await command(checkpoints, work, "touch a b")
+    await checkpoints.restore(await checkpoints.plan(1), {"a"})
+    assert await checkpoints.steps(1) == [Step(1, "call", "touch a b", ("b",))]
+    assert (await rewind(checkpoints)).done == ("b",)
+
+
+async def test_what_changed_after_the_preview_is_left_alone(start, work, tmp_path):
+    sh(work, "mkdir sub ../outside; echo old > sub/gone; echo old > file")
+    checkpoints = start()
+    await command(checkpoints, work, "rm sub/gone; echo agent > file; touch made")
+    plan = await checkpoints.plan(0)
+    sh(work, "rmdir sub; ln -s ../outside sub; echo user > file; echo user > made")
+    before = picture(work)
+    assert set((await accept(checkpoints, plan)).left) == {"sub/gone", "file", "made"}
+    assert (picture(work), picture(tmp_path / "outside")) == (before, {})
+    assert (await actions(checkpoints))["sub/gone"] == "conflict"
+
+
+async def test_file_edits_are_held_anywhere_and_added_folders_are_covered(start, work, tmp_path):
+    sh(work, "echo build > .gitignore; mkdir build ../added; echo old > build/out; ln -s build/out link")
+    checkpoints = start(extra=(tmp_path / "added",))
+    await edit(checkpoints, work / "link", "new")
+    await edit(checkpoints, tmp_path / "far/away", "new")
+    await command(checkpoints, work, "touch ../added/file")
+    done = {"build/out", *(str(tmp_path / name) for name in ("far", "far/away", "added/file"))}
+    assert set((await rewind(checkpoints)).done) == done
+    assert (work / "link").read_text() == "old\n"
+
+
+async def test_what_is_not_held_is_known_and_never_deleted(start, work):
+    sh(work, "git init -q repo; mkdir build src; touch build/out src/a; mkfifo pipe; printf 'build\n*.bin' >.gitignore")
+    sh(work, "head -c 1000000 /dev/zero > big.bin; touch small.bin ../outside")
+    checkpoints = start(home=work / "home")
+    held = {"src", "src/a", "small.bin", "missing", "build/missing"}
+    others = {".", "repo", "repo/.git/HEAD", "build", "build/out", "pipe", "big.bin", "../outside"}
+    assert {name for name in held | others if checkpoints.holds(work / name)} == held
+    assert not checkpoints.holds(work / "home")
+    await command(checkpoints, work, "mv big.bin moved.bin; rm -r build; mkdir src/build; touch repo/.git/x")
+    assert await actions(checkpoints) == {"big.bin": "conflict", "build": "conflict", "moved.bin": "conflict"}
+
+
+async def test_a_subfolder_obeys_its_repositorys_ignore_rules(start, work):
+    sh(work, "git init -q; printf '/app/out\ncache*\n' > .gitignore; mkdir -p app/out app/cache1 app/cache2")
+    sh(work, "echo '!cache2' > app/.gitignore")
+    checkpoints = start(workspace=work / "app")
+    assert [checkpoints.holds(work / "app" / name) for name in ("out", "cache1", "cache2")] == [False, False, True]
+
+
+async def test_one_file_under_two_spellings_is_not_deleted(start, work):
+    (work / "readme").touch()
+    checkpoints = start()
+    await command(checkpoints, work, "mv readme README")
+    if not (work / "readme").exists():
+        os.link(work / "README", work / "readme")  # as on a disk that ignores case
+    assert set((await actions(checkpoints)).values()) == {"conflict"}
+
+
+async def test_a_write_through_a_passing_hard_link_is_seen(start, work):
+    (work / "file").write_text("old")
+    checkpoints = start()
+    await command(checkpoints, work, "ln file ../other; echo new > ../other; rm ../other")
+    assert await actions(checkpoints) == {"file": "restore"}
+
+
+async def test_changes_are_net_and_show_only_what_may_be_shown(start, work):
+    sh(work, "echo KEY=1 > .env; echo old > gone; touch tool; chmod 644 tool")
+    checkpoints = start()
+    await command(checkpoints, work, "echo KEY=2 > .env; rm gone; printf '\\0' > bin; touch passing; chmod 755 tool")
+    await command(checkpoints, work, "rm passing; echo new > made", turn=2)
+    assert await checkpoints.changes() == [
+        FileChange(".env", "modified", None, None, "secret"),
+        FileChange("bin", "created", "", None, "binary"),
+        FileChange("gone", "deleted", "old\n", ""),
+        FileChange("made", "created", "", "new\n"),
+        FileChange("tool", "modified", "", "", "mode 644 to 755"),
+    ]
+    assert "KEY" not in repr(await checkpoints.plan(0))
+
+
+async def test_a_deleted_workspace_comes_back(start, work):
+    sh(work, "mkdir sub; echo old > sub/file")
+    before = picture(work)
+    checkpoints = start()
+    async with checkpoints.step(1, "call", "rm", None):
+        shutil.rmtree(work)
+    await rewind(checkpoints)
+    assert picture(work) == before

@@ -1,0 +1,74 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from astrid.store import watch
+from astrid.store.watch import Watcher
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs inotify")
+
+
+@pytest.fixture
+def root(tmp_path):
+    (tmp_path / "root/sub").mkdir(parents=True)
+    return tmp_path / "root"
+
+
+@pytest.fixture
+def watcher(root):
+    watcher = Watcher(root)
+    watcher.watch(root)
+    watcher.watch(root / "sub")
+    yield watcher
+    watcher.close()
+
+
+def test_each_touch_is_reported_once_and_reading_is_none(root, watcher):
+    file = root / "sub/caf\udce9"
+    for touch in (file.touch, lambda: file.write_text("x"), lambda: file.chmod(0o600), file.unlink):
+        touch()
+        assert watcher.changes() == {str(file)}
+        assert all(path.read_bytes() in (b"", b"x") for path in file.parent.iterdir())
+        assert watcher.changes() == set()
+
+
+def test_a_moved_folder_is_not_reported_under_its_old_name(root, watcher):
+    (root / "sub").rename(root / "moved")
+    assert watcher.changes() == {str(root / "sub"), str(root / "moved")}
+    watcher.watch(root / "moved")
+    (root / "moved/file").touch()
+    assert watcher.changes() == {str(root / "moved/file")}
+
+
+def test_a_watched_file_reports_a_write_through_another_name(root, watcher, tmp_path):
+    (root / "file").touch()
+    watcher.watch_file(str(root / "file"))
+    os.link(root / "file", tmp_path / "other")
+    watcher.changes()
+    (tmp_path / "other").write_text("x")
+    assert watcher.changes() == {str(root / "file")}
+
+
+def test_a_replaced_root_asks_for_a_rescan(root, watcher):
+    root.rename(root.with_name("old"))
+    root.mkdir()
+    assert watcher.changes() is None
+
+
+def test_an_overflow_asks_for_a_rescan_and_watching_goes_on(root, watcher):
+    files = [root / "a", root / "b"]
+    for number in range(int(Path("/proc/sys/fs/inotify/max_queued_events").read_text()) + 1):
+        files[number % 2].touch()
+    assert watcher.changes() is None
+    watcher.watch(root)
+    files[0].unlink()
+    assert watcher.changes() == {str(files[0])}
+
+
+def test_a_disk_that_others_can_write_to_is_always_rescanned(root, monkeypatch):
+    monkeypatch.setattr(watch, "LOCAL_DISKS", set())
+    watcher = Watcher(root)
+    watcher.watch(root)
+    assert watcher.changes() is None
