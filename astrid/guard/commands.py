@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from astrid.guard.git_commands import split_git
+from astrid.guard.git_commands import git_sets_config, split_git
 from astrid.guard.readonly import TEXT_ONLY
 from astrid.guard.words import Word, has_flag, operands
 from astrid.guard.wrappers import SHELLS
@@ -96,6 +96,8 @@ def file_arguments(name: str, arguments: Sequence[Word]) -> Iterator[Argument]:
     named = operands(arguments)
     if name in _GREPS | {"sed"} and not has_flag(arguments, "-e -f --regexp --expression --file --files"):
         named = named[1:]  # the pattern or script
+    if name == "git" and git_sets_config(arguments):
+        yield Argument(Word.of(".git/config"), write=True)
     recursive = has_flag(arguments, "-r -R --recursive")
     if name in _WRITERS or (name == "sed" and has_flag(arguments, "-i --in-place")):
         yield from (Argument(word, write=True, deep=recursive) for word in named)

@@ -52,6 +52,12 @@ def git_is_everyday(arguments: Sequence[Word]) -> bool:
     return any(word.text in _EVERYDAY.split() for word in split_git(arguments)[1][:1])
 
 
+def git_sets_config(arguments: Sequence[Word]) -> bool:
+    rest = split_git(arguments)[1]
+    named = [word.text for word in operands(rest)]
+    return len(named) > 2 and named[0] == "config" and named[1] != "get"
+
+
 def git_discards(arguments: Sequence[Word], folders: Folders) -> bool:
     _, rest = split_git(arguments)
     if not rest:

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from itertools import islice, pairwise, product, takewhile
 
 from astrid.guard.patterns import UNKNOWN
-from astrid.guard.words import MAX_CHOICES, MAX_MATCHES, Folders, Word, has_flag, operands, resolve
+from astrid.guard.words import ANYTHING, MAX_CHOICES, MAX_MATCHES, Folders, Word, has_flag, operands, resolve
 from astrid.guard.wrappers import FIND_ACTIONS
 
 MAX_FOLDERS = 5000  # searched to learn what a `find` would match
@@ -25,7 +25,9 @@ class Losses:
     """Remembers each value that the command line gives a variable, so that `rm "$f"` in a loop can be told."""
 
     def __init__(self) -> None:
-        self._values: dict[str, list[Word]] = {}
+        self.fed_by_find = False  # whether the command at hand reads what the latest `find` lists
+        self._values: dict[str, list[Word]] = {"TMPDIR": []}  # nothing there is worth a question
+        self._find: tuple[Sequence[Word], Folders] | None = None
 
     def assign(self, name: str, values: Sequence[Word]) -> None:
         self._values.setdefault(name, []).extend(word for word in values if word.text not in _NEWLY_MADE)
@@ -34,7 +36,10 @@ class Losses:
         """Real paths, with UNKNOWN for a deletion that cannot be told."""
         if name in ("rm", "unlink", "shred"):
             return self._paths(operands(arguments), folders, follow=name == "shred")
-        if name == "find" and has_flag(arguments, " ".join(("-delete", *FIND_ACTIONS))):
+        acts = name == "find" and has_flag(arguments, " ".join(("-delete", *FIND_ACTIONS)))
+        if name == "find":
+            self._find = None if acts or has_flag(arguments, "-printf") else (arguments, folders)
+        if acts:
             self._values["{}"] = found = _found(arguments, folders)
             return self._paths(found, folders, follow=False) if has_flag(arguments, "-delete") else ()
         if name == "read":
@@ -57,6 +62,8 @@ class Losses:
 
     def _spell(self, word: Word) -> list[Word]:
         """What a word with one variable in it may stand for."""
+        if word == ANYTHING and self.fed_by_find and self._find:
+            return _found(*self._find)
         match = _VARIABLE.search(word.text)
         if not match or word.shape.count(UNKNOWN) != 1:
             return [word]

@@ -130,10 +130,10 @@ class CommandNeeds:
         if touch.path == UNKNOWN:
             yield from (Need.uncertain(rule, "A path in the command") for rule, _ in limits)
             reason = f"It would {kind} a path that cannot be told beforehand."
-            if self._walls == "partial" and (touch.write or not touch.incidental):
+            if self._walls == "partial" and touch.write:
                 yield Need("guarded", reason)  # nothing would keep it from .git or a secret file
             elif not touch.incidental:
-                yield Need("change", reason)
+                yield Need("half walled" if self._walls == "partial" else "change", reason)
             return
         for need in self._path(touch.path, touch):
             secret = self._boundary.classify(touch.path) == "secret"

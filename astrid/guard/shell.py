@@ -32,7 +32,7 @@ _REDIRECTS = ("file_redirect", "heredoc_redirect", "herestring_redirect")
 _REPEATED = ("for_statement", "c_style_for_statement", "while_statement")
 # These change what later words mean, or are syntax that the grammar took for a name.
 _OPAQUE = "alias hash enable shopt coproc fc mapfile readarray compgen { } ! if then else do while until for function"
-_RESOLVING = ("HOME", "CDPATH", "BASH_ENV", "GLOBIGNORE", "PS4", "GIT_CONFIG_COUNT", "GIT_CONFIG_PARAMETERS")
+_RESOLVING = ("CDPATH", "BASH_ENV", "GLOBIGNORE", "PS4", "GIT_CONFIG_COUNT", "GIT_CONFIG_PARAMETERS")
 _UNREADABLE = "Part of the command cannot be parsed with certainty."
 
 
@@ -63,6 +63,8 @@ def analyse(command: str, cwd: Path) -> Script:
     walk.script(command, frozenset({str(cwd)}), 0)
     if walk.evaluates and walk.quotes_code:
         walk.found.doubts.append("Quoted text in the command could be evaluated as code.")
+    if walk.sets_home and any(mark in command for mark in ("~", "$HOME", "{HOME", "cd", "git")):
+        walk.found.doubts.append("Setting HOME changes what the rest of the command means.")
     return walk.found
 
 
@@ -71,7 +73,7 @@ class _Walk:
 
     def __init__(self) -> None:
         self.found = Script()
-        self.evaluates = self.quotes_code = False
+        self.evaluates = self.quotes_code = self.sets_home = False
         self._text = b""
         self._parts = 0
         self._losses = Losses()
@@ -129,6 +131,9 @@ class _Walk:
                 folders |= self._visit(child, folders, depth, redirects if child is children[-1] else ())
             folders |= self._visited
             self._visited |= outer
+            if node.type == "pipeline":
+                lists = child.type == "command" and source(child).startswith("find ")
+                self._losses.fed_by_find = lists and child is not children[-1]
         return folders
 
     def _list(self, node: Node, folders: Folders, depth: int, redirects: Sequence[Node]) -> Folders:
@@ -178,6 +183,7 @@ class _Walk:
 
     def _set(self, word: Word, values: Sequence[Word], folders: Folders) -> None:
         name = word.shape.partition("=")[0]
+        self.sets_home |= name.rstrip("+") == "HOME"
         if name.rstrip("+") in _RESOLVING:
             self.found.doubts.append(f"Setting {name} changes what the rest of the command means.")
         if not is_plain_variable(name):

@@ -9,6 +9,7 @@ FILES = """
     home/.ssh/config home/notes.txt home/todo.txt
     home/.astrid/config.toml home/.astrid/spill/1.txt other/file.txt added/file.txt
     work/a.py work/b.py work/src/main.py work/private/plan.txt work/.env work/.env.example work/.git/config
+    work/data/big.db work/data/__pycache__/x.pyc work/build/x work/build/old.tmp
 """
 
 
@@ -25,10 +26,15 @@ class World:
         return Boundary(self.root, (self.top / "added",), (self.home / ".astrid/spill",), self.home / ".astrid")
 
     def policy(self, allow=(), ask=(), deny=()):
-        return Policy(self.boundary(), *([Rule.parse(text) for text in texts] for texts in (allow, ask, deny)))
+        rules = ([Rule.parse(text) for text in texts] for texts in (allow, ask, deny))
+        return Policy(self.boundary(), *rules, self.holds)
 
-    def bash(self, command, mode="safe", access="workspace", **rules):
-        return self.policy(**rules).decide("bash", [Run(command, self.root, access)], mode)
+    def holds(self, path):
+        """Checkpoints leave out the folder `data`."""
+        return path != self.root and not path.is_relative_to(self.root / "data")
+
+    def bash(self, command, mode="safe", access="workspace", walls="waived", **rules):
+        return self.policy(**rules).decide("bash", [Run(command, self.root, access)], mode, walls)
 
 
 @pytest.fixture(scope="module")

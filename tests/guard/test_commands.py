@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from astrid.core.effects import Run
+from astrid.guard.rules import Rule
 
 
 def each(lines):
@@ -41,7 +42,7 @@ def test_read_only_commands_run_even_in_plan_mode(world, command):
     sed -i s/a/b/ a.py
     sed -n '1w x' a.py
     sed 's/a/b/e' a.py
-    find . -delete
+    find src -delete
     rg --pre ./x y
     git diff --output=x
     git -c core.pager=x log
@@ -102,6 +103,7 @@ def test_ordinary_work_does_not_nag_in_guided_mode(world, command):
     cp a.py .git/hooks/pre-commit
     rm -rf .
     $tool x
+    HOME=/tmp; cat ~/x
     echo 'unclosed
     echo ls | sh
     eval "$x"
@@ -214,6 +216,7 @@ FRAMES = [
     *('echo "a $( % )"', "cat <( % )", "ls > $( % )", "if %\nthen ls; fi", "for f in a; do %\ndone"),
     *("f() { %\n}", "case a in a) %\n;; esac", "cat <<E\n$( % )\nE\n:", "cat <<E && %\nE\n:", "[[ -n $( % ) ]]"),
     *("export a=$( % )", "echo ${a:-$( % )}", "cat <<< $( % )", "% 2>&1 | cat", "echo `%`"),
+    "bash <<'F'\n%\nF\n:",
 ]
 RUNNERS = ["bash -c", "eval", "sh -ec", "xargs sh -c", "trap"]
 WRAPPERS = ["", "env A=1 ", "timeout -k 1 5 ", "nice -n 5 ", "sudo -u x ", "command ", "time ", "xargs -0 ", "uv run "]
@@ -236,9 +239,9 @@ PUSHES = st.tuples(
 
 
 @settings(derandomize=True, deadline=None, max_examples=600)
-@given(compounds(PUSHES))
-def test_no_compound_gets_a_denied_part_past_the_rules(world, command):
-    decision = world.bash(command, "autonomous", allow=["bash", "bash(*)"], deny=["bash(git push *)"])
+@given(compounds(PUSHES), st.sampled_from(["full", "partial", "waived"]))
+def test_no_compound_gets_a_denied_part_past_the_rules(world, command, walls):
+    decision = world.bash(command, "autonomous", walls=walls, allow=["bash", "bash(*)"], deny=["bash(git push *)"])
     assert decision.verdict != "run"
     assert not decision.rules
 
@@ -253,13 +256,14 @@ ARGUMENTS = st.text("a *'\"\\;$(){},=~é\n", max_size=6).map(shlex.quote) | st.s
 @given(
     compounds(st.tuples(NAMES, ARGUMENTS).map(" ".join)),
     st.sampled_from(["plan", "safe", "guided"]),
-    st.sampled_from(["workspace", "network", "full"]),
+    st.sampled_from(["workspace", "network", "full", "git"]),
+    st.sampled_from(["full", "partial", "none", "waived"]),
 )
-def test_the_offered_rules_make_the_call_run(world, command, mode, access):
+def test_the_offered_rules_make_the_call_run(world, command, mode, access, walls):
     policy, effects = world.policy(), [Run(command, world.root, access)]
-    first = policy.decide("bash", effects, mode)
-    policy.grant(first.rules)
-    assert policy.decide("bash", effects, mode).verdict == ("run" if first.rules else first.verdict)
+    first = policy.decide("bash", effects, mode, walls)
+    policy.set_grants(map(Rule.parse, first.rules))
+    assert policy.decide("bash", effects, mode, walls).verdict == ("run" if first.rules else first.verdict)
 
 
 @settings(derandomize=True, deadline=None, max_examples=500)

@@ -32,7 +32,7 @@ MODES = ("plan", "safe", "guided", "autonomous")
     ],
 )
 def test_the_modes_table(world, effect, path, verdicts):
-    decisions = [world.policy().decide("tool", [effect(world.root / path)], mode) for mode in MODES]
+    decisions = [world.policy().decide("tool", [effect(world.root / path)], mode, "full") for mode in MODES]
     assert [decision.verdict for decision in decisions] == verdicts.split()
     assert all(decision.read_only == (effect is Read) for decision in decisions)
 
@@ -56,26 +56,28 @@ def test_the_modes_table(world, effect, path, verdicts):
     ],
 )
 def test_an_allow_answers_only_what_it_names(world, rule, path, verdict):
-    assert world.policy(allow=[rule]).decide("edit_file", [Write(world.root / path)], "safe").verdict == verdict
+    assert world.policy(allow=[rule]).decide("edit_file", [Write(world.root / path)], "safe", "full").verdict == verdict
 
 
 @pytest.mark.parametrize("rule", ["read(private/**)", "read(shortcut)", "read(src/../PRIVATE/*)", "read(plan.*)"])
 @pytest.mark.parametrize("path", ["private/plan.txt", "shortcut/plan.txt", "src/../private/plan.txt"])
 def test_a_deny_is_not_dodged(world, rule, path):
     policy = world.policy(allow=["read(**)", "read_file"], deny=[rule])
-    decision = policy.decide("read_file", [Read(world.root / path)], "autonomous")
-    assert (decision.verdict, decision.by, decision.rules) == ("refuse", rule, ())
+    decision = policy.decide("read_file", [Read(world.root / path)], "autonomous", "full")
+    assert (decision.verdict, decision.by, decision.rules) == ("refuse", f"{rule} from config", ())
     assert not policy.may_read((world.root / path).resolve())
 
 
 def test_precedence(world):
     def decide(mode, **rules):
-        decision = world.policy(allow=["write(a.py)"], **rules).decide("edit_file", [Write(world.root / "a.py")], mode)
+        decision = world.policy(allow=["write(a.py)"], **rules).decide(
+            "edit_file", [Write(world.root / "a.py")], mode, "full"
+        )
         return decision.verdict, decision.by, decision.rules
 
-    assert decide("safe") == ("run", "write(a.py)", ())
-    assert decide("autonomous", ask=["write(*.py)"]) == ("ask", "write(*.py)", ())
-    assert decide("safe", ask=["write(*.py)"], deny=["edit_*"]) == ("refuse", "edit_*", ())
+    assert decide("safe") == ("run", "write(a.py) from config", ())
+    assert decide("autonomous", ask=["write(*.py)"]) == ("ask", "write(*.py) from config", ())
+    assert decide("safe", ask=["write(*.py)"], deny=["edit_*"]) == ("refuse", "edit_* from config", ())
     assert decide("plan", ask=["write(*.py)"]) == ("refuse", "plan mode", ())
 
 
@@ -96,9 +98,9 @@ def test_a_workspace_may_lie_in_astrids_home(world):
 @given(st.text("ab*?[]{},\\~ ()'é\n", min_size=1, max_size=8), st.sampled_from([".", "../other", ".git"]))
 def test_a_grant_covers_that_file_alone(world, name, folder):
     policy, path = world.policy(), world.root / folder / name
-    policy.grant(policy.decide("edit_file", [Write(path)], "safe").rules)
-    assert policy.decide("edit_file", [Write(path)], "safe").verdict == "run"
-    assert policy.decide("edit_file", [Write(path.with_name("z"))], "safe").verdict == "ask"
+    policy.set_grants(map(Rule.parse, policy.decide("edit_file", [Write(path)], "safe", "full").rules))
+    assert policy.decide("edit_file", [Write(path)], "safe", "full").verdict == "run"
+    assert policy.decide("edit_file", [Write(path.with_name("z"))], "safe", "full").verdict == "ask"
 
 
 @pytest.mark.parametrize(

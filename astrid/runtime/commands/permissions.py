@@ -96,7 +96,7 @@ def _expiry(grant: Grant) -> str:
     if grant.expires is None:
         return "never"
     left = math.ceil(grant.expires - time.time())
-    unit = next((unit for unit, length in _UNITS.items() if left >= 2 * length), "s")
+    unit = next((unit for unit, length in _UNITS.items() if left >= 1.9 * length), "s")
     return f"in {round(left / _UNITS[unit])}{unit}"
 
 
