@@ -43,9 +43,9 @@ class Watcher:
         elif ctypes.get_errno() not in (errno.ENOENT, errno.ENOTDIR, errno.EACCES):
             self.close()
 
-    def watch_file(self, file: str) -> None:
-        """Hear also of writes through a hard link from elsewhere, while watches are plentiful."""
-        if len(self._paths) < self._room:
+    def watch_file(self, file: str, links: int = 1) -> None:
+        """Hear also of writes through a hard link: always if the file has one, else while watches are plentiful."""
+        if links > 1 or len(self._paths) < self._room:
             self.watch(file)
 
     def changes(self) -> set[str] | None:

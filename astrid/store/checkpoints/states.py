@@ -35,7 +35,7 @@ def is_held(state: State | None) -> bool:
 
 def stamp(found: os.stat_result) -> bytes:
     """Differs after any write that falls in a later tick of the disk's clock."""
-    return b"%x %x %x %x" % (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+    return b"%d %d %d %d" % (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
 
 
 def look(path: str) -> os.stat_result | None:

@@ -64,7 +64,7 @@ class Tree:
         walk = Walk(queue, touched or set())
         while walk.queue:
             self._visit(walk.queue.pop(), walk)
-            self._check_caps(walk)
+        self._check_caps(walk)
         self.stale = False
         return self._record(walk)
 
@@ -96,10 +96,17 @@ class Tree:
             visits.append(Visit(path, row, self._rules[folder], True))
         return visits
 
+    def _is_unchanged(self, path: str, old_stamp: bytes, walk: Walk) -> bool:
+        """Nearly every entry of a walk ends here, so it is kept short."""
+        found = look(path)
+        if not found or stamp(found) != old_stamp or path in walk.touched:
+            return False
+        self._watcher.watch_file(path, found.st_nlink)
+        return True
+
     def _visit(self, visit: Visit, walk: Walk) -> None:
         path = visit.path
         found = look(path)
-        walk.seen += found is not None
         if found and (path.endswith("/.git") or path in self._private):
             walk.closed.add(path)
             walk.found.append((visit, found, 0))
@@ -108,9 +115,7 @@ class Tree:
             walk.found.append((visit, found, 0))
         else:
             if found:
-                (self._watcher.watch if found.st_nlink > 1 else self._watcher.watch_file)(path)
-                if stamp(found) == visit.row[0] and path not in walk.touched:
-                    return
+                self._watcher.watch_file(path, found.st_nlink)
             self._replace(visit, found, walk)
 
     def _replace(self, visit: Visit, found: os.stat_result | None, walk: Walk) -> None:
@@ -139,7 +144,12 @@ class Tree:
         prefix = os.path.join(folder, "")
         query = "SELECT name, stamp, state FROM manifest WHERE tree = ? AND folder = ?"
         rows = {os.fsdecode(row[0]): row[1:] for row in self._store.run(query, (self._id, os.fsencode(prefix)))}
-        walk.queue += [Visit(prefix + name, rows.pop(name, UNKNOWN), rules, compared) for name in names]
+        walk.seen += len(names)
+        self._check_caps(walk)
+        for name in names:
+            row = rows.pop(name, UNKNOWN)
+            if not (row[0] and self._is_unchanged(prefix + name, row[0], walk)):
+                walk.queue.append(Visit(prefix + name, row, rules, compared))
         for name, row in rows.items():
             self._replace(Visit(prefix + name, row, rules, compared), None, walk)
 
