@@ -1,22 +1,18 @@
-"""Puts masks in place of secrets, and the real text back where an edit needs it."""
+"""Puts masks in place of secrets."""
 
-import hashlib
-import os
 import re
 import stat
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from astrid.core.errors import ToolError
 from astrid.core.text import readable, valid
+from astrid.guard.masks import MASK, mask_for, restored
 from astrid.guard.secret_files import values_in, worth_knowing
-from astrid.guard.secret_shapes import Span, looks_secret, secrets_in
+from astrid.guard.secret_shapes import CONTEXT, Span, looks_secret, merged, secrets_in
 
-__all__ = ["CONTEXT", "Redactor", "looks_secret", "secret_values"]
+__all__ = ["Redactor", "looks_secret", "secret_values"]
 
-CONTEXT = 4096  # characters on each side of a cut in which a secret across it can still be seen whole
-_MASK = r"\[REDACTED:[0-9a-f]{8}\]"
 _SHORTEST_KNOWN = 8
 _LARGEST_SECRET_FILE = 256 * 1024
 
@@ -29,8 +25,6 @@ class Redactor:
     def __init__(self, known: Iterable[str] = (), enabled: bool = True) -> None:
         self.enabled = enabled
         self.known: frozenset[str] = frozenset()
-        self._salt = os.urandom(16)  # so that a mask cannot be used to test guesses
-        self._hidden: dict[str, str] = {}
         self._learned: dict[Path, tuple[int, ...]] = {}
         self._adding = threading.Lock()
         self.add_known(known)
@@ -62,61 +56,24 @@ class Redactor:
         """`text[start:end]`, redacted. The rest of the text is looked at, so a secret that is cut is masked too."""
         if not self.enabled:
             return text[start:end]
-        return self._masked(text, [*secrets_in(text), *self._known_in(text)], start, end)
+        return _masked(text, [*secrets_in(text), *self._known_in(text)], start, end)
 
     def redact_secret_file(self, text: str) -> str:
         """Mask every value, however plain, in a secret file's text or in a tool's numbered lines of it."""
         if not self.enabled:
             return text
-        return self.redact(self._masked(text, [span for _, span in values_in(text, from_tool=True)], 0, len(text)))
+        return self.redact(_masked(text, [span for _, span in values_in(text, from_tool=True)], 0, len(text)))
 
     def stream(self) -> "Stream":
         return Stream(self)
 
-    def restore(self, text: str, original: str) -> str:
-        """A model's `text` for the file that holds `original`, with that file's own secrets in place of their masks."""
-
-        def real(mask: re.Match[str]) -> str:
-            secret = self._hidden.get(mask[0])
-            held = secret is not None and secret in original
-            if held == (mask[0] in original):
-                raise ToolError(
-                    f"{mask[0]} is a mask for a secret, and astrid cannot tell what it stands for in this file. "
-                    "Nothing was written. Read the file again and copy its own masks, or edit only the text "
-                    "around them. To put a secret in another file, ask the user."
-                )
-            if not (secret and held):
-                return mask[0]
-            self.add_known(worth_knowing("secret", secret, in_file=True))  # its new place may not give it away
-            return secret
-
-        return re.sub(_MASK, real, text)
-
     def _known_in(self, text: str) -> Iterator[Span]:
-        for value in self.known:
+        moved = (value for secret in restored() for value in worth_knowing("secret", secret, in_file=False))
+        for value in self.known.union(value for value in moved if len(value) >= _SHORTEST_KNOWN):
             end = 0
             while (start := text.find(value, end)) >= 0:
                 end = start + len(value)
                 yield start, end
-
-    def _masked(self, text: str, spans: list[Span], start: int, end: int) -> str:
-        if spans:  # a mask that is already there is taken whole or not at all
-            masks = {at: mask.span() for mask in re.finditer(_MASK, text) for at in range(*mask.span())}
-            spans = [(masks.get(a, (a, b))[0], masks.get(b - 1, (a, b))[1]) for a, b in spans]
-        pieces = []
-        for first, last in _merged(spans):
-            if last > start and first < end and start < end:
-                pieces += [text[start:first], self._mask(text[first:last])]
-                start = last
-        return "".join([*pieces, text[start:end]])
-
-    def _mask(self, secret: str) -> str:
-        if re.fullmatch(_MASK, secret):
-            return secret
-        secret = re.sub(_MASK, lambda mask: self._hidden.get(mask[0], mask[0]), secret)
-        mask = f"[REDACTED:{hashlib.blake2s(valid(secret).encode(), digest_size=4, key=self._salt).hexdigest()}]"
-        self._hidden[mask] = secret
-        return mask
 
 
 class Stream:
@@ -149,11 +106,13 @@ class Stream:
         return self._redactor.excerpt(text, start, start + count)
 
 
-def _merged(spans: list[Span]) -> list[Span]:
-    merged: list[Span] = []
-    for start, end in sorted(spans):
-        if merged and start < merged[-1][1]:
-            merged[-1] = merged[-1][0], max(end, merged[-1][1])
-        else:
-            merged.append((start, end))
-    return merged
+def _masked(text: str, spans: list[Span], start: int, end: int) -> str:
+    if spans:  # a mask that is already there is taken whole or not at all
+        masks = {at: mask.span() for mask in re.finditer(MASK, text) for at in range(*mask.span())}
+        spans = [(masks.get(a, (a, b))[0], masks.get(b - 1, (a, b))[1]) for a, b in spans]
+    pieces = []
+    for first, last in merged(spans):
+        if last > start and first < end and start < end:
+            pieces += [text[start:first], mask_for(text[first:last])]
+            start = last
+    return "".join([*pieces, text[start:end]])

@@ -3,20 +3,24 @@
 import functools
 import re
 import string
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 Span = tuple[int, int]
+
+CONTEXT = 4096  # characters on each side of a place in which a secret across it can be seen whole
+_LEAD, _TRAIL = 100, 2  # characters before and after a secret that may be what marks it as one
 
 _compiled = functools.cache(re.compile)  # on first use, which keeps it off the launch path
 
 _VENDOR_KEY = r"""(?x) (?: (?<![A-Za-z0-9]) | (?<=\\[nrt]) | (?<=[0-9]m) | (?<=%[0-9A-F]{2}) ) (?:
     sk-[\w-]{20,} | [sr]k_(?:live|test)_\w{16,} | whsec_[\w+/]{24,} | gsk_\w{40,} | (?:xai|pplx)-\w{40,}
-  | gh[pousr]_\w{30,} | github_pat_\w{30,} | gl(?:pat|rt|dt|ptt)-[\w-]{20,} | hf_[A-Za-z0-9]{30,} | r8_\w{30,}
-  | (?:AKIA|ASIA)[A-Z0-9]{16}\b | AIza[\w-]{35} | GOCSPX-[\w-]{20,} | ya29\.[\w.-]{30,}
+  | gh[pousr]_\w{16,} | github_pat_\w{16,} | gl(?:pat|rt|dt|ptt)-[\w-]{20,} | hf_[A-Za-z0-9]{30,} | r8_\w{30,}
+  | (?:AKIA|ASIA)[A-Z0-9]{16}\b | AIza[\w-]{16,} | GOCSPX-[\w-]{20,} | ya29\.[\w.-]{30,}
   | (?:xox[abeprs]|xapp)-[\w-]{15,} | (?<=hooks\.slack\.com/services/)[\w/]{30,} | SG\.[\w-]{20,24}\.[\w-]{40,}
-  | npm_[A-Za-z0-9]{36} | pypi-AgE[\w-]{40,} | dckr_pat_[\w-]{20,} | do[opr]_v1_\w{64} | shp(?:at|ca|pa|ss)_\w{32}
+  | npm_[A-Za-z0-9]{30,} | pypi-AgE[\w-]{40,} | dckr_pat_[\w-]{20,} | do[opr]_v1_\w{64} | shp(?:at|ca|pa|ss)_\w{32}
   | hv[sb]\.[\w-]{24,} | lin_api_\w{30,} | AGE-SECRET-KEY-1\w{50,} | eyJ[\w-]{8,2000}+\.eyJ[\w-]{8,}+\.[\w-]*
 )"""
+_VENDOR_HINT = r"[0-9]|[A-Z][A-Z]|[a-z][A-Z][a-z]?[A-Z]|sk-"  # which most long names lack
 _WORD_CHARACTERS = (string.ascii_letters + string.digits + "_-+/.=").encode()
 _WORDS = bytes(ord("w" if byte in _WORD_CHARACTERS else " ") for byte in range(256))
 _LONG_WORD = b"w" * 20 + b"w*"
@@ -30,12 +34,16 @@ _ASSIGNED = (
 )
 _SECRET_NAME = r"""(?x) (?:^|_) (?:
     \w*(?:secret|password|passwd|passphrase|token|apikey) | pass | pwd(?<!^pwd) | credentials? | auth | pat | key
-) (?:_?(?:key|base|value|prod|dev|test|live|\d+))* $"""
-_HARMLESS_NAME = r"(?:public|pub|primary|foreign|cache|sort|partition|idempotency|gpg|page|next)_?(?:key|token)$"
+) (?:_?(?:key|base|value|prod|dev|test|live|\d++))* $"""
+_HARMLESS_NAME = (
+    r"(?:public|pub|primary|foreign|cache|sort|partition|idempotency|gpg|page|next|continuation)_?(?:key|token)$"
+)
 _PLACEHOLDER = r"(?i)example|changeme|placeholder|your[_-]|xxxx|\*\*\*|\.\.\.|^[$%{<]|\$[{(]|^(?:sha\d+[-:]|~?\.*/\w+/)"
+_SPEAKABLE = r"(?i)(?=.*[aeiouy])(?!.*[^aeiouy]{4}).{4}"
+_UUID = r"(?i)[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 
 _ARMOUR = r"-----(BEGIN|END) ([A-Z0-9 ]{1,40})-----"
-_BASE64 = r"(?:\\[nr])*+([A-Za-z0-9+/]{20,}={0,2})"
+_BASE64 = r"(?:\\[nr]|(?<!\\))([A-Za-z0-9+/]{20,}={0,2})"
 _LAST_ROW = r"""(?m)(?:\\[nr]|["',+ \r])*+\n?(?:\S{0,200}\d[\t:-])?[ \t"']*+([A-Za-z0-9+/=]{2,})(?=\\[nr]|["'\r]|$)"""
 # One full row of a key's body, as PEM and OpenSSH wrap it, perhaps after a line number or a diff's sign.
 _ROW = r"""(?:\S{0,200}\d[\t:-]|[+-])?[ \t]*["']?([A-Za-z0-9+/]{70}|[A-Za-z0-9+/]{64})(?:\\n)?["', +\r]*"""
@@ -43,17 +51,17 @@ _ROW = r"""(?:\S{0,200}\d[\t:-]|[+-])?[ \t]*["']?([A-Za-z0-9+/]{70}|[A-Za-z0-9+/
 
 def looks_secret(name: str) -> bool:
     """Whether a variable or field of this name is likely to hold a secret."""
-    words = _compiled(r"(?<=[a-z])(?=[A-Z])|[\W_]+").sub("_", name).lower().strip("_")
+    words = _compiled(r"(?<=[a-z])(?=[A-Z])|[\W_]+").sub("_", name[-80:]).lower().strip("_")
     return bool(_compiled(_SECRET_NAME).search(words)) and not _compiled(_HARMLESS_NAME).search(words)
 
 
 def looks_random(value: str) -> bool:
     """Made of short, unlike pieces, as words, names, numbers and paths are not."""
-    if len(set(value)) < 7 or not value.isascii():
+    if len(set(value)) < 7 or not value.isascii() or _compiled(r"[A-Z]*(?:[A-Z][a-z]{2,}+)++").fullmatch(value):
         return False
     pieces = _compiled(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+").findall(value)
-    in_words = sum(len(piece) for piece in pieces if len(piece) > 3 and _compiled(r"(?i)[aeiouy]").search(piece))
-    return len(pieces) >= 4 and in_words < 0.6 * sum(map(len, pieces))
+    in_words = sum(map(len, filter(_compiled(_SPEAKABLE).match, pieces)))
+    return sum(map(str.isdigit, pieces)) >= 4 or (len(pieces) >= 3 and in_words < 0.6 * sum(map(len, pieces)))
 
 
 def url_passwords(text: str) -> Iterator[Span]:
@@ -74,18 +82,41 @@ def secrets_in(text: str) -> Iterator[Span]:
     yield from _assignments(text, lower)
 
 
+def unbroken(text: str, at: int) -> Span:
+    """The stretch around `at` that must not be cut, as redaction would not know the parts. Most often it is empty."""
+    start = max(0, at - CONTEXT)
+    near = text[start : at + CONTEXT]
+    at -= start
+    spans = [(max(0, first - _LEAD), min(len(near), last + _TRAIL)) for first, last in secrets_in(near)]
+    words = _compiled(r"""[^\s"',;()<>]{8,}""").finditer(near, max(0, at - 1000), at + 1000)
+    spans += [word.span() for word in words if len(word[0]) < 500 and looks_random(word[0])]  # it may be a known value
+    first, last = next((span for span in merged(spans) if span[0] < at < span[1]), (at, at))
+    return start + first, start + last
+
+
+def merged(spans: Iterable[Span]) -> list[Span]:
+    apart: list[Span] = []
+    for start, end in sorted(spans):
+        if apart and start < apart[-1][1]:
+            apart[-1] = apart[-1][0], max(end, apart[-1][1])
+        else:
+            apart.append((start, end))
+    return apart
+
+
 def _vendor_keys(text: str, words: list[Span]) -> Iterator[Span]:
     for start, end in words:
-        if _compiled(r"[0-9A-Z]").search(text, start, end):
+        if _compiled(_VENDOR_HINT).search(text, start, end):
             for match in _compiled(_VENDOR_KEY).finditer(text, start, end):
-                if not _compiled(r"[a-z_-]+\d{0,4}[a-z_-]*|sk-[a-z-]+\d+(?:-cert-v01)?").fullmatch(match[0]):
+                if not _compiled(r"(?:[a-z]{1,15}+\d{0,5}+[_-])++[a-z]{0,15}\d{0,5}").fullmatch(match[0]):  # a name
                     yield match.span()
 
 
 def _headers(text: str, lower: str) -> Iterator[Span]:
     for match in _compiled(_HEADER).finditer(lower):
         value = text[slice(*match.span(2))]
-        if looks_random(value) or (match[1] in ("basic", "bearer") and _compiled(r"\d|=$").search(value)):
+        opaque = looks_random(value) or (match[1] in ("basic", "bearer") and _compiled(r"\d|=$").search(value))
+        if opaque and not value.startswith("x-"):  # the next in a list of headers
             yield match.span(2)
 
 
@@ -105,8 +136,12 @@ def _assignments(text: str, lower: str) -> Iterator[Span]:
 def _is_secret_value(name: str, value: str, quoted: bool) -> bool:
     if not quoted and _compiled(r"[A-Za-z_]\w{0,19}(?:\.[A-Za-z_]\w{0,24})+|[A-Z\d]*_[A-Z\d_]*").fullmatch(value):
         return False  # a name in code
+    if _compiled(r"\w*(?:Key|KEY|Token|TOKEN)[A-Za-z_]{0,6}|.*(?:a-z|\]\.).*").fullmatch(value):
+        return False  # a type, a variable's name or a pattern
+    if _compiled(_UUID).fullmatch(value):
+        return bool(_compiled("(?i)api|secret|pass").search(name))
     if name.lower().strip("_-") == "key":  # most often a map's, and then digests and ids are common
-        return len(value) >= 20 and _is_base64(value) and not _compiled(r"[0-9a-fA-F-]+").fullmatch(value)
+        return len(value) >= 20 and _is_base64(value) and "." not in value
     if "pass" in name.lower() and _compiled(r"(?=.*\d)(?=.*[a-z])(?=.*[A-Z!@#%^*])").match(value):
         return quoted or name.isupper() or looks_random(value)
     return len(value) >= 12 and looks_random(value)

@@ -2,6 +2,7 @@
 
 from astrid.core.errors import ToolError
 from astrid.core.tools import Action, Arguments
+from astrid.guard.masks import unmasked
 from astrid.tools import splice
 from astrid.tools.change import change
 from astrid.tools.desk import Desk
@@ -30,9 +31,10 @@ def write_file(desk: Desk, call: WriteFile) -> Action:
     path = desk.resolve(call.file_path)
 
     def rewrite(text: str | None) -> tuple[str, str]:
+        content = unmasked(call.content, text or "")
         if text is None:
-            return call.content, f"Created {desk.label(path)}."
-        return splice.overwrite(text, call.content), f"Replaced all of {desk.label(path)}."
+            return content, f"Created {desk.label(path)}."
+        return splice.overwrite(text, content), f"Replaced all of {desk.label(path)}."
 
     return change(desk, path, rewrite, sweeping=True)
 
@@ -47,7 +49,8 @@ def edit_file(desk: Desk, call: EditFile) -> Action:
     def rewrite(text: str | None) -> tuple[str, str]:
         if text is None:
             raise FileNotFoundError
-        text, count = splice.replace(text, call.old_string, call.new_string, call.replace_all)
+        old, new = unmasked(call.old_string, text), unmasked(call.new_string, text)
+        text, count = splice.replace(text, old, new, call.replace_all)
         return text, f"Edited {desk.label(path)}" + (f" in {count} places." if count > 1 else ".")
 
     return change(desk, path, rewrite, sweeping=call.replace_all)

@@ -12,6 +12,7 @@ from astrid.core.errors import ToolError
 from astrid.core.messages import FileVersion
 from astrid.core.text import valid
 from astrid.core.tools import Action, Arguments, Output, Running
+from astrid.guard.secret_shapes import CONTEXT, unbroken
 from astrid.tools.desk import Desk
 from astrid.tools.textfile import SNIFF_BYTES, explained, numbered, open_regular, stamp, text_encoding
 
@@ -51,7 +52,7 @@ def _read(desk: Desk, path: Path, call: ReadFile) -> tuple[str, str]:
         text = io.TextIOWrapper(file, encoding.name, encoding.errors, newline="\n")
         first, column = call.offset or 1, call.column or 1
         _skip_lines(text, first - 1)
-        _skip_columns(text, column - 1)
+        column = _go_to_column(text, column)
         page = _page(text, first, column, call.limit, desk.limits.result_bytes - _NOTE_BYTES)
     if not page and first > 1:
         raise ToolError(f"{label} ends before line {first}. Use a lower offset.")
@@ -71,6 +72,20 @@ def _skip_lines(text: TextIO, count: int) -> None:
         count -= ends
 
 
+def _go_to_column(text: TextIO, column: int) -> int:
+    """The column reached: an earlier one, if that one is in the middle of a secret."""
+    if column == 1:
+        return column
+    behind = min(column - 1, CONTEXT)
+    _skip_columns(text, column - 1 - behind)
+    place = text.tell()
+    near = text.readline(behind + CONTEXT)
+    text.seek(place)
+    skipped = unbroken(near, behind)[0] if behind < len(near) else behind
+    _skip_columns(text, skipped)
+    return column - behind + skipped
+
+
 def _skip_columns(text: TextIO, count: int) -> None:
     while count:
         piece = text.readline(min(count, _CHUNK))
@@ -82,15 +97,18 @@ def _skip_columns(text: TextIO, count: int) -> None:
 def _page(text: TextIO, first: int, column: int, limit: int | None, room: int) -> str:
     rows: list[str] = []
     size = room
-    while line := text.readline(size):
+    while line := text.readline(size + CONTEXT):
         number = first + len(rows)
         row = numbered(number, valid(line.replace("\r\n", "\n").removesuffix("\n")))
         room -= len(row.encode()) + 1
         if rows and (room < 0 or len(rows) == limit):
             return "\n".join([*rows, f"[More follows: go on with offset={number}.]"])
         if room < 0:
-            row = row.encode()[: size - 1].decode(errors="ignore")
-            column += len(row) - len(numbered(number, ""))
-            return f"{row}\n[The line is cut: go on with offset={number}, column={column}.]"
+            label = len(numbered(number, ""))
+            fits = len(row.encode()[: size - 1].decode(errors="ignore")) - label
+            before, after = unbroken(row[label:], fits)
+            shown = before or after
+            note = f"[The line is cut: go on with offset={number}, column={column + shown}.]"
+            return f"{row[: label + shown]}\n{note}"
         rows.append(row)
     return "\n".join(rows)

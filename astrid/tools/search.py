@@ -12,6 +12,7 @@ from msgspec import Meta
 from astrid.core.errors import ToolError
 from astrid.core.text import valid
 from astrid.core.tools import Action, Arguments, Output, Running
+from astrid.guard.secret_shapes import unbroken
 from astrid.tools.desk import Desk
 from astrid.tools.globs import matcher
 from astrid.tools.ripgrep import ripgrep
@@ -177,6 +178,7 @@ def _piece(line: bytes, column: int) -> str:
         return line.decode(errors="replace")
     if column > len(line):
         return f"[The match is at byte {column} of a very long line; read_file takes a column.]"
-    start = max(0, column - 1 - _PIECE_BYTES // 2)
-    end = start + _PIECE_BYTES
-    return "…" * (start > 0) + line[start:end].decode(errors="ignore") + "…" * (end < len(line))
+    text, at = line.decode(errors="replace"), len(line[: column - 1].decode(errors="replace"))
+    start = max(0, at - _PIECE_BYTES // 2)
+    start, end = unbroken(text, start)[0], unbroken(text, start + _PIECE_BYTES)[1]
+    return "…" * (start > 0) + text[start:end] + "…" * (end < len(text))

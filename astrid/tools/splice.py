@@ -6,6 +6,7 @@ import re
 
 from astrid.core.errors import ToolError
 from astrid.core.text import valid
+from astrid.guard.secret_shapes import unbroken
 from astrid.tools.diff import gaps, split_lines
 from astrid.tools.textfile import numbered
 
@@ -104,5 +105,5 @@ def _nearest(shown: str, old: str) -> str:
         return "Nothing in the file is like it; read the file again."
     start = max(0, best[2] - min(wanted.index(anchor), _SHOWN_LINES // 2) - 1)
     near = lines[start : start + min(len(wanted) + 2, _SHOWN_LINES)]
-    rows = (numbered(number, line[:_SHOWN_COLUMNS]) for number, line in enumerate(near, start + 1))
+    rows = (numbered(number, line[: unbroken(line, _SHOWN_COLUMNS)[1]]) for number, line in enumerate(near, start + 1))
     return "\n".join(["Copy it exactly, without line numbers. The nearest lines are:", *rows])

@@ -60,6 +60,7 @@ class Chain:
         text = contents(self._files.head)
         if text and text == self._head_text:
             return True
+        self._head_text = b""
         head = unseal(text.rstrip(b" "), Head, key.public_key())
         if head is None or head.count < self._head.count:
             return False
@@ -67,8 +68,11 @@ class Chain:
         return True
 
     def _open_log(self) -> BinaryIO:
-        self._files.log.parent.mkdir(0o700, exist_ok=True)
-        return open(self._files.log, "a+b", opener=_private)
+        try:
+            return open(self._files.log, "a+b", opener=_private)
+        except FileNotFoundError:
+            self._files.log.parent.mkdir(0o700)
+            return self._open_log()
 
     def _catch_up(self, log: BinaryIO, key: Ed25519PrivateKey) -> Head:
         """The head, moved past whatever a killed astrid wrote without getting to move it."""
@@ -106,7 +110,8 @@ class Chain:
         text = seal(head, key).ljust(_HEAD_BYTES)
         with open(_private(str(self._files.head), os.O_WRONLY | os.O_CREAT), "wb", buffering=0) as file:
             file.write(text)
-            file.truncate()
+            if len(self._head_text) != _HEAD_BYTES:
+                file.truncate()
         self._head, self._head_text = head, text
 
 

@@ -47,7 +47,7 @@ class Files:
     def __init__(self, home: Path) -> None:
         self.log = home / "audit" / "log.jsonl"
         self.public_key = home / "audit" / "key.pub"
-        self.key = home / "keys" / "audit.key"
+        self.key = home / "keys" / "audit.ed25519"
         self.head = home / "keys" / "audit.head"
         self._lock = home / "audit.lock"
 
@@ -64,6 +64,7 @@ class Files:
 
 def contents(path: Path) -> bytes:
     try:
-        return path.read_bytes()
+        with open(path, "rb", buffering=0) as file:
+            return file.read()
     except FileNotFoundError:
         return b""

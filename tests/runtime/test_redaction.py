@@ -1,0 +1,63 @@
+import re
+
+from astrid.core.events import CallOutput
+from astrid.guard.masks import MASK
+from astrid.guard.redaction import Redactor
+from tests.support.model import Call, Say
+from tests.support.secrets import github_token, leaks
+
+TOKEN = github_token("session")
+
+
+async def test_a_key_reaches_neither_the_model_nor_the_screen_nor_the_disk(start, server, project, home):
+    (project / "app.py").write_text(f"client('{TOKEN}')\n")
+    calls = [
+        Call("read_file", file_path="app.py"),
+        Call("grep", pattern="client"),
+        Call("bash", command="head -c 25 app.py; sleep 0.1; tail -c +26 app.py; sleep 0.5; seq 30000; cat app.py"),
+        Call(
+            "edit_file",
+            file_path="app.py",
+            old_string=f"client('{Redactor().redact(TOKEN)}",
+            new_string=f"connect('{Redactor().redact(TOKEN)}",
+        ),
+    ]
+    server.script(Say("", *calls), Say("done"))
+    agent = await start(mode="autonomous")
+    agent.answers = ["once"]
+    await agent.turn()
+    await agent.session.close()
+    assert agent.statuses == ["ok"] * 4
+    assert all(re.search(MASK, result) for result in server.requests[-1].results[:3])
+    assert (project / "app.py").read_text() == f"connect('{TOKEN}')\n"
+    assert not leaks(TOKEN, "".join(event.text for event in agent.events(CallOutput)))
+    assert not leaks(TOKEN, str(server.requests[-1].results))
+    kept = [path for path in (home / ".astrid").rglob("*") if path.is_file() and "checkpoint" not in str(path)]
+    assert [path for path in kept if leaks(TOKEN, path.read_text("latin-1"))] == []
+
+
+async def test_a_secret_file_shows_its_names_alone_and_can_be_edited(start, server, project):
+    (project / ".env").write_text("PIN=1234\nDB_PASSWORD=blue-moon-7\n")
+    line = Redactor().redact_secret_file("PIN=1234")
+    calls = [
+        Call("read_file", file_path=".env"),
+        Call("edit_file", file_path=".env", old_string="PIN=9999", new_string="PIN=0"),
+        Call("edit_file", file_path=".env", old_string=line, new_string=f"{line}\nDEBUG=1"),
+    ]
+    server.script(Say("", *calls), Say("done"))
+    agent = await start()
+    agent.answers = ["once"] * 3
+    await agent.turn()
+    results = "\n".join(server.requests[-1].results)
+    assert "DB_PASSWORD=" in results
+    assert "blue-moon" not in results
+    assert "=1234" not in results
+    assert (project / ".env").read_text() == "PIN=1234\nDEBUG=1\nDB_PASSWORD=blue-moon-7\n"
+
+
+async def test_redaction_can_be_turned_off(start, server, project, configure):
+    configure("redact = false")
+    (project / "app.py").write_text(TOKEN)
+    server.script(Say("", Call("read_file", file_path="app.py")), Say("done"))
+    await (await start()).turn()
+    assert TOKEN in server.requests[-1].results[0]
