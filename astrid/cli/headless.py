@@ -14,8 +14,9 @@ from astrid.core.errors import AstridError, UsageError
 from astrid.core.events import MAIN, Entry, Outcome, Remark, Retrying, Status
 from astrid.core.messages import Prefix, Reply, ToolResult, Usage
 from astrid.core.text import readable
+from astrid.runtime.changes import as_text
 from astrid.runtime.commands import is_command, run_command
-from astrid.runtime.commands.base import Choose, Show
+from astrid.runtime.commands.base import Choose, Preview, Show, ShowFiles
 from astrid.runtime.opening import configure
 from astrid.runtime.options import Options
 from astrid.runtime.session import Session
@@ -68,6 +69,11 @@ async def _command_text(session: Session, text: str) -> str:
             return markdown
         case Choose(_, choices):
             return "\n".join(f"{choice.command}\t{choice.label}\t{choice.detail}" for choice in choices)
+        case ShowFiles(files):
+            return as_text(files)
+        case Preview(title, note, files):
+            advice = "This is only a preview. `astrid rewind` can carry it out."
+            return "\n\n".join(filter(None, [f"{title}\n{note}", as_text(files), advice]))
     return ""
 
 

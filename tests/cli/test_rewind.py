@@ -38,3 +38,23 @@ def test_it_asks_in_a_terminal(worked, project):
 def test_a_folder_without_a_session_says_so(astrid):
     done = astrid("rewind", "--yes")
     assert done.returncode == 2 and "no session in this folder" in done.stderr
+
+
+async def test_what_overlapped_a_job_is_left_unless_included(start, server, astrid, project):
+    server.script(Say("hello"))
+    agent = await start()
+    await agent.turn()
+    services = agent.session.services
+    async with services.checkpoints.job(services.turn, "call", "a server"):
+        (project / "a.txt").write_text("whose?\n")
+    await agent.session.close()
+    assert "[ ] delete a.txt" in astrid("rewind", "--yes").stdout and made(project) == ["a.txt"]
+    assert astrid("rewind", "--undo", "--yes").returncode == 0
+    assert astrid("rewind", "--yes", "--include", "a.txt").returncode == 0 and made(project) == []
+
+
+def test_print_mode_shows_diffs_and_only_previews(astrid, server, project):
+    server.script(Say("", Call("write_file", file_path="a.txt", content="a\n")), Say("done"))
+    astrid("-p", "--mode", "guided", "go")
+    assert astrid("-c", "-p", "/diff").stdout == "created a.txt\n@@ -0,0 +1,1 @@\n+a\n"
+    assert "only a preview" in astrid("-c", "-p", "/rewind 1 code").stdout and made(project) == ["a.txt"]

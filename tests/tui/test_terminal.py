@@ -1,6 +1,6 @@
 """The installed command, through a real pseudo-terminal."""
 
-import os
+import fcntl
 import re
 import signal
 import threading
@@ -75,14 +75,16 @@ def test_shrinking_during_output_reflows(server, project):
 
 @pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGTERM])
 def test_a_hang_up_or_termination_closes_the_session_cleanly(server, project, number):
-    server.script(Say("Starting.", Call("bash", command="echo $$ > pid; exec sleep 60")))
-    pid = project / "pid"
+    # A lock shows whether the command lives; its process id means nothing outside the sandbox.
+    program = "import fcntl, time; f = open('lock', 'w'); fcntl.flock(f, fcntl.LOCK_EX); print(1, file=f, flush=True)"
+    server.script(Say("Starting.", Call("bash", command=f'python -c "{program}; time.sleep(60)"')))
+    lock = project / "lock"
     with Terminal("--mode", "autonomous", "--allow", "bash", "go", cwd=project) as terminal:
-        terminal.wait_until(lambda: "Working" in terminal.text and pid.exists() and pid.read_text())
+        terminal.wait_until(lambda: "Working" in terminal.text and lock.exists() and lock.read_text())
         terminal.hang_up() if number == signal.SIGHUP else terminal.process.send_signal(number)
         assert terminal.wait_for_exit() == 128 + number
-    with pytest.raises(ProcessLookupError):
-        os.kill(int(pid.read_text()), 0)
+    with lock.open() as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     with Terminal("--resume", cwd=project) as terminal:
         terminal.wait_for("▸ go")
         terminal.type("\r")

@@ -1,7 +1,7 @@
 """The transcript widget: it takes events and input, and repaints the rows that changed."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Sequence
 from itertools import zip_longest
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -13,10 +13,13 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from astrid.core.events import MAIN, Entry, Outcome
+from astrid.runtime.wording import counted
 from astrid.tui.palette import Palette
+from astrid.tui.transcript.blocks import Note
 from astrid.tui.transcript.card import Card
+from astrid.tui.transcript.diff import tally
 from astrid.tui.transcript.feed import Feed
-from astrid.tui.transcript.items import Answer, Call
+from astrid.tui.transcript.items import Answer, Call, Fixed
 from astrid.tui.transcript.lines import ink, strips
 from astrid.tui.transcript.window import Window
 
@@ -63,11 +66,14 @@ class Transcript(Widget, can_focus=False):
         self._window.feed.add(Answer(text))
         self.follow()
 
-    def show_files(self, files: Iterable["FileView"]) -> None:
+    def show_files(self, files: Sequence["FileView"]) -> None:
         for file in files:
             title = f"{file.diff.path} ({file.note})" if file.note else file.diff.path
             self._window.feed.add(item := Call(Card(file.verb.capitalize(), title, "ok", details=file.diff)))
             item.expanded = True
+        counts = [tally(file.diff) for file in files]
+        added, removed = sum(count[0] for count in counts), sum(count[1] for count in counts)
+        self._window.feed.add(Fixed(Note(f"{counted(len(files), 'file')} changed, +{added:,} −{removed:,}")))
         self.follow()
 
     def toggle_details(self) -> None:
