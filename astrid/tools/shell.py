@@ -53,13 +53,11 @@ def bash(desk: Desk, call: Bash) -> Action:
         read_only = running.read_only
         launch = await desk.sandbox.wrap(BASH, Path("/"), access, read_only=read_only, reveals=running.reveals)
         capture = _Capture(max(desk.limits.spill_bytes - _NOTE_BYTES, desk.limits.result_bytes), running.show)
+        shell = desk.shells.take(launch, read_only, again=access == "workspace" and not running.reveals)
         try:
-            code, desk.cwd = await _execute(desk.shells.take(launch, read_only), call.command, cwd, seconds, capture)
+            code, desk.cwd = await _execute(shell, call.command, cwd, seconds, capture)
         finally:
             aside = await asyncio.shield(desk.sandbox.set_aside(launch))
-        if access == "workspace" and not running.reveals:
-            with contextlib.suppress(ToolError):  # the next command will meet the same trouble, and report it
-                desk.shells.prepare(await desk.sandbox.wrap(BASH, Path("/"), read_only=read_only), read_only)
         text = capture.text().removesuffix("\n")
         rows = [*notes, text or "[No output.]"]
         if desk.cwd != cwd:

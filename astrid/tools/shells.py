@@ -1,11 +1,13 @@
 """Starts each bash ahead of its command, so that the sandbox is built while the model thinks."""
 
+import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import IO
 
+from astrid.core.errors import ToolError
 from astrid.guard.sandbox import Launch
 from astrid.tools.processes import Process, Processes
 
@@ -72,22 +74,28 @@ class Shells:
     def __init__(self, processes: Processes) -> None:
         self._processes = processes
         self._waiting: dict[bool, Shell] = {}
+        self._closed = False
 
-    def take(self, launch: Launch, read_only: bool) -> Shell:
-        shell = self._waiting.get(read_only)
-        if shell and shell.launch == launch and shell.process.code is None:
-            return self._waiting.pop(read_only)
-        return Shell(self._processes, launch)
-
-    def prepare(self, launch: Launch, read_only: bool) -> None:
-        shell = self.take(launch, read_only)
-        if stale := self._waiting.get(read_only):
-            stale.dismiss()
-        self._waiting[read_only] = shell
+    def take(self, launch: Launch, read_only: bool, again: bool) -> Shell:
+        """With `again`, the next command is likely to be launched in the same way."""
+        waiting = self._waiting.get(read_only)
+        fits = waiting and waiting.launch == launch and waiting.process.code is None
+        shell = self._waiting.pop(read_only) if fits else Shell(self._processes, launch)
+        if again:
+            asyncio.get_running_loop().call_soon(self._prepare, launch, read_only)
+        return shell
 
     def close(self) -> None:
+        self._closed = True
         while self._waiting:
             self._waiting.popitem()[1].dismiss()
+
+    def _prepare(self, launch: Launch, read_only: bool) -> None:
+        if stale := self._waiting.pop(read_only, None):
+            stale.dismiss()
+        if not self._closed:
+            with contextlib.suppress(ToolError):  # the next command will meet the same trouble, and report it
+                self._waiting[read_only] = Shell(self._processes, launch)
 
 
 def _scratch_file() -> IO[bytes]:

@@ -8,14 +8,10 @@ from pathlib import Path
 
 from astrid.core.files import write_atomically
 from astrid.guard.repository import git
+from astrid.guard.secret_shapes import looks_secret, url_passwords
 
-SECRET_NAME = re.compile(
-    r"SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL|(TOKEN|APIKEY)(_|$)|(^|_)(KEYS?|PASS|PAT|AUTH|DSN|COOKIE)(_|$)|_PWD$",
-    re.IGNORECASE,
-)
-URL_WITH_PASSWORD = re.compile(r"://[^/\s:@]*:[^/\s@]+@")
 # They name host sockets, or add git settings that were not sifted.
-OF_THE_HOST = ("DBUS_", "DISPLAY", "WAYLAND_DISPLAY", "XDG_RUNTIME_DIR", "TMUX", "GIT_CONFIG")
+OF_THE_HOST = ("SSH_AUTH_SOCK", "DBUS_", "DISPLAY", "WAYLAND_DISPLAY", "XDG_RUNTIME_DIR", "TMUX", "GIT_CONFIG")
 CACHES = {"XDG_CACHE_HOME": "", "npm_config_cache": "npm", "UV_CACHE_DIR": "uv", "PIP_CACHE_DIR": "pip"}
 CACHES |= {"GOCACHE": "go-build", "GRADLE_USER_HOME": "gradle", "YARN_CACHE_FOLDER": "yarn", "CCACHE_DIR": "ccache"}
 # The user's own downloads serve, read-only, until a command fetches some for this workspace.
@@ -29,8 +25,7 @@ def without_secrets(environment: Mapping[str, str], wanted: Collection[str]) -> 
     return {
         name: value
         for name, value in environment.items()
-        if name in wanted
-        or not (SECRET_NAME.search(name) or URL_WITH_PASSWORD.search(value) or name.startswith(OF_THE_HOST))
+        if name in wanted or not (looks_secret(name) or any(url_passwords(value)) or name.startswith(OF_THE_HOST))
     }
 
 

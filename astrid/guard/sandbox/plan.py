@@ -4,6 +4,7 @@ import os
 import subprocess
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, Protocol
 
 from astrid.core.effects import Access, Confinement
@@ -24,6 +25,12 @@ class Plan:
         """The nearest entry above `path`."""
         return next((folder for folder in parents(path) if folder in self.rights), None)
 
+    @cached_property
+    def stamps(self) -> dict[str, tuple[int, ...]]:
+        """Which file each entry is now: a mount holds on to a file, not to its name."""
+        guards = {path for path, right in self.rights.items() if right != "write" and self.holder(path)}
+        return {path: stamp(path, changes=path in guards) for path in (*self.rights, self.temp)}
+
     def pins(self) -> dict[str, set[str]]:
         """By writable folder, the folders in it that must keep their names, because they lead to something guarded."""
         pins: dict[str, set[str]] = {}
@@ -40,7 +47,7 @@ class Launch:
     argv: tuple[str, ...]
     environment: Mapping[str, str]
     masked: tuple[str, ...] = ()
-    inodes: tuple[object, ...] = ()  # a mount holds on to a file, not to its name
+    inodes: tuple[object, ...] = ()
     guarded: Mapping[str, str] | None = field(default=None, compare=False)  # to tell later what is new
     access: Access = "workspace"
 

@@ -14,11 +14,12 @@ from astrid.config.settings import SandboxSettings
 from astrid.core.effects import Access, Confinement
 from astrid.core.errors import ToolError
 from astrid.guard.boundary import Boundary
-from astrid.guard.sandbox.bubblewrap import TEMPS, Bubblewrap
+from astrid.guard.sandbox.bubblewrap import Bubblewrap
 from astrid.guard.sandbox.environment import GitSettings, cache_variables, without_secrets
 from astrid.guard.sandbox.hints import hint
 from astrid.guard.sandbox.landlock import Landlock
-from astrid.guard.sandbox.plan import Backend, Launch, Plan, Right, UnavailableError, parents, stamp, within
+from astrid.guard.sandbox.mounts import TEMPS
+from astrid.guard.sandbox.plan import Backend, Launch, Plan, Right, UnavailableError, parents, within
 from astrid.guard.sandbox.seatbelt import Seatbelt
 from astrid.guard.sandbox.view import View
 
@@ -143,7 +144,7 @@ class Sandbox:
         folders = [os.path.realpath(folder) for folder in os.get_exec_path(self.environment) if os.path.isabs(folder)]
         search_path = os.pathsep.join(folder for folder in folders if not within(folder, self._view.writable))
         try:
-            full = Bubblewrap(search_path, trial)
+            full = Bubblewrap(search_path, trial, os.path.realpath(self._folder / "base"))
         except UnavailableError as cause:
             try:
                 lesser = Landlock(trial, self._view.private)
@@ -190,9 +191,8 @@ class Sandbox:
             wrapped = backend.wrap(plan, ["/usr/bin/env", *loader, *argv] if loader else argv, cwd)
         except UnavailableError as error:
             raise ToolError(f"The sandbox did not start, so nothing ran: {error}.") from error
-        inodes = [stamp(path, changes=plan.holder(path) is not None) for path in (*plan.rights, plan.temp)]
         guarded = None if read_only else view.guarded(access)
-        return Launch(tuple(wrapped), variables, tuple(masked), tuple(inodes), guarded, access)
+        return Launch(tuple(wrapped), variables, tuple(masked), tuple(plan.stamps.values()), guarded, access)
 
     def _set_aside(self, before: Mapping[str, str], access: Access) -> dict[Path, Path]:
         self._view.refresh()

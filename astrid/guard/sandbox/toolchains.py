@@ -42,6 +42,8 @@ def toolchains(home: str, environment: Mapping[str, str]) -> Iterator[str]:
     for folder in map(os.path.normpath, os.get_exec_path(environment)):
         if folder.startswith("/opt/") and not within(folder, [home]):
             yield "/".join(folder.split("/")[:3])
+        if folder.endswith("env/shims"):  # pyenv and its kin, wherever they are installed
+            yield os.path.dirname(folder)
         yield from _with_libraries(folder)
         yield from interpreter(os.path.dirname(folder))
     if venv := environment.get("VIRTUAL_ENV"):

@@ -1,0 +1,18 @@
+"""`astrid doctor`."""
+
+import asyncio
+from argparse import ArgumentParser, Namespace
+
+from astrid.cli.console import table, workspace
+from astrid.runtime.doctor import examine
+from astrid.runtime.options import Options
+
+
+def arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--trust", action="store_true", help="as if the project's configuration were trusted")
+
+
+def run(given: Namespace) -> int:
+    checks = asyncio.run(examine(Options(workspace(), trust=given.trust)))
+    table([(check.subject, check.state, check.detail) for check in checks])
+    return int(any(check.state == "failed" for check in checks))
