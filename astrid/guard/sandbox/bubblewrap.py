@@ -8,12 +8,14 @@ from collections.abc import Sequence
 
 from astrid.core.effects import Confinement
 from astrid.guard.sandbox import landlock
-from astrid.guard.sandbox.mounts import Base, mounts
+from astrid.guard.sandbox.mounts import Base, entries, mounts, newcomers
 from astrid.guard.sandbox.plan import Plan, UnavailableError, last_line, probe
 
 # As process 1 it takes no signal from inside, and reaps orphans by ignoring them. It reads a pipe that closes however
 # astrid ends, and the kernel then kills all that is left in the namespace.
 _KEEPER = "trap '' CHLD; echo; exec cat"
+# For any other user id, bubblewrap would nest a second user namespace, which owns none of the other namespaces.
+_AS_ROOT = ("--unshare-user", "--uid", "0", "--gid", "0")
 
 
 class Bubblewrap:
@@ -30,7 +32,7 @@ class Bubblewrap:
         self._nsenter = shutil.which("nsenter", path=search_path)
         self._keeper: subprocess.Popen[bytes] | None = None
         self._keeper_id = ""
-        self._base = Base(trial, folder)
+        self._first, self._base = trial, Base(trial, folder)
         nothing = ["/bin/sh", "-c", ":"]
         try:
             probe(self.wrap(trial, nothing, "/"))
@@ -45,20 +47,22 @@ class Bubblewrap:
             )
 
     def wrap(self, plan: Plan, argv: Sequence[str], cwd: str) -> list[str]:
-        online = plan.access == "network"
+        online, late = plan.access == "network", newcomers(plan, self._first)
         # Abstract sockets belong to the host's network, so no mount can hide them.
         bwrap = [*(landlock.without_abstract_sockets() if online else ()), self._bwrap]
         if self._nsenter and plan.access != "git":
             spaces = ["--user", "--mount", "--pid", "--ipc", *(() if online else ["--net"])]
             start = [self._nsenter, "--target", self._keep(plan), "--preserve-credentials", *spaces, *bwrap]
-            start += [*mounts(plan, self._base if self._base.suits(plan) else None), "--bind", "/proc", "/proc"]
+            start += [*mounts(plan, self._base if self._base.suits(plan) else None, late), "--bind", "/proc", "/proc"]
         else:
             start = [*bwrap, "--unshare-pid", "--unshare-ipc", *(() if online else ["--unshare-net"])]
-            start += [*mounts(plan, None), "--proc", "/proc"]
+            start += [*mounts(plan, None, late), "--proc", "/proc"]
         if plan.access == "git":
             start.append("--die-with-parent")  # nothing stays behind that can write to .git
         if "/" not in plan.rights:
             start += ["--remount-ro", "/"]
+        if late:  # a second bubblewrap mounts these, from where no link leads out of the sandbox
+            start += [*_AS_ROOT, "--cap-add", "ALL", "--", self._bwrap, "--dev-bind", "/", "/", *entries(plan, late)]
         # In a user namespace of its own, a command cannot use another's mounts by way of /proc.
         user = ["--unshare-user", "--uid", str(os.getuid()), "--gid", str(os.getgid()), "--cap-drop", "ALL"]
         return [*start, *user, "--chdir", cwd, "--", *argv]
@@ -75,9 +79,7 @@ class Bubblewrap:
         self.close()
         self._base = Base(plan, self._base.folder)
         os.makedirs(self._base.folder, exist_ok=True)
-        # For any other user id, bubblewrap would nest a second user namespace, which owns none of the rest.
-        spaces = ["--unshare-user", "--uid", "0", "--gid", "0", "--cap-drop", "ALL"]
-        spaces += ["--unshare-net", "--unshare-ipc", "--unshare-pid", "--as-pid-1"]
+        spaces = [*_AS_ROOT, "--cap-drop", "ALL", "--unshare-net", "--unshare-ipc", "--unshare-pid", "--as-pid-1"]
         view = ["--dev-bind", "/", "/", "--proc", "/proc", *self._base.mounts()]
         reading, writing = os.pipe()
         with open(reading, "rb") as facts:

@@ -1,7 +1,7 @@
 """A plan as bubblewrap's mounts."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from astrid.guard.sandbox.plan import Plan, Right, parents, within
 
@@ -35,9 +35,21 @@ class Base:
         )
 
 
-def mounts(plan: Plan, base: Base | None) -> list[str]:
+def newcomers(plan: Plan, first: Plan) -> list[str]:
+    """Entries that a command still running from before is not held to, and could swap for links as they are mounted."""
+    writable = [path for path, right in first.rights.items() if right == "write"]
+    return [
+        path
+        for path, right in plan.rights.items()
+        if right in ("read", "write") and plan.stamps[path][:2] != first.stamps.get(path, ())[:2]
+        if within(os.path.dirname(path), writable) and plan.rights.get(plan.holder(path) or "") != "hidden"
+    ]
+
+
+def mounts(plan: Plan, base: Base | None, without: Collection[str]) -> list[str]:
     """With a base, only what that lacks."""
-    rights = {path: right for path, right in plan.rights.items() if not (base and path in base.rights)}
+    skipped = {*without, *(base.rights if base else ())}
+    rights = {path: right for path, right in plan.rights.items() if path not in skipped}
     links = {link: target for link, target in plan.links.items() if not (base and link in base.links)}
     words = ["--dev-bind", base.folder, "/"] if base else ["--dev", "/dev"]
     temps = [temp for temp in TEMPS if not within(temp, rights)]
@@ -51,17 +63,21 @@ def mounts(plan: Plan, base: Base | None) -> list[str]:
     }
     sealed = sorted(ways - rights.keys() - links.keys())
     words += [word for way in sealed for word in ("--tmpfs", way)]
-    pins = plan.pins()
-    for path, right in sorted(rights.items()):
-        words += _mount(path, right, path)
-        if pins.get(path):
-            # A mount point cannot be renamed, even when covered. Covering them lets files still move between folders.
-            words += [word for pin in sorted(pins[path], reverse=True) for word in ("--bind-try", pin, pin)]
-            words += _mount(path, right, path)
+    words += entries(plan, rights)
     for link, target in links.items():
         words += ["--ro-bind-try" if link in ways else "--symlink", target, link]
     sealed += [path for path, right in rights.items() if right == "hidden"]
     return words + _seal(sealed)
+
+
+def entries(plan: Plan, paths: Collection[str]) -> list[str]:
+    words, pins = [], plan.pins()
+    for path in sorted(paths):
+        words += (mount := _mount(path, plan.rights[path], path))
+        if pins.get(path):
+            # A mount point cannot be renamed, even when covered. Covering them lets files still move between folders.
+            words += [*(word for pin in sorted(pins[path], reverse=True) for word in ("--tmpfs", pin)), *mount]
+    return words
 
 
 def _mount(path: str, right: Right, place: str) -> list[str]:

@@ -27,10 +27,10 @@ class View:
         self._checkouts: dict[str, tuple[object, Checkout]] = {}
         self._shown: list[str] = []
         self._links: dict[str, str] = {}
-        self._venvs: set[tuple[str, object]] = set()
+        self._venvs: set[tuple[str, tuple[int, ...]]] = set()
         self._show([*system(), *toolchains(user_home, environment), *more])
         credentials = [f"{folder}/{name}" for folder in {user_home, str(Path.home())} for name in CREDENTIALS.split()]
-        self.private = sorted({*map(os.path.realpath, [home, *credentials, *SYSTEM_SECRETS])} - {*self.writable})
+        self.private = sorted({*map(os.path.realpath, [str(home), *credentials, *SYSTEM_SECRETS])} - {*self.writable})
 
     def refresh(self) -> None:
         for survey in self._surveys:

@@ -41,6 +41,10 @@ async def test_protected_files_cannot_be_changed_or_swapped(box):
         await box.fails(command)
     for folder in ("deep", "deep/er", "deep/er/nested"):
         await box.fails(f"mv {folder} {folder}2")
+    await box.fails("umount deep/er/nested/.git || mount -o remount,rw,bind .git")
+    assert await box.ok("grep CapEff /proc/self/status; id -u") == f"CapEff:\t{0:016}\n{os.getuid()}"
+    await box.ok("git -C deep/er/nested commit -q --allow-empty -m two", "git")
+    await box.fails("echo >>deep/er/nested/.git/config", "git")
     await box.ok("ln src/a.txt deep/er/nested/same-mount")
     assert "set aside" in await box.ok("ln -sfn src .claude")
 
