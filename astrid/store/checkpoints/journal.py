@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from astrid.config.settings import CheckpointSettings
 from astrid.core.text import printable, valid
-from astrid.store.checkpoints.states import is_within, locate, pack
+from astrid.store.checkpoints.states import is_within, pack
 from astrid.store.checkpoints.store import Store
 from astrid.store.checkpoints.tree import Differences, TooBigError, Tree
 
@@ -160,11 +160,6 @@ class Journal:
                 return True
         file.unlink(missing_ok=True)
         return False
-
-
-def written_by(paths: Iterable[Path]) -> set[str]:
-    """A file tool may replace a link or write through it."""
-    return {place for path in paths for place in (locate(path), os.path.realpath(path))}
 
 
 def _with_missing_folders(paths: Iterable[str]) -> set[str]:

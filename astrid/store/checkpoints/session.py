@@ -1,21 +1,25 @@
 """One session's checkpoints. A thread of their own does the work in order, so the event loop never waits on a disk."""
 
+from __future__ import annotations
+
 import asyncio
 import os
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from astrid.config.settings import CheckpointSettings
 from astrid.core.errors import AstridError
 from astrid.store.checkpoints import history
-from astrid.store.checkpoints.journal import Journal, Kind, written_by
-from astrid.store.checkpoints.rewind import Rewinder
 from astrid.store.checkpoints.states import locate, look
 from astrid.store.checkpoints.store import Store, explained, store_path
 from astrid.store.checkpoints.types import FileChange, Plan, Restored, Step
+
+if TYPE_CHECKING:
+    from astrid.store.checkpoints.journal import Kind
+    from astrid.store.checkpoints.rewind import Rewinder
 
 T = TypeVar("T")
 
@@ -109,7 +113,8 @@ class Checkpoints:
         self, kind: Kind, turn: int, call_id: str, label: str, paths: tuple[Path, ...]
     ) -> AsyncIterator[None]:
         def begin(rewinder: Rewinder) -> int:
-            named = written_by(self._workspace / path for path in paths)
+            # A file tool may replace a link or write through it.
+            named = {place(self._workspace / path) for path in paths for place in (locate, os.path.realpath)}
             return rewinder.journal.begin(kind, turn, call_id, label, named)
 
         def end() -> None:
@@ -147,6 +152,10 @@ class Checkpoints:
 
     def _open(self) -> Rewinder:
         if not self._opened:
+            # Imported here, off the launch path.
+            from astrid.store.checkpoints.journal import Journal
+            from astrid.store.checkpoints.rewind import Rewinder
+
             roots = (self._workspace, *self._extra)
             store = Store(self._path)
             journal = Journal(store, self._home, roots, self._session, self._settings, self._warnings.append)
