@@ -173,3 +173,11 @@ async def test_it_does_without_nsenter(make, user_home):
         (programs / name).symlink_to(shutil.which(name) or name)
     box = await make(user_home / "project", variables={"PATH": str(programs)})
     assert "nsenter" in box.sandbox.advice and await box.ok("echo a") == "a"
+
+
+async def test_killing_the_holder_of_the_mounts_does_not_break_the_next_command(box):
+    assert await box.ok("cat /proc/1/comm") == "cat"  # the processes listed are the session's own
+    await box.ok(
+        'for p in /proc/[0-9]*; do [ $p != /proc/1 ] && [ "$(<$p/comm)" = cat ] && kill ${p#/proc/}; done; sleep 0.3'
+    )
+    assert await box.ok("echo a") == "a"
