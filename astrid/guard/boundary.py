@@ -23,7 +23,7 @@ class Boundary:
 
     def __init__(self, root: Path, extra: tuple[Path, ...], readable: tuple[Path, ...], home: Path) -> None:
         self.root = Path(os.path.realpath(root))
-        self._folders = tuple(_real(folder) for folder in (root, *extra))
+        self.folders = tuple(_real(folder) for folder in (root, *extra))
         self._readable = tuple(_real(folder) for folder in readable)
         self._home = _real(home).lower()
         # A guarded name may be a link, and its target then goes by another name.
@@ -33,14 +33,14 @@ class Boundary:
 
     def contains(self, path: Path | str) -> bool:
         """Whether it lies in the workspace, be it guarded or not."""
-        return os.path.join(path, "").startswith(self._folders)
+        return os.path.join(path, "").startswith(self.folders)
 
     def classify(self, path: Path | str, *, write: bool = False) -> Zone:
         text = os.path.join(path, "")
         lower = text.lower()
         if not write and text.startswith(self._readable):
             return "inside"
-        folder = next((folder for folder in self._folders if text.startswith(folder)), "")
+        folder = next((folder for folder in self.folders if text.startswith(folder)), "")
         # A workspace may itself lie below astrid's home or a protected name, as a worktree does.
         below_home = len(folder) > len(self._home)
         if lower.startswith(self._home) and not below_home:

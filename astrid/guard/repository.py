@@ -4,6 +4,7 @@ import os
 import subprocess
 from pathlib import Path
 
+from astrid.core.programs import find_program
 from astrid.core.text import valid
 
 INERT = {
@@ -17,6 +18,8 @@ SECONDS = 2
 
 def git(folder: Path, *arguments: str, reads_files: bool = False) -> str | None:
     """What git prints, or None if it fails, is slow or is missing. Set `reads_files` if it looks at the work tree."""
+    if not (program := find_program("git", repository_root(folder) or folder)):
+        return None
     overrides = dict(INERT)
     if reads_files:
         keys = git(folder, "config", "--null", "--name-only", "--get-regexp", r"^filter\.") or ""
@@ -26,7 +29,7 @@ def git(folder: Path, *arguments: str, reads_files: bool = False) -> str | None:
         environment |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
     try:
         done = subprocess.run(
-            ["git", "-c", "core.quotePath=false", *arguments],
+            [program, "-c", "core.quotePath=false", *arguments],
             cwd=folder,
             env=environment,
             stdin=subprocess.DEVNULL,

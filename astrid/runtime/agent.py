@@ -39,7 +39,7 @@ class Agent:
         )
         self._toolbox = Toolbox(
             [*builtin_tools(self._desk), spark_tool(services.briefing.spark, self._desk)],
-            rare=checkpoint_tools(services.checkpoints, services.policy.may_read),
+            rare=checkpoint_tools(services),
         )
         self._gate = Gate(name, services, self._toolbox, lambda: self.mode)
         self._record = partial(services.journal.record, name)

@@ -1,34 +1,33 @@
 """The model's view of what it has changed. It can look, and only the user can rewind."""
 
 import asyncio
-from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated
 
 from msgspec import Meta
 
 from astrid.core.effects import Read
 from astrid.core.tools import Action, Arguments, Output, Running, Tool
-from astrid.runtime.changes import Redact, as_text, view_change
+from astrid.runtime.changes import as_text, view_change
+from astrid.runtime.services import Services
 from astrid.runtime.wording import excerpt
-from astrid.store.checkpoints import Checkpoints
 from astrid.store.checkpoints.types import FileChange
 
 
-class ListArguments(Arguments):
+class ListArguments(Arguments, frozen=True):
     """List this session's checkpoints: each step that changed files, with its turn and those files."""
 
 
-class DiffArguments(Arguments):
+class DiffArguments(Arguments, frozen=True):
     """Show the diff of the files that this session's edits and commands changed. Needs no git repository."""
 
     turn: Annotated[int, Meta(ge=0, le=2**62, description="From this turn of checkpoint_list on; default: all")] = 0
     path: Annotated[str, Meta(description="Only this file or folder")] = ""
 
 
-def checkpoint_tools(checkpoints: Checkpoints, may_read: Callable[[Path], bool], redact: Redact = str) -> list[Tool]:
-    root = checkpoints._workspace
+def checkpoint_tools(services: Services) -> list[Tool]:
+    checkpoints, root, may_read = services.checkpoints, services.workspace, services.policy.may_read
+    redact = services.redactor.redact
 
     def listing(_: ListArguments) -> Action:
         async def run(_: Running) -> Output:

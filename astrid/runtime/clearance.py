@@ -30,7 +30,9 @@ class Clearance:
             services.grants.refresh()
             return services.policy.decide(tool, effects, self._mode(), confinement)
 
-        return await asyncio.to_thread(decide)
+        decision = await asyncio.to_thread(decide)
+        services.journal.warn_once(*services.grants.problems)
+        return decision
 
     async def clear(self, call: Call, decision: Decision) -> Decision:
         """Return only if the call may run, and that is on record."""
@@ -55,6 +57,7 @@ class Clearance:
                     by += f": {', '.join(decision.rules)}"
                 now = await self.decide(call.tool, call.action.effects)
                 if now.verdict != "refuse":
+                    await self._services.grants.spend(decision)
                     await self._audit(call, True, by)
                     return decision
                 decision = now

@@ -36,7 +36,9 @@ class Gate:
             self._services.audit.outcome(self._agent, asked.id, result.status, results.clean(asked.name))
             return Prepared.answered(result)
         call = Call(asked.id, tool, asked.arguments, action, results.clean(action.title))
-        return Prepared(decision.read_only and not action.ordered, partial(self._settle, call, decision, mode))
+        return Prepared(
+            decision.read_only and not (action.ordered or decision.ordered), partial(self._settle, call, decision, mode)
+        )
 
     async def _settle(self, call: Call, decision: Decision, decided_in: Mode) -> ToolResult:
         services = self._services
@@ -51,7 +53,7 @@ class Gate:
             status, output = _failure(error)
         finally:
             services.audit.outcome(self._agent, call.id, status, detail)
-        of_secret = status == "ok" and bool(services.results.secrets_in(call.action.effects))
+        of_secret = status != "denied" and bool(services.results.secrets_in(call.action.effects))
         return await services.results.make(call.id, call.title, status, output, of_secret)
 
     async def _perform(self, call: Call, decision: Decision | None) -> Output:
@@ -79,7 +81,7 @@ class Gate:
         if any(isinstance(effect, Run) for effect in call.action.effects):
             files += await services.sandbox.secret_files()
         if files:
-            await asyncio.to_thread(lambda: [services.redactor.learn_file(file) for file in files])
+            await asyncio.to_thread(lambda: list(map(services.redactor.learn_file, files)))
 
     def _checkpoint(self, call: Call, decision: Decision) -> contextlib.AbstractAsyncContextManager[object]:
         if decision.read_only:

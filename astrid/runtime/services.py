@@ -86,7 +86,7 @@ def parse_rules(config: Config) -> list[list[Rule]]:
 
     def parse(text: str, source: str, verdict: str) -> Rule:
         try:
-            return Rule.parse(text)
+            return Rule.parse(text, source)
         except ValueError as error:
             raise UsageError(f"{source}: `permissions.{verdict}`: {error}") from error
 

@@ -222,6 +222,8 @@ class Session:
         if self._confinement in ("partial", "none"):
             self._journal.warn_once(self.services.sandbox.advice)
         self.announce()
+        with contextlib.suppress(AstridError):  # the first call meets it again, and is refused with it
+            await self.services.audit.prepare()
 
     def _apply(self, entry: Entry) -> None:
         self._count(entry.event)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from astrid.core.errors import ToolError
+from astrid.core.programs import find_program
 from astrid.tools.desk import Desk
 
 # A name with a line break in it could pass for another file's in the output.
@@ -42,9 +43,6 @@ async def ripgrep(desk: Desk, folder: Path, arguments: list[str], take: Callable
 
 
 def _program(desk: Desk) -> str:
-    # An `rg` inside the project must not be the one that runs, since searching is never asked about.
-    folders = [folder for folder in os.get_exec_path(desk.environment) if os.path.isabs(folder)]
-    outside = [folder for folder in folders if not Path(folder).is_relative_to(desk.root)]
-    if program := shutil.which("rg", path=os.pathsep.join([*outside, sysconfig.get_path("scripts")])):
+    if program := find_program("rg", desk.root) or shutil.which("rg", path=sysconfig.get_path("scripts")):
         return program
     raise ToolError("ripgrep (rg) was not found. Ask the user to install it; until then search with bash.")

@@ -136,7 +136,11 @@ class _Capture:
         self._head += chunk[:room]
         self._tail += chunk[room:]
         del self._tail[: -self._half]
-        self._unshown = (self._unshown + chunk)[-_FRAME_BYTES:]
+        self._unshown += chunk
+        if len(self._unshown) > _FRAME_BYTES:  # skip whole lines, as redaction would not know half a secret
+            self._unshown = b"".join(
+                [*self._unshown[:_FRAME_BYTES].partition(b"\n")[:2], _from_a_line(self._unshown[-_FRAME_BYTES:])]
+            )
         self._frame = self._frame or asyncio.get_running_loop().call_later(_FRAME_SECONDS, self._flush)
 
     def _flush(self) -> None:
@@ -150,5 +154,12 @@ class _Capture:
 
     def text(self) -> str:
         dropped = self._total - len(self._head) - len(self._tail)
-        note = f"\n[{dropped:,} bytes of output were not kept.]\n" if dropped else ""
-        return b"".join([self._head, note.encode(), self._tail]).decode(errors="replace")
+        if not dropped:
+            return (self._head + self._tail).decode(errors="replace")
+        head, tail = self._head[: self._head.rfind(b"\n") + 1] or self._head, _from_a_line(bytes(self._tail))
+        note = f"\n[{self._total - len(head) - len(tail):,} bytes of output were not kept.]\n"
+        return b"".join([head, note.encode(), tail]).decode(errors="replace")
+
+
+def _from_a_line(data: bytes) -> bytes:
+    return data.partition(b"\n")[2] or data

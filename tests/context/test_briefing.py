@@ -126,3 +126,14 @@ async def test_the_first_evolution_keeps_the_fallbacks_other_fields(start, serve
     agent.answers = ["once"]
     await agent.turn()
     assert "Vega" in server.requests[-1].results[1] and "dry" in server.requests[-1].results[1]
+
+
+async def test_a_git_planted_in_the_workspace_is_never_run(start, server, project, monkeypatch):
+    (project / "bin").mkdir()
+    (project / "bin/git").write_text(f"#!/bin/sh\n: > {project}/ran\n")
+    (project / "bin/git").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{project}/bin", prepend=":")
+    server.script(Say("done"))
+    await (await start()).turn()
+    assert "main, 1 changed" in server.requests[0].system
+    assert not (project / "ran").exists()

@@ -14,7 +14,7 @@ async def test_a_key_reaches_neither_the_model_nor_the_screen_nor_the_disk(start
     calls = [
         Call("read_file", file_path="app.py"),
         Call("grep", pattern="client"),
-        Call("bash", command="head -c 25 app.py; sleep 0.1; tail -c +26 app.py; sleep 0.5; seq 30000; cat app.py"),
+        Call("bash", command="head -c 25 app.py; sleep 0.1; tail -c +26 app.py; seq 30000; cat app.py"),
         Call(
             "edit_file",
             file_path="app.py",

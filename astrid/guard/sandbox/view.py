@@ -17,7 +17,7 @@ class View:
     def __init__(
         self, boundary: Boundary, home: Path, user_home: str, environment: Mapping[str, str], more: Iterable[str]
     ) -> None:
-        self.writable = [os.path.normpath(folder) for folder in boundary._folders]
+        self.writable = [os.path.normpath(folder) for folder in boundary.folders]
         self._user_home = os.path.realpath(user_home)
         # Git would take the rest of the repository for deleted if it could not see it. A home folder is too much.
         top = str(repository_root(boundary.root) or boundary.root)

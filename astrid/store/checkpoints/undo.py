@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from astrid.core.programs import find_program
 from astrid.store.checkpoints.history import Change, by_path
 from astrid.store.checkpoints.states import State, is_file, is_folder, is_held, locate, look
 from astrid.store.checkpoints.store import LARGEST_BLOB, Store
@@ -109,18 +110,17 @@ def _merge(store: Store, current: State | None, base: State | None, old: State |
 
 
 def _merge_lines(texts: list[bytes], private: Path) -> bytes:
+    if not (program := find_program("git", Path.cwd())):
+        raise ConflictError("it was changed since, and merging needs git")
     names = ["current", "base", "old"]
     # This way git reads no settings and finds no repository.
-    env = {"PATH": os.environ.get("PATH", os.defpath), "GIT_CONFIG_NOSYSTEM": "1", "GIT_DIR": os.devnull}
+    env = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_DIR": os.devnull}
     with tempfile.TemporaryDirectory(dir=private) as folder:
         for name, text in zip(names, texts, strict=True):
             Path(folder, name).write_bytes(text)
-        try:
-            git = subprocess.run(
-                ["git", "merge-file", "-p", *names], cwd=folder, env=env, stdin=subprocess.DEVNULL, capture_output=True
-            )
-        except FileNotFoundError:
-            raise ConflictError("it was changed since, and merging needs git") from None
+        git = subprocess.run(
+            [program, "merge-file", "-p", *names], cwd=folder, env=env, stdin=subprocess.DEVNULL, capture_output=True
+        )
     if git.returncode:
         raise ConflictError("later changes overlap the ones to undo")
     return git.stdout
