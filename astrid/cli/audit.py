@@ -3,12 +3,14 @@
 import re
 import time
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterator
 
 import msgspec
 
 from astrid.cli.console import complain, say, table, workspace, write
 from astrid.config.home import astrid_home
 from astrid.core.errors import UsageError
+from astrid.guard.audit.entries import Entry
 from astrid.guard.audit.reading import newest_first, read_entries
 
 _SHOWN = 50
@@ -53,9 +55,21 @@ def _list(given: Namespace) -> None:
     if given.json:
         write(msgspec.json.encode(found))
     elif found:
-        table([(str(e.number), time.strftime("%F %T", time.localtime(e.time)), e.session, e.summary) for e in found])
+        table(list(_rows(found)))
     else:
         complain("No audit entries in this folder. --all lists every folder's." if folder else "No audit entries.")
+
+
+def _rows(entries: list[Entry]) -> Iterator[tuple[str, ...]]:
+    """An outcome shares the row of its decision."""
+    endings = {(e.session, e.agent, e.call_id): e for e in entries if e.kind == "outcome"}
+    decided = {(e.session, e.agent, e.call_id) for e in entries if e.kind == "decision"}
+    for entry in entries:
+        call, text = (entry.session, entry.agent, entry.call_id), entry.summary
+        if entry.verdict == "allowed" and (ending := endings.get(call)):
+            text += f" -> {ending.status} {ending.detail}".rstrip()
+        if entry.kind != "outcome" or call not in decided:
+            yield str(entry.number), time.strftime("%F %T", time.localtime(entry.time)), entry.session, text
 
 
 def _show(given: Namespace) -> None:

@@ -46,6 +46,7 @@ class Choices(Tagged, frozen=True, tag="choices"):
 
     model: str
     mode: Mode
+    budget_usd: float | None = None  # where a flag set it
 
 
 class Granted(Tagged, frozen=True, tag="granted"):

@@ -25,6 +25,7 @@ class Redactor:
     def __init__(self, known: Iterable[str] = (), enabled: bool = True) -> None:
         self.enabled = enabled
         self.known: frozenset[str] = frozenset()
+        self._lines: dict[str, Span] = {}  # of secret files, with the place of each value
         self._learned: dict[Path, tuple[int, ...]] = {}
         self._adding = threading.Lock()
         self.add_known(known)
@@ -47,6 +48,9 @@ class Redactor:
             return
         for name, (start, end) in values_in(text, from_tool=False):
             self.add_known(worth_knowing(name, text[start:end], in_file=True))
+            if name and (first := text.rfind(name, text.rfind("\n", 0, start) + 1, start)) >= 0:
+                line = text[first:].partition("\n")[0].rstrip()
+                self._lines = self._lines | {line: (start - first, end - first)}
         self._learned[path] = version
 
     def redact(self, text: str) -> str:
@@ -56,7 +60,7 @@ class Redactor:
         """`text[start:end]`, redacted. The rest of the text is looked at, so a secret that is cut is masked too."""
         if not self.enabled:
             return text[start:end]
-        return _masked(text, [*secrets_in(text), *self._known_in(text)], start, end)
+        return _masked(text, [*secrets_in(text), *self._known_in(text), *self._lines_in(text)], start, end)
 
     def redact_secret_file(self, text: str) -> str:
         """Mask every value, however plain, in a secret file's text or in a tool's numbered lines of it."""
@@ -66,6 +70,13 @@ class Redactor:
 
     def stream(self) -> "Stream":
         return Stream(self)
+
+    def _lines_in(self, text: str) -> Iterator[Span]:
+        """A plain value is not masked everywhere, but is where a secret file's own line is shown, as by cat or diff."""
+        for line, (start, end) in self._lines.items():
+            if line in text:
+                for found in re.finditer(rf"(?m)(?<!\w){re.escape(line)}[ \r]*$", text):
+                    yield found.start() + start, found.start() + end
 
     def _known_in(self, text: str) -> Iterator[Span]:
         moved = (value for secret in restored() for value in worth_knowing("secret", secret, in_file=False))

@@ -33,7 +33,7 @@ _REPEATED = ("for_statement", "c_style_for_statement", "while_statement")
 # These change what later words mean, or are syntax that the grammar took for a name.
 _OPAQUE = "alias hash enable shopt coproc fc mapfile readarray compgen { } ! if then else do while until for function"
 _RESOLVING = ("CDPATH", "BASH_ENV", "GLOBIGNORE", "PS4", "GIT_CONFIG_COUNT", "GIT_CONFIG_PARAMETERS")
-_UNREADABLE = "Part of the command cannot be parsed with certainty."
+_UNREADABLE = "Part of the command cannot be parsed with certainty. Quoting its words, or a script file, avoids that."
 
 
 class TooComplex(Exception):

@@ -47,7 +47,7 @@ class Agent:
 
     @property
     def choices(self) -> Choices:
-        return Choices(self.model.name, self.mode)
+        return Choices(self.model.name, self.mode, self._services.spending.chosen_usd)
 
     def restore(self, events: Iterable[Event]) -> None:
         """Become the agent that these stored events describe."""

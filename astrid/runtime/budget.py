@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from astrid.config.settings import Budget
 from astrid.core.messages import Usage
 from astrid.runtime.journal import Journal
@@ -25,6 +27,7 @@ class Spending:
     def __init__(self, caps: Budget, journal: Journal) -> None:
         self.usage = Usage()
         self.priced_usd = 0.0  # counts on where one unknown price has made the total unknown
+        self.chosen_usd: float | None = None  # a cap given by a flag, which stays with the session
         self._unpriced_tokens = 0
         self._caps = caps
         self._journal = journal
@@ -37,7 +40,7 @@ class Spending:
 
     async def gauges(self, paid: bool) -> list[Gauge]:
         """One for each cap that applies. `paid` is whether the model in use costs money."""
-        caps = self._caps
+        caps = replace(self._caps, session_usd=self.chosen_usd or self._caps.session_usd)
         usd, tokens = (
             await self._journal.log.workspace_total() if caps.workspace_usd or caps.workspace_tokens else (0, 0)
         )

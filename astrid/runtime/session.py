@@ -52,6 +52,7 @@ class Session:
             if origin:
                 await services.checkpoints.copy_from(origin)
             last = next((e.event for e in reversed(past) if isinstance(e.event, Choices) and e.agent == MAIN), None)
+            services.spending.chosen_usd = options.flags.get("budget", {}).get("session_usd", last and last.budget_usd)
             model = await asyncio.to_thread(choose_model, options, last, config.settings, home)
             session = cls(options, services, model, options.flags.get("mode") or (last or config.settings).mode)
             warnings = [*config.warnings, *database.warnings]

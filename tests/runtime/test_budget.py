@@ -44,3 +44,9 @@ async def test_cost_shows_the_cache_hit_rate_and_the_budget(start, server):
     await agent.turn()
     shown = (await agent.command("/cost")).markdown
     assert "75% of input" in shown and "of $100" in shown
+
+
+def test_a_cap_from_the_flag_holds_until_it_is_raised(astrid, server):
+    server.respond = lambda _: Say("done", input_tokens=100_000)
+    runs = [["--max-budget-usd", "0.01"], ["-c"], ["-c", "--max-budget-usd", "50"]]
+    assert [astrid("-p", "go", *flags).returncode for flags in runs] == [0, 3, 0]

@@ -61,3 +61,10 @@ async def test_redaction_can_be_turned_off(start, server, project, configure):
     server.script(Say("", Call("read_file", file_path="app.py")), Say("done"))
     await (await start()).turn()
     assert TOKEN in server.requests[-1].results[0]
+
+
+async def test_a_command_that_prints_a_secret_file_shows_no_value(start, server, project):
+    (project / ".env").write_text("PIN=483920\nDB_PASSWORD='swordfish'\n")
+    server.script(Say("", Call("bash", command="cat .env; echo swordfish soup")), Say("done"))
+    await (await start(permissions={"allow": ["read(.env)"]})).turn()
+    assert re.fullmatch(f"PIN={MASK}\nDB_PASSWORD='{MASK}'\nswordfish soup", server.requests[-1].results[0])
