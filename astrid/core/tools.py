@@ -31,6 +31,10 @@ class Output:
     then: Action | None = None  # passes the gate next, as part of the same call
 
 
+async def _unwatched(_: Awaitable[object]) -> None:
+    """Outside the gate, nobody keeps track."""
+
+
 @dataclass(frozen=True)
 class Running:
     """What an action is handed once it may run."""
@@ -39,6 +43,8 @@ class Running:
     show: Callable[[str], None]  # live output, for the screen alone
     read_only: bool = False  # it was let through as only reading, and is to be held to that
     reveals: tuple[Path, ...] = ()  # secret files that it has leave to read
+    warn: Callable[[str], None] = lambda _: None  # tells the user, even once the call is over
+    outlive: Callable[[Awaitable[object]], Awaitable[None]] = _unwatched  # "part of me lives on until this ends"
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
 from astrid.core.effects import Mode, Read, Run, Write
 from astrid.core.errors import AstridError, ToolError
-from astrid.core.events import CallOutput, CallStarted
+from astrid.core.events import CallOutput, CallStarted, Remark
 from astrid.core.messages import CallStatus, Exit, ToolCall, ToolResult
 from astrid.core.text import valid
 from astrid.core.tools import Output, Running
@@ -25,6 +25,7 @@ class Gate:
         self._agent, self._services, self._toolbox, self._mode = agent, services, toolbox, mode
         self._clearance = Clearance(agent, services, mode)
         self._show = partial(services.journal.show, agent)
+        self._jobs: set[asyncio.Task[None]] = set()
 
     async def prepare(self, asked: ToolCall) -> Prepared:
         results = self._services.results
@@ -60,9 +61,12 @@ class Gate:
         effects = call.action.effects
         decision = await self._clearance.clear(call, decision or await self._clearance.decide(call.tool, effects))
         await self._learn_secrets(call, decision)
+        self._services.sandbox.approve(effect.path for effect in effects if isinstance(effect, Write))
         async with self._checkpoint(call, decision):
             with self._live_output(call) as show:
-                output = await call.action.run(Running(call.id, show, decision.read_only, decision.reveals))
+                outlive = partial(self._outlive, call)
+                running = Running(call.id, show, decision.read_only, decision.reveals, self._warn, outlive)
+                output = await call.action.run(running)
         for effect in effects:
             self._services.briefing.instructions.reach(effect.cwd if isinstance(effect, Run) else effect.path)
         if output.then:
@@ -73,6 +77,21 @@ class Gate:
                 _, sequel = _failure(error)
             output = replace(output, content=f"{output.content}\n{sequel.content}")
         return output
+
+    def _warn(self, text: str) -> None:
+        self._show(Remark(self._services.results.clean(text), "warning"))
+
+    async def _outlive(self, call: Call, rest: Awaitable[object]) -> None:
+        """The job opens before the call's own step closes, so that no change falls between the two."""
+        job = contextlib.AsyncExitStack()
+        await job.enter_async_context(self._services.checkpoints.job(self._services.turn, call.id, _label(call)))
+
+        async def hold() -> None:
+            async with job:
+                await rest
+
+        self._jobs.add(task := asyncio.create_task(hold()))
+        task.add_done_callback(self._jobs.discard)
 
     async def _learn_secrets(self, call: Call, decision: Decision) -> None:
         """Whatever the call may get to see of a secret file must be known, to be masked."""
@@ -89,7 +108,7 @@ class Gate:
         effects, services = call.action.effects, self._services
         foreseen = all(isinstance(effect, Read | Write) for effect in effects)
         paths = tuple(effect.path for effect in effects if isinstance(effect, Write)) if foreseen else None
-        return services.checkpoints.step(services.turn, call.id, f"{call.tool} {call.title}"[:200], paths)
+        return services.checkpoints.step(services.turn, call.id, _label(call), paths)
 
     @contextlib.contextmanager
     def _live_output(self, call: Call) -> Iterator[Callable[[str], None]]:
@@ -101,6 +120,10 @@ class Gate:
 
         yield lambda text: show(stream.feed(valid(text)))
         show(stream.flush())
+
+
+def _label(call: Call) -> str:
+    return f"{call.tool} {call.title}"[:200]
 
 
 def _failure(error: Exception) -> tuple[CallStatus, Output]:

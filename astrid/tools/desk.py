@@ -1,5 +1,6 @@
 """One agent's working state, which its tools share."""
 
+import asyncio
 import contextlib
 import os
 import unicodedata
@@ -11,7 +12,7 @@ from astrid.core.errors import ToolError
 from astrid.core.limits import Limits
 from astrid.core.messages import FileVersion
 from astrid.core.text import valid
-from astrid.guard.sandbox import Sandbox
+from astrid.guard.sandbox import Launch, Sandbox
 from astrid.tools.processes import Processes
 from astrid.tools.shells import Shells
 
@@ -33,6 +34,7 @@ class Desk:
         self.seen: dict[str, str] = {}
         self.processes = Processes()
         self.shells = Shells(self.processes)
+        self.leftovers: dict[asyncio.Task[None], Launch] = {}  # each watches what a command left running
         self._may_read = may_read
 
     def resolve(self, path_text: str) -> Path:
@@ -71,6 +73,7 @@ class Desk:
     async def close(self) -> None:
         self.shells.close()
         await self.processes.close()
+        await asyncio.gather(*self.leftovers, return_exceptions=True)
 
 
 def _real(path: Path) -> Path:

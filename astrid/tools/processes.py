@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from astrid.tools import reaper
 
 _PIPE_BYTES = 1024 * 1024  # the most that a pipe holds, so one read empties it
 _GRACE_SECONDS = 0.3  # for git and its like to remove their lock files
+_EXIT_SECONDS = 0.05  # the sandbox's own processes may end just after the command
 _STRAGGLER_SECONDS = 0.25
 # Each line lists the live sessions. The pipe closes however astrid ends, and the last line is then acted on.
 _LIFELINE = 'while read -r line; do live=$line; done; [ -z "$live" ] || exec "$0" -I -S "$1" $live'
@@ -41,16 +43,14 @@ class Process:
         os.set_blocking(self._pipe.fileno(), False)
         self._exit = _exit_descriptor(self._child)
         self.session = self._child.pid
+        self.gone = False  # whether its whole session was seen to have ended
+        self.released = asyncio.Event()
 
     @property
     def code(self) -> int | None:
         """The exit status as a shell gives it, or None while it runs."""
         code = self._child.poll()
         return 128 - code if code and code < 0 else code
-
-    @property
-    def gone(self) -> bool:
-        return self.code is not None and not reaper.groups(self.session)
 
     async def output(self) -> AsyncIterator[bytes]:
         """Ends when the program does, even if a child of it still holds the pipe."""
@@ -72,21 +72,32 @@ class Process:
 
     async def end(self) -> None:
         try:
-            reaper.send(self.session, signal.SIGTERM)
-            await self._grace()
+            await self._send(signal.SIGTERM)
+            await self.settle(_GRACE_SECONDS)
         finally:
-            reaper.send(self.session, signal.SIGKILL)
-        await self._grace()
+            await asyncio.shield(self._send(signal.SIGKILL))
+        await self.settle(_GRACE_SECONDS)
 
-    async def _grace(self) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_GRACE_SECONDS):
-                while not self.gone:
-                    await asyncio.sleep(0.005)
+    async def settle(self, seconds: float) -> None:
+        """Bring `gone` up to date, waiting about so long for it."""
+        deadline = time.monotonic() + seconds
+        while not self.gone:
+            last = time.monotonic() >= deadline
+            if self.code is not None and not await asyncio.to_thread(reaper.groups, self.session):
+                self.gone = True
+            elif last:
+                return
+            else:
+                await asyncio.sleep(0.005)
+
+    async def _send(self, number: signal.Signals) -> None:
+        if not self.gone:
+            await asyncio.to_thread(reaper.send, self.session, number)
 
     def release(self) -> None:
         self._pipe.close()
         os.close(self._exit)
+        self.released.set()
 
 
 class Processes:
@@ -127,8 +138,7 @@ class Processes:
             yield process
         finally:
             try:
-                if process.code is None:
-                    await process.end()
+                await (process.end() if process.code is None else process.settle(_EXIT_SECONDS))
             finally:
                 self.retire(process)
 
@@ -179,6 +189,7 @@ async def _follow(process: Process) -> None:
     while not process.gone:
         process.read()
         await asyncio.sleep(_STRAGGLER_SECONDS)
+        await process.settle(0)
 
 
 def _exit_descriptor(child: subprocess.Popen[bytes]) -> int:

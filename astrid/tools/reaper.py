@@ -9,18 +9,26 @@ import sys
 def groups(session: int) -> set[int]:
     """A session's process groups: its first and, where /proc tells, those that programs like `timeout` make."""
     found = set()
-    with contextlib.suppress(OSError):
-        os.killpg(session, 0)
-        found.add(session)
-    for name in os.listdir("/proc") if os.path.isdir("/proc") else ():
+    if not os.path.isdir("/proc"):
         with contextlib.suppress(OSError):
-            if name.isdigit() and os.getsid(int(name)) == session:
+            os.killpg(session, 0)
+            found.add(session)
+        return found
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            if os.getsid(int(name)) == session and not _is_zombie(name):
                 found.add(os.getpgid(int(name)))
     return found
 
 
+def _is_zombie(name: str) -> bool:
+    """In a container, an orphan may never be reaped."""
+    with open(f"/proc/{name}/stat", "rb") as file:
+        return file.read().rpartition(b") ")[2].startswith(b"Z")
+
+
 def send(session: int, number: signal.Signals) -> None:
-    for group in groups(session):
+    for group in groups(session) | {session}:
         with contextlib.suppress(OSError):
             os.killpg(group, number)
 

@@ -50,6 +50,8 @@ def bash(desk: Desk, call: Bash) -> Action:
 
     async def run(running: Running) -> Output:
         desk.confirm(place)
+        for earlier in list(desk.leftovers.values()):
+            await asyncio.shield(_set_aside(desk, earlier, running))
         read_only = running.read_only
         launch = await desk.sandbox.wrap(BASH, Path("/"), access, read_only=read_only, reveals=running.reveals)
         capture = _Capture(max(desk.limits.spill_bytes - _NOTE_BYTES, desk.limits.result_bytes), running.show)
@@ -57,7 +59,10 @@ def bash(desk: Desk, call: Bash) -> Action:
         try:
             code, desk.cwd = await _execute(shell, call.command, cwd, seconds, capture)
         finally:
-            aside = await asyncio.shield(desk.sandbox.set_aside(launch))
+            aside = await asyncio.shield(_set_aside(desk, launch, running))
+            if not (shell.process.gone or read_only):
+                await running.outlive(_watch_leftovers(desk, shell, launch, running))
+        await desk.sandbox.adopt_secrets(launch)
         text = capture.text().removesuffix("\n")
         rows = [*notes, text or "[No output.]"]
         if desk.cwd != cwd:
@@ -66,7 +71,7 @@ def bash(desk: Desk, call: Bash) -> Action:
             most = desk.limits.command_max_seconds * 1000
             rows.append(f"[Timed out after {seconds:g} s and was killed. timeout may be up to {most:.0f} ms.]")
         elif code:
-            rows += [f"[Exit code {code}.]", *_obstacles(desk, launch, text)]
+            rows += [f"[Exit code {code}.]", *_obstacles(desk, launch, call.command, text)]
         rows += [
             f"[{desk.label(path)} is protected, so it was set aside in {to.parent}.]" for path, to in aside.items()
         ]
@@ -92,8 +97,26 @@ async def _execute(
             return process.code, shell.last_folder() or cwd
 
 
-def _obstacles(desk: Desk, launch: Launch, output: str) -> list[str]:
-    notes = [desk.sandbox.explain(output, launch.access)]
+async def _set_aside(desk: Desk, launch: Launch, running: Running) -> dict[Path, Path]:
+    """The user is told directly: the files may be theirs, and the call may be cancelled or long over."""
+    aside = await desk.sandbox.set_aside(launch)
+    for path, place in aside.items():
+        running.warn(f"{desk.label(path)} is protected and appeared while a command ran, so it was moved to {place}")
+    return aside
+
+
+def _watch_leftovers(desk: Desk, shell: Shell, launch: Launch, running: Running) -> asyncio.Task[None]:
+    async def watch() -> None:
+        await shell.process.released.wait()
+        await _set_aside(desk, launch, running)
+
+    desk.leftovers[task := asyncio.create_task(watch())] = launch
+    task.add_done_callback(desk.leftovers.pop)
+    return task
+
+
+def _obstacles(desk: Desk, launch: Launch, command: str, output: str) -> list[str]:
+    notes = [desk.sandbox.explain(command, output, launch)]
     if launch.masked:
         names = [desk.label(Path(path)) for path in launch.masked[:_NAMES_SHOWN]]
         rest = f" and {len(launch.masked) - len(names)} more" * (len(launch.masked) > len(names))

@@ -1,5 +1,6 @@
 """A scratch home and workspace, and the bash tool in a real sandbox around them."""
 
+import asyncio
 import os
 import subprocess
 
@@ -16,6 +17,12 @@ def put(path, text=""):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text)
     return path
+
+
+async def appears(path):
+    async with asyncio.timeout(20):
+        while not path.exists():
+            await asyncio.sleep(0.01)
 
 
 def git(folder, *words):

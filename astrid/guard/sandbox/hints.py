@@ -1,6 +1,9 @@
 """Tells the model when a failure looks like the sandbox's doing, and what to ask for."""
 
-from astrid.core.effects import Access
+import os
+import re
+
+from astrid.guard.sandbox.plan import Launch
 
 _REFUSED = ("read-only file system", "operation not permitted", "permission denied", "resource busy", "erofs")
 _OFFLINE = (
@@ -8,13 +11,21 @@ _OFFLINE = (
     *("couldn't connect", "connection refused", "eai_again", "enotfound", "enetunreach", "econnrefused", "dns error"),
     *("name or service not known", "nodename nor servname", "no such host", "dial tcp"),
 )
+# Some of these fail without a word.
+_GIT_WRITE = (
+    r"(?m)(?:^|[;&|(])\s*git(?: +-[Cc] +\S+| +--\S+)* +(?:add|am|checkout|cherry-pick|commit|merge|mv|rebase|reset"
+    r"|restore|revert|rm|switch|stash(?! +(?:list|show)))(?![\w-])"
+)
 
 
-def hint(output: str, access: Access, user_home: str, workspace: str) -> str:
-    text = output[-8000:].lower()
+def hint(command: str, output: str, launch: Launch, user_home: str, workspace: str) -> str:
+    text, access = output[-8000:].lower(), launch.access
     refusals = [line for line in text.splitlines() if any(sign in line for sign in _REFUSED)]
-    if access == "workspace" and any(".git/" in line for line in refusals):
+    if access == "workspace" and (any(".git/" in line for line in refusals) or re.search(_GIT_WRITE, command)):
         return 'The sandbox keeps .git read-only. To change it, call again with access "git".'
+    if launch.masked:  # the list of masked files explains these
+        signs = {"resource busy", *(os.path.basename(path).lower() for path in launch.masked)}
+        refusals = [line for line in refusals if not any(sign in line for sign in signs)]
     if access != "network" and any(sign in text for sign in _OFFLINE):
         return 'The sandbox cannot reach the network or the host\'s ports. If needed, call again with access "network".'
     if refusals:

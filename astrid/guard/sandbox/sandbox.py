@@ -5,7 +5,8 @@ import os
 import shutil
 import sys
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -49,6 +50,8 @@ class Sandbox:
         self._user_home = environment.get("HOME") or str(Path.home())
         self._temp = os.path.realpath(folder / "tmp")
         self._cache = os.path.realpath(workspace_folder(home, workspace) / "cache")
+        self._aside = workspace_folder(home, workspace) / "aside"
+        self._approved: dict[str, float] = {}
         self._backend: Backend | None = None
         self._latest: Plan | None = None
         self._confinement: Confinement | None = None if settings.enabled else "waived"
@@ -86,7 +89,19 @@ class Sandbox:
     async def set_aside(self, launch: Launch) -> dict[Path, Path]:
         """Move away the protected files that have appeared since `launch`, and say where each went."""
         before = launch.guarded
-        return {} if before is None else await self._off_loop(lambda: self._set_aside(before, launch.access))
+        if before is None:
+            return {}
+        approved = [path for path, when in self._approved.items() if when > launch.started]
+        return await self._off_loop(lambda: self._set_aside(before, launch.access, approved))
+
+    def approve(self, paths: Iterable[Path]) -> None:
+        """These are about to be written with leave, so a command that still runs is not to blame for them."""
+        self._approved |= dict.fromkeys(map(str, paths), time.monotonic())
+
+    async def adopt_secrets(self, launch: Launch) -> None:
+        """After `set_aside`: the secret-named files that the command made need no mask."""
+        if (users := launch.secrets) is not None:
+            await self._off_loop(lambda: self._view.adopt_secrets(users))
 
     def on_host(self, path: Path, access: Access) -> Path | None:
         """Where a folder that a command knows as `path` really is, or None if the command would not see it."""
@@ -99,10 +114,10 @@ class Sandbox:
             return path
         return next((plan.temp / path.relative_to(temp) for temp in TEMPS if within(text, [temp])), None)
 
-    def explain(self, output: str, access: Access) -> str:
+    def explain(self, command: str, output: str, launch: Launch) -> str:
         """For a failed command: how the sandbox may have stopped it, or ""."""
-        confined = self._backend and access != "full"
-        return hint(output, access, self._user_home, str(self._workspace)) if confined else ""
+        confined = self._backend and launch.access != "full"
+        return hint(command, output, launch, self._user_home, str(self._workspace)) if confined else ""
 
     async def close(self) -> None:
         def close() -> None:
@@ -192,14 +207,19 @@ class Sandbox:
         except UnavailableError as error:
             raise ToolError(f"The sandbox did not start, so nothing ran: {error}.") from error
         guarded = None if read_only else view.guarded(access)
-        return Launch(tuple(wrapped), variables, tuple(masked), tuple(plan.stamps.values()), guarded, access)
+        secrets = None if read_only or reveals else frozenset(view.users_secrets())  # or it may have copied one
+        return Launch(tuple(wrapped), variables, tuple(masked), tuple(plan.stamps.values()), guarded, access, secrets)
 
-    def _set_aside(self, before: Mapping[str, str], access: Access) -> dict[Path, Path]:
+    def _set_aside(self, before: Mapping[str, str], access: Access, approved: list[str]) -> dict[Path, Path]:
         self._view.refresh()
         moved: dict[Path, Path] = {}
         for path, target in sorted(self._view.guarded(access).items()):
-            if before.get(path) != target and os.path.lexists(path):
-                place = self._folder / "aside" / os.urandom(4).hex() / os.path.basename(path)
+            if (
+                before.get(path) != target
+                and os.path.lexists(path)
+                and not any(within(each, [path]) for each in approved)
+            ):
+                place = self._aside / os.urandom(4).hex() / os.path.basename(path)
                 place.parent.mkdir(parents=True)
                 if not os.access(folder := os.path.dirname(path), os.W_OK):
                     os.chmod(folder, os.stat(folder).st_mode | 0o700)

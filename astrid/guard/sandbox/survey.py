@@ -46,13 +46,12 @@ class Survey:
         folder, _, name = path.rpartition("/")
         if name.lower() in PROTECTED_NAMES and path != self._root:
             self.protected.add(path)
-            return False
         if self._boundary.classify(path) == "secret":
             self.secret.add(path)
             return False
         if name == "pyvenv.cfg":
             self.venvs.add(folder)
-        return name not in DEPENDENCIES
+        return name not in DEPENDENCIES and name.lower() != ".git"
 
 
 def _is_gone(path: str) -> bool:

@@ -1,7 +1,7 @@
 """Works out, from the files as they are now, what a command gets to see and change. All of it may block."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 
 from astrid.core.effects import Access
@@ -25,6 +25,7 @@ class View:
         self._roots = _outermost([self._top, *self.writable])
         self._surveys = [Survey(root, boundary) for root in self._roots]
         self._checkouts: dict[str, tuple[object, Checkout]] = {}
+        self._generated: dict[str, tuple[int, ...]] = {}
         self._shown: list[str] = []
         self._links: dict[str, str] = {}
         self._venvs: set[tuple[str, tuple[int, ...]]] = set()
@@ -51,9 +52,18 @@ class View:
         files = {os.path.realpath(path) for survey in self._surveys for path in survey.secret}
         return sorted(file for file in files if within(file, self._roots) and os.path.isfile(file))
 
+    def users_secrets(self) -> list[str]:
+        """All but those that are still as a command left them."""
+        return [file for file in self.secret_files() if self._generated.get(file) != stamp(file)]
+
+    def adopt_secrets(self, users: Collection[str]) -> None:
+        """Never `.env*`, which people save by hand, and may well do while a command runs."""
+        new = [file for file in self.secret_files() if file not in users and within(file, self.writable)]
+        self._generated = {file: stamp(file) for file in new if not os.path.basename(file).lower().startswith(".env")}
+
     def guarded(self, access: Access) -> dict[str, str]:
         """What exists and configures git or an agent, each with its target if it is a link."""
-        paths = [path for survey in self._surveys for path in survey.protected if within(path, self.writable)]
+        paths = _outermost(path for each in self._surveys for path in each.protected if within(path, self.writable))
         for _, checkout in self._checkouts.values():
             paths += [lead for lead in checkout.leads() if within(lead, self.writable)]
             if access == "git" and self._is_ours(checkout):
@@ -100,7 +110,7 @@ class View:
 
     def _untracked_secrets(self) -> list[str]:
         groups: dict[Checkout | None, list[str]] = {}
-        for file in self.secret_files():
+        for file in self.users_secrets():
             groups.setdefault(self._checkout_of(file), []).append(file)
         tracked = {file for checkout, files in groups.items() if checkout for file in checkout.tracked(files)}
         return [file for files in groups.values() for file in files if file not in tracked]

@@ -1,0 +1,13 @@
+from tests.support.model import Call, Say
+from tests.support.sandboxed import appears
+
+
+async def test_what_a_leftover_wrote_is_offered_but_not_chosen(start, server, project):
+    agent = await start(mode="guided")
+    (project / "dev.sh").write_text("until [ -e go ]; do sleep .02; done; touch made; sleep 60")
+    server.script(Say("", Call("bash", command="sh dev.sh >/dev/null 2>&1 &")), Say("done"))
+    await agent.turn("serve")
+    (project / "go").touch()
+    await appears(project / "made")
+    preview = await agent.command("/rewind 1")
+    assert {file.path: file.chosen for file in preview.files}["made"] is False
