@@ -6,19 +6,20 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from itertools import islice, pairwise, product, takewhile
 
+from astrid.core.caches import CACHES
 from astrid.guard.patterns import UNKNOWN
 from astrid.guard.words import ANYTHING, MAX_CHOICES, MAX_MATCHES, Folders, Word, has_flag, operands, resolve
 from astrid.guard.wrappers import FIND_ACTIONS
 
 MAX_FOLDERS = 5000  # searched to learn what a `find` would match
-_CACHES = frozenset({"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"})
+_IN_PLACE = re.compile(r"-[0-9Ealnprsuwz]*i|--in")
 _NEWLY_MADE = ("$(mktemp)", "$(mktemp -d)")
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}|(\{\})")
 
 
 def is_cache(path: str) -> bool:
     """Whether a tool makes it anew, so that nothing is lost with it."""
-    return path.endswith(".pyc") or not _CACHES.isdisjoint(path.split("/"))
+    return path.endswith(".pyc") or not CACHES.isdisjoint(path.split("/"))
 
 
 class Losses:
@@ -36,6 +37,8 @@ class Losses:
         """Real paths, with UNKNOWN for a deletion that cannot be told."""
         if name in ("rm", "unlink", "shred"):
             return self._paths(operands(arguments), folders, follow=name == "shred")
+        if name in ("sed", "gsed", "perl") and any(_IN_PLACE.match(word.text) for word in arguments):
+            return tuple(filter(os.path.isfile, self._paths(operands(arguments), folders, follow=False)))
         acts = name == "find" and has_flag(arguments, " ".join(("-delete", *FIND_ACTIONS)))
         if name == "find":
             self._find = None if acts or has_flag(arguments, "-printf") else (arguments, folders)

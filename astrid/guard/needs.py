@@ -61,10 +61,14 @@ class CommandNeeds:
         # Harmless parts ride along with a command that has more access, but something must answer for that access.
         unanswered = more and all(command.read_only for command in script.commands)
         deleted = {Path(path) for command in script.commands if not command.moves for path in command.destroys}
+        redirects = any(touch.write and not touch.incidental for touch in script.touches)
+        writers = [command for command in script.commands if not command.read_only]
         for command in script.commands:
             yield from self._limits(command)
             if unanswered or unwalled or not command.read_only:
-                gone = [source for source, target in command.moves if self._ends(Path(target), deleted)]
+                # Moved and then rewritten in one step, an only copy would look new to a rewind.
+                reworked = bool(command.moves) and (redirects or any(last is not command for last in writers[-1:]))
+                gone = [source for source, target in command.moves if reworked or self._ends(Path(target), deleted)]
                 yield self._command(replace(command, destroys=(*command.destroys, *filter(os.path.isabs, gone))))
 
     def _ends(self, target: Path, deleted: set[Path]) -> bool:

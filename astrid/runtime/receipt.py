@@ -27,14 +27,18 @@ async def make_receipt(checkpoints: Checkpoints, turn: int, results: list[ToolRe
     order = {result.call_id: position for position, result in enumerate(results)}
     steps = [step for step in await checkpoints.steps(turn) if step.paths and step.call_id in order] if order else []
     touched = {path for step in steps for path in step.paths}
-    files = tuple(change.path for change in await checkpoints.changes(turn) if change.path in touched) if steps else ()
+    files = tuple(path for path in await checkpoints.files(turn) if path in touched) if steps else ()
     if not files:
         return None
     last_change = max(order[step.call_id] for step in steps)
 
+    def is_stale(result: ToolResult) -> bool:
+        position = order[result.call_id]
+        return position < last_change or (position == last_change and _writes_after_check(result.title, root))
+
     def find_checks() -> tuple[Check, ...]:
         latest = {
-            result.title: Check(result.title, result.details.code, masked, order[result.call_id] < last_change)
+            result.title: Check(result.title, result.details.code, masked, is_stale(result))
             for result in results
             if isinstance(result.details, Exit) and (masked := _as_check(result.title, root)) is not None
         }
@@ -57,6 +61,14 @@ def _as_check(command: str, root: Path) -> bool | None:
         return None
     rest = command[command.find(Path(first[0]).name) :].strip()
     return bool(re.search(r"[|;\n]|(?<![&>])&(?![&>])", rest))
+
+
+def _writes_after_check(command: str, root: Path) -> bool:
+    parts = shell.analyse(command, root).commands
+    last = [part for part in parts if _is_check([word.text for word in part.words])][-1]
+    _, *rest = re.split(r"&&|\|\||[;\n]", command[command.rfind(Path(last.words[0].text).name) :], maxsplit=1)
+    after = shell.analyse("".join(rest), root)
+    return any(touch.write for touch in after.touches) or not all(part.read_only for part in after.commands)
 
 
 def _is_check(words: list[str]) -> bool:

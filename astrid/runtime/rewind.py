@@ -8,8 +8,9 @@ from typing import Literal
 
 from astrid.core.errors import UsageError
 from astrid.core.events import MAIN, Rewound, Stored
-from astrid.core.messages import Notice, UserMessage
+from astrid.core.messages import Exit, Notice, ToolResult, UserMessage
 from astrid.core.text import valid
+from astrid.guard.repository import git
 from astrid.runtime.changes import FileView, view_undo
 from astrid.runtime.session import Session
 from astrid.runtime.wording import counted, excerpt
@@ -44,13 +45,14 @@ class Rewind:
     dropped: int  # how many of the user's messages then leave it
     strays: tuple[str, ...] = ()  # files that those changed, and that the plan does not cover
     draft: str = ""
+    caveat: str = ""  # sentences on what stays, each after a space
 
     @property
     def note(self) -> str:
         if not self.moves:
-            return "The conversation stays as it is."
+            return "The conversation stays as it is." + self.caveat
         talk = f"drops {counted(self.dropped, 'turn')}" if self.dropped else "comes back"
-        return f"The conversation {talk}." + ("" if self.plan.items else " No file changes.")
+        return f"The conversation {talk}." + ("" if self.plan.items else " No file changes.") + self.caveat
 
     async def files(self) -> tuple[FileView, ...]:
         redact = self.session.services.redactor.redact
@@ -68,7 +70,7 @@ class Rewind:
         left |= restored.left if restored else {}
         for path in done:
             left.pop(path, None)
-        text = self._account(done, left)
+        text = self._account(done, left) + self.caveat
         events: list[Stored] = [Rewound(text, services.journal.head(MAIN) or 0, restored.id if restored else None)]
         if news := self._news(done, [*left, *self.strays]):
             events.append(Notice("rewind", news))
@@ -118,14 +120,20 @@ async def plan_rewind(session: Session, number: int | None, part: Part) -> Rewin
         raise UsageError(f"There is no turn {number}. This session has {counted(len(known), 'turn')}.")
     point = known[(number or len(known)) - 1]
     plan = await session.services.checkpoints.plan(point.id)
+    caveat = f" Ignored folders stay: {_names(plan.staying)}." if plan.staying else ""
+    if await _head_moved(session, point):
+        caveat += " Git's HEAD has moved since: commits and branches are not taken back."
     strays: tuple[str, ...] = ()
     if part == "conversation":
         plan, strays = Plan([]), tuple(item.path for item in plan.items)
     elif part == "code" and not plan.items:
-        raise UsageError(f"No file has a change of the agent's from turn {point.number} on, so none can be rewound.")
+        raise UsageError(
+            f"No file has a change of the agent's from turn {point.number} on, so none can be rewound.{caveat}"
+        )
     place, moves = f"to before “{excerpt(point.text, 50)}”", part != "code"
     dropped, draft = len(known) - point.number + 1, point.text if moves else ""
-    return Rewind(session, f"Rewind {place}", f"Rewound {place}", plan, moves, point.parent, dropped, strays, draft)
+    title, past = f"Rewind {place}", f"Rewound {place}"
+    return Rewind(session, title, past, plan, moves, point.parent, dropped, strays, draft, caveat)
 
 
 async def plan_undo(session: Session) -> Rewind:
@@ -140,6 +148,15 @@ async def plan_undo(session: Session) -> Rewind:
             title, past = "Undo the last rewind", "Undid the last rewind"
             return Rewind(session, title, past, plan, moves, last.head, len(later), strays if moves else ())
     raise UsageError("There is no rewind to undo in this session.")
+
+
+async def _head_moved(session: Session, point: Point) -> bool:
+    """Whether commands ran from this point on, and git's reflog has an entry as late."""
+    later = (entry.event for entry in await session.transcript() if (entry.id or 0) > point.id)
+    if not any(isinstance(event, ToolResult) and isinstance(event.details, Exit) for event in later):
+        return False
+    latest = await asyncio.to_thread(git, session.options.workspace, "reflog", "-1", "--date=unix", "--format=%gd")
+    return bool(latest and int(latest.rpartition("{")[2].rstrip("}")) >= int(point.time))
 
 
 def _require_idle(session: Session) -> None:

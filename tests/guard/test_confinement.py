@@ -146,6 +146,10 @@ def test_ordinary_work_runs_unasked_in_a_full_sandbox(world, command):
     ls | xargs rm
     find . -name '*.pyc' | sed s/pyc/db/ | xargs rm
     mv data /tmp/
+    mv data/big.db . && echo x >> big.db
+    mv data/big.db . && sed -i 1d big.db
+    sed -i d data/big.db
+    perl -pi -e s/a/b/ data/big.db
     mv data old && rm -rf old
     bash <<'E'⏎rm data/big.db⏎E
     rm -rf .

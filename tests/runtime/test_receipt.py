@@ -44,3 +44,12 @@ def test_it_is_in_the_json(astrid, server):
     server.script(Say("", write("a")), Say("done"))
     done = astrid("-p", "go", "--mode", "guided", "--output-format", "json")
     assert json.loads(done.stdout)["receipt"]["files"] == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("line", "stale"),
+    [("mkdir d; make test && echo b > d/a", True), ("mkdir d; touch d/a; make test && echo ok", False)],
+)
+async def test_it_lists_files_and_sees_a_write_later_in_the_same_line(receipt, line, stale):
+    found = await receipt(Call("bash", command=line))
+    assert (found.files, found.checks[0].stale) == (("d/a",), stale)

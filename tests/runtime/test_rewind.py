@@ -6,7 +6,9 @@ from astrid.core.errors import UsageError
 from astrid.core.events import Delta, Rewound
 from astrid.runtime.changes import as_text
 from astrid.runtime.commands.base import Reload, Show
+from astrid.runtime.rewind import plan_rewind
 from tests.support.model import Call, Say
+from tests.support.trees import sh
 
 TOKEN = "ghp_" + "a1B2c3D4e5F6" * 3
 
@@ -159,3 +161,12 @@ async def test_the_model_lists_and_diffs_what_it_may_read(agent, start, server):
     assert "rm README.md" in listing and "a.txt" in listing
     assert "created a.txt" in whole and "+a" not in whole and "-# sample" in whole
     assert "+b" in one and "README" not in one
+
+
+async def test_it_says_that_commits_and_ignored_folders_stay(start, server, project):
+    agent = await start(mode="guided")
+    await work(agent, server, "set up", Call("bash", command="mkdir env; echo '*' > env/.gitignore"))
+    sh(project, "git init -q; git -c user.name=a -c user.email=a@b commit -q --allow-empty -m x")
+    planned = await plan_rewind(agent.session, 1, "both")
+    for text in (planned.note, await planned.carry_out([])):
+        assert "stay: env." in text and "commits and branches are not taken back" in text

@@ -33,14 +33,14 @@ def sh(folder, script):
 async def command(checkpoints, work, script, turn=1):
     async with checkpoints.step(turn, "call", script, None):
         sh(work, script)
-    await checkpoints.last_restore()  # waits for the snapshot
+    await checkpoints.steps()  # waits for the snapshot
 
 
 async def edit(checkpoints, file, text, turn=1):
     async with checkpoints.step(turn, "call", "edit", (file,)):
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text)
-    await checkpoints.last_restore()
+    await checkpoints.steps()
 
 
 async def actions(checkpoints, turn=0):

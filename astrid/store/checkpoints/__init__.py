@@ -10,8 +10,9 @@ The limits, which the manual must state:
   outside the workspace and its added folders, or for a pipe, socket or device, an unreadable file or folder, a file
   over `file_bytes`, or an ignored file of `ignored_file_bytes` or more. Only `.gitignore` files say what is ignored.
   A file tool's edit is held wherever it is. A rewind never overwrites or deletes what it could not bring back.
-- A file that a command moves in from a place not held counts as created: a rewind deletes it, and undoing the rewind
-  brings it back. An ignored folder or a `.git` that a command made or moved stays, as do the folders around it.
+- A file that a command moves in from a place not held is rewound only if chosen. It is told by an old mtime, or by
+  something not held going in the same step. An ignored folder or a `.git` that a command made or moved stays, as do
+  the folders around it.
 - Past `files` entries, or half of `store_bytes` to read at once, a folder's commands get no checkpoints for the rest
   of the session, from the command that crossed the cap. There is one warning, and file-tool edits are still held.
 - Steps go after `keep_days`, and oldest first, with a warning, when the store passes `store_bytes`. The latest turn

@@ -38,7 +38,7 @@ def in_force(store: Store, session: str, since_turn: int = 0) -> list[Change]:
 
 
 def by_agent(store: Store, session: str, since_turn: int) -> list[Change]:
-    changes = in_force(store, session, since_turn)
+    changes = (change for change in in_force(store, session, since_turn) if change.source != "ignored")
     return [change for change in changes if not change.by_rewind and change.old != change.new]
 
 
@@ -49,9 +49,16 @@ def by_path(changes: Iterable[Change]) -> dict[str, list[Change]]:
     return dict(sorted(grouped.items()))
 
 
-def last_restore(store: Store, session: str) -> int | None:
-    row = store.run("SELECT max(id) FROM steps WHERE session = ? AND kind = 'restore'", (session,)).fetchone()
-    return int(row[0]) if row[0] else None
+def only_copies(changes: Iterable[Change]) -> set[str]:
+    """The paths that hold what came from a place not held, however it was edited or renamed afterwards."""
+    paths: set[str] = set()
+    digests: set[bytes] = set()
+    for change in changes:
+        new = change.new
+        if new and new.digest and (change.source == "moved" or change.path in paths or new.digest in digests):
+            paths.add(change.path)
+            digests.add(new.digest)
+    return paths
 
 
 def copy_session(store: Store, source: str, target: str) -> None:

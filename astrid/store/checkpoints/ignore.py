@@ -37,6 +37,11 @@ class Rules(NamedTuple):
         own = [(start, pattern) for pattern in _patterns(os.path.join(folder, IGNORE_FILE))]
         return Rules((*reversed(own), *inherited.patterns))
 
+    def ignores_itself(self, folder: str) -> bool:
+        """As a cache or a virtual environment does. Ask the rules from inside it."""
+        own = [rule for start, rule in self.patterns if start == len(os.fsencode(folder)) + 1]
+        return all(rule.is_exclude for rule in own) and b"*" in map(bytes, own)
+
     def ignores(self, path: str, is_folder: bool) -> bool:
         name = os.fsencode(path)
         return next((rule.is_exclude for start, rule in self.patterns if rule.matches(name[start:], is_folder)), False)

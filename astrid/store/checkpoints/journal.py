@@ -10,9 +10,10 @@ from typing import Literal, NamedTuple
 
 from astrid.config.settings import CheckpointSettings
 from astrid.core.text import printable, valid
-from astrid.store.checkpoints.states import is_within, pack
+from astrid.store.checkpoints.states import SECOND, is_file, is_folder, is_held, is_within, look, pack, tick
 from astrid.store.checkpoints.store import Store
 from astrid.store.checkpoints.tree import Differences, TooBigError, Tree
+from astrid.store.checkpoints.types import Source
 
 Kind = Literal["edit", "restore", "command", "job"]
 NAMES_ITS_PATHS = ("edit", "restore")
@@ -25,6 +26,7 @@ class OpenStep(NamedTuple):
     kind: Kind
     scope: list[str]  # an edit's paths, or a command's roots
     alive: bool
+    began: int  # in nanoseconds
 
 
 class Journal:
@@ -42,6 +44,7 @@ class Journal:
         self.store = store
         self.session = session
         self.running: set[int] = set()
+        self.ended: dict[int, int] = {}  # when each step that awaits its closing snapshot ended, in nanoseconds
         self._settings = settings
         self._warn = warn
         private = {os.path.realpath(home), os.path.realpath(store.path.parent)}
@@ -123,13 +126,24 @@ class Journal:
         commands = sorted((step for step in steps if step.kind not in NAMES_ITS_PATHS), key=lambda s: s.kind != "job")
         # A job outlives its turn, and what it changes belongs to the turn that is under way.
         turns = {step.id: self.latest_turn(step.session) if step.kind == "job" else step.turn for step in commands}
+        known = {old.digest for old, _ in differences.values() if old and old.held}
+        lost = any(not is_held(old) and not new for old, new in differences.values())
         for path in sorted(differences.keys() - edited) if commands else ():
             suspects = [step for step in commands if any(is_within(path, root) for root in step.scope)]
             by_session = {step.session: step for step in suspects}
             certain = len(by_session) == 1 and all(step.alive and step.kind == "command" for step in suspects)
-            old, new = map(pack, differences[path])
+            old, new = differences[path]
+            found = look(path) if is_file(new) else None
             for step in by_session.values():
-                self._add_change(step.id, turns[step.id], path, "command" if certain else "uncertain", old, new)
+                source: Source = "command"
+                if not old and is_folder(new) and not is_held(new):
+                    source = "ignored"
+                elif not certain or (found and found.st_ctime_ns > self.ended.get(step.id, found.st_ctime_ns)):
+                    source = "uncertain"
+                elif found and new and found.st_size and new.digest not in known:
+                    older = found.st_mtime_ns + tick(found) < step.began
+                    source = "moved" if older or (lost and not old) else "command"
+                self._add_change(step.id, turns[step.id], path, source, pack(old), pack(new))
 
     def _add_change(self, step: int, turn: int, path: str, source: str, old: bytes | None, new: bytes | None) -> None:
         row = (step, turn, os.fsencode(path), source, old, new)
@@ -143,10 +157,10 @@ class Journal:
         self.store.run("UPDATE steps SET owner = NULL, scope = x'' WHERE id = ?", (step.id,))
 
     def _open_steps(self) -> list[OpenStep]:
-        rows = self.store.run("SELECT id, session, turn, kind, scope, owner FROM steps WHERE owner IS NOT NULL")
+        rows = self.store.run("SELECT id, session, turn, kind, scope, owner, time FROM steps WHERE owner IS NOT NULL")
         return [
-            OpenStep(step, session, turn, kind, _split(scope), self._is_alive(step, owner))
-            for step, session, turn, kind, scope, owner in sorted(rows)
+            OpenStep(step, session, turn, kind, _split(scope), self._is_alive(step, owner), int(began * SECOND))
+            for step, session, turn, kind, scope, owner, began in sorted(rows)
         ]
 
     def _is_alive(self, step: int, owner: str) -> bool:

@@ -3,6 +3,7 @@
 import os
 import stat
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from astrid.core.text import readable
@@ -36,8 +37,20 @@ class Rewinder:
         net = (self._net(path, changes) for path, changes in history.by_path(self._by_agent(since_turn)).items())
         return [change for change in net if change]
 
+    def files(self, since_turn: int) -> list[str]:
+        sure = history.by_path(change for change in self._by_agent(since_turn) if change.source != "uncertain")
+        ends = ((path, changes[0].old, changes[-1].new) for path, changes in sure.items())
+        return [
+            self._name(path)
+            for path, old, new in ends
+            if old != new and any(state and not is_folder(state) for state in (old, new))
+        ]
+
     def plan(self, since_turn: int) -> Plan:
-        return self._plan(self._by_agent(since_turn))
+        plan = self._plan(self._by_agent(since_turn))
+        changes = history.in_force(self._store, self.journal.session, since_turn)
+        made = {change.path for change in changes if change.source == "ignored"}
+        return replace(plan, staying=tuple(map(self._name, sorted(filter(os.path.isdir, made)))))
 
     def plan_undo(self, restored: int) -> Plan:
         self.journal.settle()
@@ -90,10 +103,15 @@ class Rewinder:
 
     def _plan(self, changes: list[Change]) -> Plan:
         moves = plan_moves(self._store, changes, self._file_bytes).values()
-        items = [self._undo(move) for move in moves if move.conflict or move.current != move.target]
+        precious = history.only_copies(changes)
+        around = {str(folder) for path in precious for folder in Path(path).parents}
+        precious |= {move.path for move in moves if move.path in around and not move.target}
+        items = [
+            self._undo(move, move.path in precious) for move in moves if move.conflict or move.current != move.target
+        ]
         return Plan(items, {self._name(move.path): move for move in moves})
 
-    def _undo(self, move: Move) -> Undo:
+    def _undo(self, move: Move, precious: bool) -> Undo:
         before, after, notes = self._describe(move.path, move.current, move.target)
         source = _source(move.changes)
         action: Action = "restore" if move.target == move.changes[0].old else "merge"
@@ -103,7 +121,9 @@ class Rewinder:
             action = "delete"
         if move.partial:
             notes.append("its uncertain changes stay; rewind again to choose them")
-        chosen = not move.conflict and source != "uncertain"
+        if precious := precious and move.current is not None:
+            notes.append("may be the only copy of something moved here")
+        chosen = not (move.conflict or precious) and source != "uncertain"
         return Undo(self._name(move.path), action, source, chosen, before, after, "; ".join(notes))
 
     def _describe(self, path: str, old: State | None, new: State | None) -> tuple[str | None, str | None, list[str]]:
@@ -140,4 +160,4 @@ class Rewinder:
 def _source(changes: list[Change]) -> Source:
     """The least sure of them."""
     sources = {change.source for change in changes}
-    return "uncertain" if "uncertain" in sources else "command" if "command" in sources else "edit"
+    return "uncertain" if "uncertain" in sources else "edit" if sources == {"edit"} else "command"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -77,6 +78,10 @@ class Checkpoints:
     async def changes(self, since_turn: int = 0) -> list[FileChange]:
         return await self._query(lambda rewinder: rewinder.changes(since_turn), [])
 
+    async def files(self, since_turn: int) -> list[str]:
+        """The names of the files that the agent surely left changed. Reads no contents."""
+        return await self._query(lambda rewinder: rewinder.files(since_turn), [])
+
     async def plan(self, since_turn: int) -> Plan:
         return await self._query(lambda rewinder: rewinder.plan(since_turn), Plan([]))
 
@@ -89,10 +94,6 @@ class Checkpoints:
                 return self._open().restore(plan, chosen)
 
         return await self._wait(self._thread.submit(work))
-
-    async def last_restore(self) -> int | None:
-        """The newest `restore`, which may be one that took back another."""
-        return await self._query(lambda rewinder: history.last_restore(rewinder.journal.store, self._session), None)
 
     async def copy_from(self, other_session_id: str) -> None:
         def copy(rewinder: Rewinder) -> None:
@@ -117,9 +118,9 @@ class Checkpoints:
             named = {place(self._workspace / path) for path in paths for place in (locate, os.path.realpath)}
             return rewinder.journal.begin(kind, turn, call_id, label, named)
 
-        def end() -> None:
+        def end(ended: int) -> None:
             if not begun.cancelled() and not begun.exception():
-                self._end(begun.result())
+                self._end(begun.result(), ended)
             if self._warnings and not loop.is_closed():
                 loop.call_soon_threadsafe(self._pass_on_warnings)
 
@@ -130,7 +131,7 @@ class Checkpoints:
             yield
         finally:
             if not self._closed:
-                self._thread.submit(end)
+                self._thread.submit(end, time.time_ns())
 
     async def _query(self, work: Callable[[Rewinder], T], nothing: T) -> T:
         """A workspace where nothing was ever written gets no store."""
@@ -166,17 +167,20 @@ class Checkpoints:
         with explained(self._path), self._open().journal.transaction():
             return work(self._open())
 
-    def _end(self, step: int) -> None:
+    def _end(self, step: int, ended: int) -> None:
         """A step that cannot be closed is treated as a killed one at the next use."""
+        journal = self._open().journal
+        journal.ended[step] = ended
         try:
             self._transact(lambda rewinder: rewinder.journal.end(step))
         except AstridError as error:
             self._warnings.append(str(error))
         finally:
-            self._open().journal.running.discard(step)
+            journal.running.discard(step)
+            del journal.ended[step]
 
     def _close(self) -> None:
         if self._opened:
             for step in sorted(self._opened.journal.running):
-                self._end(step)
+                self._end(step, time.time_ns())
             self._opened.journal.close()

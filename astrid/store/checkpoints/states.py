@@ -4,6 +4,8 @@ import os
 import stat
 from typing import NamedTuple
 
+SECOND = 1_000_000_000
+
 
 class State(NamedTuple):
     """None stands for nothing there."""
@@ -36,6 +38,11 @@ def is_held(state: State | None) -> bool:
 def stamp(found: os.stat_result) -> bytes:
     """Differs after any write that falls in a later tick of the disk's clock."""
     return b"%d %d %d %d" % (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+
+def tick(found: os.stat_result) -> int:
+    """How many nanoseconds the times on this file's disk may be behind the clock."""
+    return SECOND // 20 if found.st_ctime_ns % (SECOND // 100) else 2 * SECOND
 
 
 def look(path: str) -> os.stat_result | None:

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from astrid.config.settings import CheckpointSettings
+from astrid.core.caches import CACHES
 from astrid.store.checkpoints.ignore import IGNORE_FILE, Rules
-from astrid.store.checkpoints.states import State, is_folder, is_held, look, pack, stamp, unpack
+from astrid.store.checkpoints.states import State, is_folder, is_held, look, pack, stamp, tick, unpack
 from astrid.store.checkpoints.store import Store
 from astrid.store.watch import Watcher
 
 Differences = dict[str, tuple[State | None, State | None]]
 Row = tuple[bytes, bytes | None]  # a stamp and a packed state
 UNKNOWN: Row = (b"", None)
-SECOND = 1_000_000_000
 BELOW = "tree = ?1 AND folder >= ?2 AND folder < ?3"
 
 
@@ -71,9 +71,9 @@ class Tree:
     def holds(self, path: str) -> bool:
         state = unpack(self._row(path)[1])
         gaps = self._store.run(
-            f"SELECT 1 FROM manifest WHERE {BELOW} AND substr(state, 3, 1) = x'00'", self._below(path)
+            f"SELECT name FROM manifest WHERE {BELOW} AND substr(state, 3, 1) = x'00'", self._below(path)
         )
-        return state is not None and state.held and gaps.fetchone() is None
+        return state is not None and state.held and all(os.fsdecode(name) in CACHES for (name,) in gaps)
 
     def close(self) -> None:
         self._watcher.close()
@@ -127,7 +127,7 @@ class Tree:
 
     def _enter(self, visit: Visit, walk: Walk) -> None:
         folder, before = visit.path, unpack(visit.row[1])
-        if folder != self.root and visit.rules.ignores(folder, is_folder=True):
+        if folder != self.root and (folder.endswith("/__pycache__") or visit.rules.ignores(folder, is_folder=True)):
             walk.closed.add(folder)
             if not _is_open(before):  # else it has only now become ignored, and is compared one last time
                 return
@@ -140,6 +140,10 @@ class Tree:
             walk.closed.add(folder)
             return
         rules = self._rules[folder] = visit.rules.inside(folder, names)
+        if IGNORE_FILE in names and folder != self.root and rules.ignores_itself(folder):
+            walk.closed.add(folder)
+            if not _is_open(before):
+                return
         compared = visit.compared and (_is_open(before) or not is_folder(before))
         prefix = os.path.join(folder, "")
         query = "SELECT name, stamp, state FROM manifest WHERE tree = ? AND folder = ?"
@@ -183,7 +187,9 @@ class Tree:
             old = unpack(row[1])
             if old and new and is_folder(old) and is_folder(new):
                 old, new = State(old.mode), State(new.mode)  # becoming ignored is no change
-            if compared and old != new and (old or path not in walk.closed):
+            cache = os.path.basename(path) in CACHES and not (is_held(old) and is_held(new))
+            hidden = not old and path in walk.closed and (path.endswith("/.git") or path in self._private)
+            if compared and old != new and not (cache or hidden):
                 differences[path] = old, new
         self._store.run_many(f"DELETE FROM manifest WHERE {BELOW}", map(self._below, walk.closed))
         return differences
@@ -211,5 +217,4 @@ def _is_open(state: State | None) -> bool:
 
 def _settled_stamp(found: os.stat_result, now: int) -> bytes:
     """A file written within the clock's current tick can change again and keep its stamp, so it gets none."""
-    tick = SECOND // 20 if found.st_ctime_ns % (SECOND // 100) else 2 * SECOND
-    return stamp(found) if found.st_ctime_ns + tick < now and not stat.S_ISDIR(found.st_mode) else b""
+    return stamp(found) if found.st_ctime_ns + tick(found) < now and not stat.S_ISDIR(found.st_mode) else b""

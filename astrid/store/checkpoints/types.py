@@ -7,7 +7,8 @@ what cannot be shown: a folder, a link, or a binary, huge or secret file. Then `
 from dataclasses import dataclass, field
 from typing import Literal
 
-Source = Literal["edit", "command", "uncertain"]
+# "moved" is a command's file that may have come from a place not held, and "ignored" an ignored folder that it made.
+Source = Literal["edit", "command", "moved", "ignored", "uncertain"]
 Action = Literal["restore", "delete", "merge", "conflict"]
 
 
@@ -48,6 +49,7 @@ class Undo:
 class Plan:
     items: list[Undo]
     moves: dict[str, object] = field(default_factory=dict, repr=False, compare=False)  # for `restore` alone
+    staying: tuple[str, ...] = ()  # ignored folders that commands made
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ LINES = "".join(f"{number}\n" for number in range(9))
         "rm -r src; echo x > src; rm key; mkdir key; touch key/inner",
         "mv src ../moved; ln -s ../moved src; ln -sfn empty link",
         "chmod 644 key; echo x > src/deep/new; chmod 500 src/deep src",
-        "printf 'b\\r\\n' > src/deep/crlf; touch -r key src/deep/crlf",
+        "printf 'b\\r\\n' > src/deep/crlf; touch -t 203701010000 src/deep/crlf",
         "echo x > nested/file; echo x > small.log; touch \"$(printf 'caf\\351')\"",
         "ln key other; echo x >> other",
         "rm key; echo empty >> .gitignore; echo src >> .gitignore; rm src/deep/crlf",
@@ -35,7 +35,6 @@ async def test_a_command_is_undone_exactly(start, work, script):
     after = picture(work)
     restored = await rewind(checkpoints)
     assert (restored.left, picture(work)) == ({}, before)
-    assert await checkpoints.last_restore() == restored.id
     await accept(checkpoints, await checkpoints.plan_undo(restored.id))
     assert picture(work) == after
 

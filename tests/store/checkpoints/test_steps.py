@@ -42,7 +42,7 @@ async def sources(checkpoints, turn=0):
 
 async def test_a_session_that_writes_nothing_makes_no_store(start, store):
     checkpoints = start()
-    assert (await checkpoints.changes(), await checkpoints.last_restore()) == ([], None)
+    assert (await checkpoints.changes(), await checkpoints.steps()) == ([], [])
     assert not store.exists()
 
 
