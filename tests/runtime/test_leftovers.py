@@ -9,5 +9,5 @@ async def test_what_a_leftover_wrote_is_offered_but_not_chosen(start, server, pr
     await agent.turn("serve")
     (project / "go").touch()
     await appears(project / "made")
-    preview = await agent.command("/rewind 1")
+    preview = await agent.command("/rewind 1 code")
     assert {file.path: file.chosen for file in preview.files}["made"] is False
