@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from astrid.core.effects import Mode
-from astrid.core.limits import Count, Limits
+from astrid.core.limits import Count, Limits, Seconds
 
 Api = Literal["anthropic", "openai-responses", "openai-chat"]
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
@@ -63,6 +63,13 @@ class CheckpointSettings(Section, frozen=True):
     ignored_file_bytes: Count = 1_000_000
 
 
+class AgentSettings(Section, frozen=True):
+    depth: Annotated[int, Meta(ge=0, le=20)] = 3
+    parallel: Count = 4
+    timeout_seconds: Seconds = 300
+    live: Count = 100  # started and not yet ended
+
+
 class Settings(Section, frozen=True):
     model: str | None = None  # None picks the default model of the first provider that has a key
     effort: Effort | None = None
@@ -75,5 +82,6 @@ class Settings(Section, frozen=True):
     budget: Budget = Budget()
     sandbox: SandboxSettings = SandboxSettings()
     checkpoints: CheckpointSettings = CheckpointSettings()
+    agents: AgentSettings = AgentSettings()
     redact: bool = True
     providers: dict[str, ProviderSettings] = {}

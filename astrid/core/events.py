@@ -76,7 +76,18 @@ class Remark(Tagged, frozen=True, tag="remark"):
     level: Literal["info", "warning", "error"] = "info"
 
 
-Stored = Prefix | Message | Outcome | Choices | Granted | Revoked | Rewound | Remark
+class Spawned(Tagged, frozen=True, tag="spawned"):
+    """A sub-agent's first event. Its id is its parent's with one more number, as in 2 and 2.1; its last is an outcome."""
+
+    parent_agent: str
+    call_id: str  # of the parent's `task` call
+    name: str
+    task: str  # in a few words
+    model: str
+    background: bool = False
+
+
+Stored = Spawned | Prefix | Message | Outcome | Choices | Granted | Revoked | Rewound | Remark
 
 
 class Delta(Tagged, frozen=True, tag="delta"):
@@ -118,6 +129,7 @@ class Approval(Tagged, frozen=True, tag="approval"):
     scopes: tuple[Scope, ...]  # the ways to say yes that are on offer
     rules: tuple[str, ...]  # exactly what any yes but "once" would allow from now on
     diff: Diff | None = None
+    asker: str = ""  # a sub-agent's name and id
 
 
 class Answer(Struct, frozen=True):
@@ -129,6 +141,14 @@ class Settled(Tagged, frozen=True, tag="settled"):
     """An approval was answered or withdrawn."""
 
     id: str
+
+
+# "waiting" is for its own sub-agents, and "asking" for the user.
+Activity = Literal["queued", "running", "waiting", "asking", "paused"]
+
+
+class AgentState(Tagged, frozen=True, tag="agent_state"):
+    activity: Activity
 
 
 class Status(Tagged, frozen=True, tag="status"):
@@ -147,9 +167,11 @@ class Status(Tagged, frozen=True, tag="status"):
     pending: tuple[str, ...]  # typed during the turn and not yet read by the model
     sandbox: str = ""  # its name, once that is known
     confinement: Confinement | None = None
+    agents: int = 0  # sub-agents at work
+    jobs: int = 0  # commands in the background
 
 
-Transient = Delta | Retrying | CallStarted | CallOutput | Approval | Settled | Status
+Transient = Delta | Retrying | CallStarted | CallOutput | Approval | Settled | AgentState | Status
 Event = Stored | Transient
 
 

@@ -56,6 +56,7 @@ class Action:
     run: Callable[[Running], Awaitable[Output]]
     preview: Callable[[], Awaitable[Diff]] | None = None  # once it was called, `run` does exactly that or fails
     ordered: bool = False  # even if it only reads, the calls after it depend on it
+    delegates: bool = False  # it waits for a sub-agent, and those have a queue of their own
 
 
 @dataclass(frozen=True)

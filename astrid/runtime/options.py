@@ -15,3 +15,4 @@ class Options:
     trust: bool = False  # trust the project's configuration for this run
     attended: bool = True  # somebody can answer approvals
     offline: bool = False  # no model will be asked, so no key is needed
+    agent: str | None = None  # a named agent to run as the main one
