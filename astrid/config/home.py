@@ -7,6 +7,7 @@ from pathlib import Path
 from astrid.core.errors import UsageError
 
 PROJECT_FOLDER = ".astrid"
+CLAUDE_FOLDER = ".claude"
 
 
 def astrid_home() -> Path:
@@ -19,6 +20,11 @@ def astrid_home() -> Path:
     except OSError as error:
         raise UsageError(f"Cannot use {home}: {error.strerror}. Set ASTRID_HOME to a folder of your own.") from error
     return home
+
+
+def claude_home() -> Path:
+    """Where Claude Code keeps the user's files, which astrid reads in place."""
+    return Path(os.path.realpath(os.path.expanduser(os.environ.get("CLAUDE_CONFIG_DIR") or f"~/{CLAUDE_FOLDER}")))
 
 
 def workspace_folder(home: Path, workspace: Path) -> Path:

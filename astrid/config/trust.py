@@ -1,54 +1,82 @@
 """A project's own configuration, which counts only once the user has seen and trusted these very contents."""
 
+import contextlib
 import hashlib
 import json
+import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from astrid.config import toml
-from astrid.config.home import PROJECT_FOLDER, workspace_folder
+from astrid.config.folders import markdown_files
+from astrid.config.home import CLAUDE_FOLDER, PROJECT_FOLDER, claude_home, workspace_folder
+from astrid.core.errors import UsageError
 from astrid.core.files import write_atomically
 
-PATTERNS = (f"{PROJECT_FOLDER}/config.toml", f"{PROJECT_FOLDER}/spark.toml")
+FILES = (f"{PROJECT_FOLDER}/config.toml", f"{PROJECT_FOLDER}/spark.toml")
+AGENT_FOLDERS = (f"{CLAUDE_FOLDER}/agents", f"{PROJECT_FOLDER}/agents")
+FOLDERS = AGENT_FOLDERS  # of Markdown files, which may change while astrid runs
 
 
 class Project:
-    """The files are read once, so that what takes effect is what was judged."""
+    """`FILES` are read once, so that what takes effect is what was judged. Those in `FOLDERS` pass `unaccepted`."""
 
     def __init__(self, root: Path, home: Path, *, trust: bool = False) -> None:
         self.root = root
         self.folder = root / PROJECT_FOLDER
-        self._record = workspace_folder(home, root) / "trusted.json"
-        found = (path for pattern in PATTERNS for path in sorted(root.glob(pattern)))
-        # Started in the user's home, the project's folder is the user's own.
-        self._texts = {path: toml.read_text(path) for path in found if not path.parent.resolve().is_relative_to(home)}
-        accepted = self._accepted()
-        self.unseen = {
-            path: text
-            for path, text in self._texts.items()
-            if text.strip() and accepted.get(str(path)) != _digest(text)
-        }
-        self.trusted = trust or not self.unseen
+        self.record = workspace_folder(home, root) / "trusted.json"
+        self._trust = trust
+        self._home = home
+        self._texts = {root / name: toml.read_text(root / name) for name in FILES if self.owns((root / name).parent)}
+        self.unseen = self.pending()
+        self.trusted = not self.unseen
 
     def text(self, path: Path) -> str:
         return self._texts.get(path, "")
 
-    def accept(self) -> None:
-        self._remember(self.unseen)
+    def owns(self, folder: Path) -> bool:
+        """Started in the user's home, the project's folders are the user's own."""
+        real = Path(os.path.realpath(folder))
+        return not (real.is_relative_to(self._home) or real.parent == claude_home())
+
+    def read(self, path: Path) -> str:
+        """What a file in one of `FOLDERS` says now."""
+        if not Path(os.path.realpath(path)).is_relative_to(self.root.resolve()):
+            raise UsageError(f"{path}: it links outside the project. Put a copy in its place.")
+        return toml.read_text(path)
+
+    def pending(self) -> dict[Path, str]:
+        """All that waits for the user's trust now. A file that cannot be read is named by whatever would use it."""
+        texts = dict(self._texts)
+        for folder in (self.root / name for name in FOLDERS):
+            with contextlib.suppress(UsageError):
+                for path in markdown_files(folder, self.root) if self.owns(folder) else ():
+                    with contextlib.suppress(UsageError):
+                        texts[path] = self.read(path)
+        return self.unaccepted(texts)
+
+    def unaccepted(self, texts: Mapping[Path, str]) -> dict[Path, str]:
+        if self._trust:
+            return {}
+        accepted = self._accepted()
+        return {path: text for path, text in texts.items() if text.strip() and accepted.get(str(path)) != _digest(text)}
+
+    def accept(self, texts: Mapping[Path, str] | None = None) -> None:
+        """Trust these contents, or else those that were unseen at the start."""
+        seen = self.unseen if texts is None else texts
+        digests = self._accepted() | {str(path): _digest(text) for path, text in seen.items()}
+        write_atomically(self.record, json.dumps(digests).encode(), 0o600)
 
     def follow(self, path: Path, before: str, after: str) -> None:
         """A change that the user approved keeps a trusted file trusted."""
         if self._accepted().get(str(path)) == _digest(before):
-            self._remember({path: after})
+            self.accept({path: after})
 
     def _accepted(self) -> dict[str, str]:
         try:
-            return dict(json.loads(self._record.read_bytes()))
+            return dict(json.loads(self.record.read_bytes()))
         except (OSError, ValueError):
             return {}  # the user is asked again
-
-    def _remember(self, texts: dict[Path, str]) -> None:
-        digests = self._accepted() | {str(path): _digest(text) for path, text in texts.items()}
-        write_atomically(self._record, json.dumps(digests).encode(), 0o600)
 
 
 def _digest(text: str) -> str:

@@ -1,0 +1,52 @@
+"""Finding the Markdown files in a folder of configuration, and noticing when one changes."""
+
+import os
+import time
+from collections import deque
+from pathlib import Path
+
+from astrid.core.errors import UsageError
+
+MAX_ENTRIES = 2000
+_CLOCK_TICK_NS = 20_000_000
+
+
+def markdown_files(folder: Path, within: Path | None = None) -> list[Path]:
+    """At any depth, and through links. A linked folder outside `within` is listed as a file, and not entered."""
+    found: list[Path] = []
+    entered: set[str] = set()
+    waiting = deque([folder] if os.path.isdir(folder) else [])
+    count = 0
+    while waiting:
+        real = os.path.realpath(here := waiting.popleft())
+        if within and not Path(real).is_relative_to(within.resolve()):
+            found.append(here)
+        elif real not in entered:
+            entered.add(real)
+            names = _visible_names(here)
+            if (count := count + len(names)) > MAX_ENTRIES:
+                raise UsageError(f"{folder}: over the limit of {MAX_ENTRIES:,} files and folders. Move some away.")
+            for name in names:
+                if name.lower().endswith(".md"):
+                    found.append(here / name)
+                elif os.path.isdir(here / name):
+                    waiting.append(here / name)
+    return sorted(found)
+
+
+def _visible_names(folder: Path) -> list[str]:
+    try:
+        return sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    except OSError as error:
+        raise UsageError(f"{folder}: {error.strerror}. Make it readable or remove it.") from error
+
+
+def stamp(path: Path) -> object:
+    """Equal to an earlier stamp only if the file is unchanged."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    if 0 <= time.time_ns() - status.st_ctime_ns < _CLOCK_TICK_NS:
+        return object()  # a second write within one tick would leave the same times
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

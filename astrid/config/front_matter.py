@@ -1,0 +1,106 @@
+"""Markdown with YAML front matter, as people write it: a value that YAML would refuse is taken as plain text."""
+
+import contextlib
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from astrid.core.errors import UsageError
+from astrid.core.files import write_atomically
+from astrid.core.text import valid
+
+Fields = dict[str, Any]  # text, or lists and mappings of it: what `no` or `1.10` means is up to the field
+MAX_CHARACTERS = 64 * 1024
+MAX_DEPTH = 16
+
+_FENCE = re.compile(r"^---[ \t]*$", re.MULTILINE)
+_KEY = re.compile(r"""(["']?)(\w[\w-]*)\1[ \t]*:""")
+_MARKED = tuple("\"'[{|>&!#")  # a value that starts otherwise is plain text
+
+
+def parse(text: str, source: Path, home: Path) -> tuple[Fields, str]:
+    """The fields and the body. A text with no front matter is all body."""
+    text = text.strip()
+    if not (opening := _FENCE.match(text)):
+        return {}, text
+    if not (closing := _FENCE.search(text, opening.end())):
+        raise UsageError(f"{source}: the front matter does not end. Close it with a line of `---`.")
+    header = text[opening.end() : closing.start()]
+    if len(header) > MAX_CHARACTERS:
+        raise UsageError(f"{source}: the front matter is over the limit of {MAX_CHARACTERS:,} characters. Shorten it.")
+    fields: Fields = {}
+    for key, written in _entries(header, source):
+        if key in fields:
+            raise UsageError(f"{source}: `{key}` is given twice. Keep one.")
+        try:
+            fields[key] = _value(written, home)
+        except ValueError as error:
+            raise UsageError(f"{source}: `{key}`: {error}") from error
+    return fields, text[closing.end() :].strip()
+
+
+def _entries(header: str, source: Path) -> Iterator[tuple[str, str]]:
+    """Each field with all that follows its colon, so that a flaw in one cannot change another."""
+    from textwrap import dedent
+
+    entries: list[tuple[str, list[str]]] = []
+    in_example = False  # the descriptions that Claude Code writes hold dialogues, with lines such as `user: ...`
+    for line in dedent(header).split("\n"):
+        if not in_example and (key := _KEY.match(line)):
+            entries.append((key[2], [line[key.end() :]]))
+        elif not line.startswith("#") and entries:
+            entries[-1][1].append(line)
+        elif line.strip()[:1] not in ("", "#"):
+            raise UsageError(f"{source}: the front matter must start with a field, such as `name: helper`.")
+        if line.startswith("<example>") or line.endswith("<example>") or "\\n<example>" in line:
+            in_example = True
+        if line.rfind("</example>") > line.rfind("<example>"):
+            in_example = False
+    if in_example:
+        raise UsageError(f"{source}: `{entries[-1][0]}`: an <example> does not end. Close it with </example>.")
+    return ((key, "\n".join(lines).rstrip()) for key, lines in entries)
+
+
+def _value(written: str, home: Path) -> Any:
+    line = written.strip()
+    if "\n" not in written and not line.startswith(_MARKED):
+        uncommented = re.split(r"[ \t]#", line, maxsplit=1)[0].rstrip()
+        return line if ": " in uncommented else uncommented
+    # Importing YAML would slow every launch.
+    cached = home / "cache" / "front-matter" / f"{hashlib.sha256(written.encode()).hexdigest()[:32]}.json"
+    with contextlib.suppress(OSError, ValueError):
+        return json.loads(cached.read_bytes())
+    value = _from_yaml(written)
+    with contextlib.suppress(OSError):
+        write_atomically(cached, json.dumps(value).encode())
+    return value
+
+
+def _from_yaml(written: str) -> Any:
+    import yaml
+
+    class Loader(yaml.BaseLoader):
+        depth = 0
+
+        def compose_node(self, parent: Any, index: Any) -> Any:
+            if self.check_event(yaml.AliasEvent):  # a few of them can stand for gigabytes
+                raise ValueError("YAML aliases are not read. Put a value that starts with * in quotes.")
+            if self.depth > MAX_DEPTH:
+                raise ValueError(f"nested over the limit of {MAX_DEPTH} levels. Flatten it.")
+            self.depth += 1
+            node = super().compose_node(parent, index)
+            self.depth -= 1
+            return node
+
+        def construct_scalar(self, node: Any) -> str:
+            return valid(str(super().construct_scalar(node)))
+
+    try:
+        return yaml.load(f"value: {written}", Loader)["value"]
+    except (yaml.YAMLError, OverflowError) as error:
+        if written.partition("\n")[0].strip():
+            return written.strip()
+        raise ValueError(f"not valid YAML: {getattr(error, 'problem', 'it has a control character')}.") from error

@@ -1,0 +1,34 @@
+"""The words of Claude Code's agent files, and astrid's for them."""
+
+from astrid.core.effects import Mode
+from astrid.providers.presets import DEFAULT_MODELS
+
+FIELDS = ("name", "description", "model", "tools", "disallowedTools", "permissionMode", "isolation")
+TOOLS = {
+    "Read": ("read_file",),
+    "Write": ("write_file",),
+    "Edit": ("edit_file",),
+    "MultiEdit": ("edit_file",),
+    "Glob": ("glob", "list_directory"),
+    "Grep": ("grep",),
+    "LS": ("list_directory",),
+    "Bash": ("bash",),
+    "Agent": ("task",),
+    "Task": ("task",),
+    "SendMessage": ("send_message",),
+}
+MODES: dict[str, Mode | None] = {
+    "default": None,
+    "plan": "plan",
+    "dontAsk": "safe",
+    "acceptEdits": "guided",
+    "auto": "guided",
+    "bypassPermissions": "autonomous",
+}
+_ALIASES = {"opus": DEFAULT_MODELS["anthropic"], "sonnet": "claude-sonnet-4-6", "haiku": "claude-haiku-4-5"}
+
+
+def model_id(name: str) -> str | None:
+    """Anthropic's id for an alias, or for an id with no provider before it."""
+    name = name.lower().removesuffix("[1m]")
+    return name if name.startswith("claude-") and "/" not in name else _ALIASES.get(name)

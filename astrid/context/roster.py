@@ -1,0 +1,119 @@
+"""The named agents: their files, watched, with each change applied whole or not at all."""
+
+import os
+import threading
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from astrid.config import front_matter, toml
+from astrid.config.folders import markdown_files, stamp
+from astrid.config.home import CLAUDE_FOLDER, claude_home
+from astrid.config.settings import Settings
+from astrid.config.trust import AGENT_FOLDERS, Project
+from astrid.context.definition import Checker, Definition, Heartbeat
+from astrid.core.errors import UsageError
+
+__all__ = ["Definition", "Heartbeat", "Roster", "describe"]
+
+SHIPPED = Path(__file__).with_name("agents")
+DESCRIPTION_CHARACTERS = 400  # of each, for the model
+
+
+@dataclass(frozen=True)
+class _Source:
+    folder: Path
+    claude: bool = False
+    from_project: bool = False
+
+
+class Roster:
+    def __init__(self, home: Path, project: Project, settings: Settings, tool_names: Collection[str]) -> None:
+        self.current: dict[str, Definition] = {}
+        self.problems: list[str] = []  # of the files as they are now
+        self.waiting: list[Path] = []  # for the user's trust
+        self._home = home
+        self._project = project
+        self._checker = Checker(home, project.root, settings, tool_names)
+        self._sources = [_Source(SHIPPED), _Source(claude_home() / "agents", claude=True), _Source(home / "agents")]
+        self._sources += [
+            _Source(project.root / name, name.startswith(CLAUDE_FOLDER), from_project=True)
+            for name in AGENT_FOLDERS
+            if project.owns(project.root / name)
+        ]
+        self._lock = threading.Lock()
+        self._stamps: object = None
+        self._trusted: dict[Path, str] = {}  # the last text of each file that was allowed to count
+        self._tolerated: set[str] | None = None  # faults that `current` already does without
+
+    def refresh(self, warn: Callable[[str], None]) -> dict[str, Definition]:
+        """The agents by name. It reads files, so call it off the event loop."""
+        with self._lock:
+            files, problems = self._find()
+            stamps = [(path, stamp(path)) for path in (self._project.record, *files)], tuple(problems)
+            if stamps != self._stamps or any(os.path.isdir(path) != was for path, was in self._checker.folders.items()):
+                self._load(files, problems, warn)
+                self._stamps = stamps
+            return self.current
+
+    def _find(self) -> tuple[dict[Path, _Source], list[str]]:
+        files: dict[Path, _Source] = {}
+        problems = []
+        for source in self._sources:
+            try:
+                within = self._project.root if source.from_project else None
+                files |= dict.fromkeys(markdown_files(source.folder, within), source)
+            except UsageError as error:
+                problems.append(str(error))
+        return files, problems
+
+    def _load(self, files: dict[Path, _Source], problems: list[str], warn: Callable[[str], None]) -> None:
+        self._checker.folders.clear()
+        definitions: dict[str, Definition] = {}
+        for path, text in self._read(files, problems, warn).items():
+            try:
+                if definition := self._define(path, text, files[path]):
+                    if (other := definitions.get(definition.name)) and files[other.source] == files[path]:
+                        raise UsageError(f"{path}: `name`: {other.source} is `{other.name}` too. Rename one.")
+                    definitions[definition.name] = definition
+            except UsageError as error:
+                problems.append(str(error))
+        if applies := self._tolerated is None or self._tolerated.issuperset(problems):
+            self.current, self._tolerated = definitions, set(problems)
+        for problem in problems:
+            if problem not in self.problems:
+                warn(f"{problem} {'It is left out.' if applies else 'The last good agents stay in use.'}")
+        self.problems = problems
+
+    def _read(self, files: dict[Path, _Source], problems: list[str], warn: Callable[[str], None]) -> dict[Path, str]:
+        """The text that counts for each file: for one that waits for trust, the last that had it."""
+        texts = {}
+        for path, source in files.items():
+            try:
+                texts[path] = self._project.read(path) if source.from_project else toml.read_text(path)
+            except UsageError as error:
+                problems.append(str(error))
+        waiting = self._project.unaccepted({path: text for path, text in texts.items() if files[path].from_project})
+        if new := [str(path.relative_to(self._project.root)) for path in waiting if path not in self.waiting]:
+            warn(f"New or changed agent files wait for your trust: {', '.join(new)}. Review them with /trust.")
+        self.waiting = list(waiting)
+        self._trusted = texts | {path: self._trusted.get(path, "") for path in waiting}
+        return self._trusted
+
+    def _define(self, path: Path, text: str, source: _Source) -> Definition | None:
+        fields, body = front_matter.parse(text, path, self._home)
+        if not fields and (source.claude or not body or path.stem.lower() == "readme"):
+            return None  # notes that are kept beside the agents
+        return self._checker.define(fields, body, path, from_project=source.from_project, claude=source.claude)
+
+
+def describe(definitions: Mapping[str, Definition]) -> str:
+    if not definitions:
+        return "There are no named agents."
+    lines = [f"- {name}: {summary(definitions[name], DESCRIPTION_CHARACTERS)}" for name in sorted(definitions)]
+    return "\n".join(["Named agents for `task` (no other name resolves):", *lines])
+
+
+def summary(definition: Definition, characters: int) -> str:
+    text = definition.description
+    return text if len(text) <= characters else text[: characters - 1] + "…"
