@@ -15,6 +15,7 @@ from astrid.tui.bars import Activity, Header, StatusLine
 from astrid.tui.dock import Dock
 from astrid.tui.driver import LoopDriver
 from astrid.tui.palette import DEFAULT, textual_theme
+from astrid.tui.steering import Order, Steering, address
 from astrid.tui.transcript.view import Transcript
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ KEYS = {
     "shift+tab": "next_mode",
     "ctrl+c": "clear_or_quit",
     "ctrl+o": "toggle_details",
+    "ctrl+b": "background",
     "pageup": "page(-1)",
     "pagedown": "page(1)",
 }
@@ -51,10 +53,11 @@ class AstridApp(App[None]):
         super().__init__(driver_class=LoopDriver)
         self.register_theme(theme := textual_theme(DEFAULT))
         self.theme = theme.name
-        self.transcript = Transcript(DEFAULT)
+        self.transcript = Transcript(DEFAULT, self._show_address)
         self.header, self.activity, self.status_line = Header(DEFAULT), Activity(DEFAULT), StatusLine(DEFAULT)
         self.dock = Dock(DEFAULT, self.activity.wait)
-        self.entered: asyncio.Queue[str] = asyncio.Queue()
+        self.entered: asyncio.Queue[str | Order] = asyncio.Queue()
+        self._steering = Steering(self)
         self.session: Session | None = None
         self.failure: Exception | None = None
         self._options, self._link = options, link
@@ -96,6 +99,10 @@ class AstridApp(App[None]):
             bar.show(status)
         self.dock.show_pending(status.pending)
 
+    def _show_address(self) -> None:
+        panel = self.transcript.agents.selected
+        self.dock.show_address(address(panel, self.transcript.opened) if panel else None)
+
     async def on_event(self, event: events.Event) -> None:
         """Keys are handled here and not passed from queue to queue, so each sees what the one before it did."""
         if isinstance(event, events.Key):
@@ -112,7 +119,7 @@ class AstridApp(App[None]):
     async def _press(self, key: events.Key) -> None:
         if key.key != self._armed:
             self._arm("", "")
-        if self.dock.offer(key):
+        if self.dock.offer(key) or self._steering.press(key.key):
             return
         if key.key in KEYS:
             await self.run_action(KEYS[key.key])
@@ -138,7 +145,7 @@ class AstridApp(App[None]):
     def action_interrupt_or_rewind(self) -> None:
         if not self.session:
             return
-        if self.session.status.busy or self.dock.dialog:
+        if self.session.status.busy or self.session.status.agents or self.dock.dialog:
             self.session.cancel()
         elif self._armed:
             self._arm("", "")
@@ -148,6 +155,9 @@ class AstridApp(App[None]):
 
     def action_next_mode(self) -> None:
         self.entered.put_nowait("/mode next")
+
+    def action_background(self) -> None:
+        self.entered.put_nowait("/background")
 
     def action_clear_or_quit(self) -> None:
         if self._armed:

@@ -3,13 +3,14 @@
 from pathlib import PurePath
 from time import monotonic
 
+from textual.events import Key
 from textual.strip import Strip
 from textual.timer import Timer
 from textual.widget import Widget
 
 from astrid.core.events import Status
-from astrid.runtime.wording import dollars
-from astrid.tui.lines import DOT, Span, row, shorten, spread
+from astrid.runtime.wording import counted, dollars
+from astrid.tui.lines import DOT, Span, clock, row, shorten, spread
 from astrid.tui.palette import Palette
 
 SPINNER = "⠋⠙⠸⠴⠦⠇"
@@ -117,14 +118,24 @@ class Activity(Bar):
             self._timer = None
         super().update()
 
+    def on_click(self) -> None:
+        if self.status and self.status.agents:
+            self.app.post_message(Key("tab", None))
+
     def line(self, width: int) -> Strip:
+        if not self.status or self._hint:
+            return self._work()
+        agents, jobs = self.status.agents, self.status.jobs
+        counts = DOT.join(counted(count, noun) for count, noun in ((agents, "agent"), (jobs, "job")) if count)
+        key = "tab " if agents and not self._waiting else ""
+        return spread(self._work(), row((key, f"bold {self.palette.accent}"), (counts, self.palette.muted)), width)
+
+    def _work(self) -> Strip:
         palette = self.palette
         if self._hint:
             return row((self._hint, palette.warning))
         if self._started is None or self._waiting:
             return row()
         elapsed = monotonic() - self._started
-        minutes, seconds = divmod(int(elapsed), 60)
-        clock = f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
         frame = SPINNER[int(elapsed / FRAME_SECONDS) % len(SPINNER)]
-        return row((f"{frame} Working", palette.accent), (f"{DOT}{clock}{DOT}esc interrupts", palette.muted))
+        return row((f"{frame} Working", palette.accent), (f"{DOT}{clock(elapsed)}{DOT}esc interrupts", palette.muted))

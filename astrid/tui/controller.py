@@ -15,6 +15,7 @@ from astrid.tui.dialogs.checklist import Checklist
 from astrid.tui.dialogs.picker import Picker
 from astrid.tui.link import Link
 from astrid.tui.opening import ask_trust, open_link
+from astrid.tui.steering import Order
 
 if TYPE_CHECKING:
     from astrid.runtime.options import Options
@@ -40,7 +41,8 @@ class Controller:
             gc.freeze()  # what start-up made lives to the end, so no collection need look at it again
             gc.enable()
             while True:
-                await self._enter(await app.entered.get())
+                entered = await app.entered.get()
+                await (self._order(entered) if isinstance(entered, Order) else self._enter(entered))
         finally:
             await self._close(self.link)
 
@@ -54,6 +56,14 @@ class Controller:
             self._say(Remark(str(error), "error"))
             if not is_command(text):
                 self._app.dock.put_back([text])
+
+    async def _order(self, order: Order) -> None:
+        try:
+            await run_command(self.link.session, order.command)
+        except AstridError as error:
+            self._say(Remark(str(error), "error"))
+            self._app.transcript.select(None)
+            self._app.dock.put_back([order.text])
 
     async def _command(self, text: str) -> None:
         await self._respond(await run_command(self.link.session, text))

@@ -2,17 +2,18 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import lru_cache
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
-from textual.events import Key
+from textual.events import Click, Key
 from textual.geometry import Offset
 from textual.strip import Strip
 from textual.widget import Widget
 
-from astrid.tui.dialogs.base import Dialog, T
+from astrid.tui.dialogs.base import Dialog, T, key_hints
 from astrid.tui.editor import Editor
-from astrid.tui.lines import row, rule, spread
+from astrid.tui.lines import flow, row, rule, spread
 from astrid.tui.palette import Palette
 
 # A key answers a question only after a pause in typing, and once there has been time to see the question.
@@ -23,6 +24,15 @@ MARGIN = 1
 RESERVED_ROWS = 4  # the header, the indicator, the status line and one of the transcript
 DRAFT_ROWS = 10
 PENDING_ROWS = 3
+PLACEHOLDER = "Ask for a change, or /help"
+
+
+class Address(NamedTuple):
+    """The sub-agent that the prompt writes to, and the keys that act on it."""
+
+    name: str
+    placeholder: str
+    hints: tuple[tuple[str, str], ...]
 
 
 class Dock(Widget):
@@ -31,10 +41,11 @@ class Dock(Widget):
     def __init__(self, palette: Palette, asking: Callable[[bool], None]) -> None:
         super().__init__()
         self.palette = palette
-        self.draft = Editor("Ask for a change, or /help")
+        self.draft = Editor(PLACEHOLDER)
         self._asking = asking
         self._dialogs: list[Dialog[Any]] = []
         self._pending: tuple[str, ...] = ()
+        self._address: Address | None = None
         self._strips: list[Strip] = []
         self._held: tuple[Key, asyncio.TimerHandle] | None = None
         self._typed_at = self._opened_at = float("-inf")
@@ -108,6 +119,12 @@ class Dock(Widget):
             self._pending = pending
             self.redraw()
 
+    def show_address(self, address: Address | None) -> None:
+        if address != self._address:
+            self._address = address
+            self.draft.placeholder = address.placeholder if address else PLACEHOLDER
+            self.redraw()
+
     def redraw(self) -> None:
         """Lay the screen out again only if the number of rows has changed."""
         width, height = self.app.size
@@ -126,6 +143,10 @@ class Dock(Widget):
     def render_line(self, y: int) -> Strip:
         strip = self._strips[y] if y < len(self._strips) else row()
         return strip.adjust_cell_length(self.size.width).apply_style(self.rich_style)
+
+    def on_click(self, click: Click) -> None:
+        if key := click.style.meta.get("key"):
+            self.app.post_message(Key(key, None))
 
     def on_mouse_scroll_up(self) -> None:
         self.offer(Key("up", None))
@@ -162,4 +183,17 @@ class Dock(Widget):
             spread(row(("↳ ", palette.accent), (text[:width], palette.muted)), row((count, palette.muted)), width)
             for text in shown
         ]
+        if self._address:
+            border = rule(width, palette.accent, (f"To {self._address.name}", f"bold {palette.accent}"))
+            foot = [*foot, *_buttons(self._address.hints, width, palette)]
         return [*pending, border, *self.draft.lines(width, max(1, min(DRAFT_ROWS, height // 3)), palette), *foot]
+
+
+@lru_cache(maxsize=1)
+def _buttons(hints: tuple[tuple[str, str], ...], width: int, palette: Palette) -> list[Strip]:
+    """Hints that press their key when clicked."""
+    buttons = []
+    for key, text in hints:
+        [hint] = key_hints({key.replace("ctrl+", "^"): text}, width, palette)
+        buttons.append(hint.apply_meta({"key": "escape" if key == "esc" else key}))
+    return flow(buttons, width)

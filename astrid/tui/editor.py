@@ -121,7 +121,7 @@ def _keys(table: dict[str, Callable[[Editor], int]]) -> dict[str, Callable[[Edit
 
 MOVES = _keys(
     {
-        "left ctrl+b": Editor.left,
+        "left": Editor.left,
         "right ctrl+f": Editor.right,
         "ctrl+left alt+left alt+b": Editor.word_left,
         "ctrl+right alt+right alt+f": Editor.word_right,

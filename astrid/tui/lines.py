@@ -18,6 +18,11 @@ def row(*spans: Span) -> Strip:
     return Strip([Segment(re.sub(r"[\n\t]", " ", printable(text)), Style.parse(style)) for text, style in spans])
 
 
+def clock(elapsed: float) -> str:
+    minutes, seconds = divmod(max(0, int(elapsed)), 60)
+    return f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
+
+
 def shorten(strip: Strip, width: int) -> Strip:
     if strip.cell_length <= width:
         return strip

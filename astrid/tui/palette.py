@@ -12,6 +12,7 @@ class Palette:
     background: str
     surface: str  # behind the user's words and code
     border: str
+    frame: str  # around a sub-agent
     text: str
     muted: str
     accent: str
@@ -34,6 +35,7 @@ DEFAULT = Palette(
     background="#14161c",
     surface="#1e212b",
     border="#3a4052",
+    frame="#515a75",
     text="#d9dde7",
     muted="#939bb0",
     accent="#8fb4ff",

@@ -19,7 +19,8 @@ class ApprovalReview(Review[Answer]):
     def __init__(self, approval: Approval) -> None:
         answers = {KEYS[scope]: (str(scope), Answer(scope)) for scope in approval.scopes}
         answers |= {"n": ("deny", Answer(None)), "r": ("deny with a reason", EXPLAIN)}
-        super().__init__(f"Allow {approval.tool}?", answers, f"{approval.risk} risk")
+        asker = f" for {approval.asker}" if approval.asker else ""
+        super().__init__(f"Allow {approval.tool}{asker}?", answers, f"{approval.risk} risk")
         self._approval = approval
 
     def colour(self, palette: Palette) -> str:

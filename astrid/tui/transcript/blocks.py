@@ -54,6 +54,18 @@ class Thought:
 
 
 @dataclass(frozen=True)
+class Murmur:
+    """Text as a panel's tail has it: quiet, and with Markdown's marks dropped, which is far cheaper than parsing."""
+
+    text: str
+    italic: bool = False
+
+    def lines(self, width: int, palette: Palette) -> list[Line]:
+        text = self.text.replace("**", "").replace("`", "")
+        return hang(Segment(" " * MARGIN), wrap_text(text, ink(palette.muted, italic=self.italic), width - MARGIN))
+
+
+@dataclass(frozen=True)
 class Note:
     text: str
     level: Level = "info"

@@ -26,6 +26,7 @@ _VERBS = {
     "list_directory": "List",
     "read_file": "Read",
     "write_file": "Write",
+    "task": "Task",
     "spark": "Spark",
     "find_tools": "Find tools",
     "use_tool": "Use",

@@ -32,18 +32,27 @@ class Feed:
         self._tools: dict[str, str] = {}  # by call id, as a result does not name its tool
         self._running: dict[str, Call] = {}
         self._asking: dict[str, str] = {}  # call id by approval id
+        self._replaced: set[str] = set()  # ids of calls that a panel stands for
         self._model: str | None = None
 
     def blocks(self, index: int) -> Sequence[Block]:
         """An item's blocks, with the space above it. Calls in a row stand close."""
         item = self.items[index]
         blocks = item.blocks()
-        close = index > 0 and isinstance(item, Call) and isinstance(self.items[index - 1], Call)
+        close = index > 0 and item.close and self.items[index - 1].close
         return blocks if close or not blocks else [GAP, *blocks]
 
     def add(self, item: Item) -> None:
         item.expanded = self._expanded
         self.items.append(item)
+
+    def replace_call(self, call_id: str, item: Item) -> None:
+        """The item takes the place of the call's card. A resumed session has no card yet."""
+        self._replaced.add(call_id)
+        if call := self._running.pop(call_id, None):
+            self.items[self.items.index(call)] = item
+        else:
+            self.items.append(item)
 
     def toggle_details(self) -> None:
         self._expanded = not self._expanded
@@ -119,6 +128,8 @@ class Feed:
                 self._set_state(event.call_id, "waiting")
             case Settled():
                 self._set_state(self._asking.pop(event.id, ""), "running")
+            case ToolResult() if event.call_id in self._replaced and not event.details:
+                self._replaced.remove(event.call_id)
             case ToolResult():
                 if not (call := self._running.pop(event.call_id, None)):
                     self.add(call := Call(Card(self._tools.get(event.call_id, "Tool"))))

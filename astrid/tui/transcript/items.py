@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from astrid.core.messages import Notice, UserMessage
-from astrid.tui.transcript.blocks import Note, Said, Thought
+from astrid.core.messages import Exit, Notice, UserMessage
+from astrid.tui.transcript.blocks import Murmur, Note, Said, Thought
 from astrid.tui.transcript.card import Card
 from astrid.tui.transcript.lines import Block
 from astrid.tui.transcript.markdown import Markdown
@@ -15,14 +15,20 @@ from astrid.tui.transcript.markdown import Markdown
 _RUN = re.compile(r"(.{1,4000})(?:\n|\Z)|(.{4000})", re.DOTALL)
 _SHORT_THOUGHT = 500  # characters
 _SHORT_THOUGHT_LINES = 6
+_GLIMPSE = 600  # characters
 
 
 class Item:
     folds = False  # whether `expanded` makes a difference
     expanded = False
+    close = False  # whether it stands without a gap below another such item
 
     def blocks(self) -> Sequence[Block]:
         raise NotImplementedError
+
+    def glimpse(self) -> Block:
+        """What stands for it in the tail of a panel."""
+        return self.blocks()[-1]
 
 
 class Fixed(Item):
@@ -39,6 +45,9 @@ class Request(Item):
 
     def blocks(self) -> Sequence[Block]:
         return self._blocks
+
+    def glimpse(self) -> Block:
+        return Note(self._message.text, brief=True)
 
     @cached_property
     def _blocks(self) -> list[Block]:
@@ -59,10 +68,15 @@ class News(Item):
 class Answer(Item):
     def __init__(self, text: str) -> None:
         self._markdown = Markdown()
+        self._end = ""
         self.write(text)
 
     def write(self, text: str) -> None:
         self._markdown.write(text)
+        self._end = _end_of(self._end + text)
+
+    def glimpse(self) -> Block:
+        return Murmur(self._end)
 
     def blocks(self) -> Sequence[Block]:
         return self._markdown.blocks()
@@ -73,9 +87,14 @@ class Thinking(Item):
 
     def __init__(self, text: str) -> None:
         self._pieces = [text]
+        self._end = _end_of(text)
 
     def write(self, text: str) -> None:
         self._pieces.append(text)
+        self._end = _end_of(self._end + text)
+
+    def glimpse(self) -> Block:
+        return Murmur(self._end, italic=True)
 
     def blocks(self) -> Sequence[Block]:
         self._pieces = ["".join(self._pieces)]
@@ -87,13 +106,22 @@ class Thinking(Item):
 
 
 class Call(Item):
-    folds = True
+    folds = close = True
 
     def __init__(self, card: Card) -> None:
         self.card = card
 
     def blocks(self) -> Sequence[Block]:
         return [replace(self.card, expanded=True) if self.expanded else self.card]
+
+    def glimpse(self) -> Block:
+        card = self.card
+        return Card(card.tool, card.title, card.state, details=card.details if isinstance(card.details, Exit) else None)
+
+
+def _end_of(text: str) -> str:
+    """Cut seldom, so that the rows do not wrap anew with every word."""
+    return text[-_GLIMPSE:] if len(text) > 2 * _GLIMPSE else text
 
 
 def _runs(text: str) -> list[str]:

@@ -1,7 +1,7 @@
 """The transcript widget: it takes events and input, and repaints the rows that changed."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -18,16 +18,18 @@ from astrid.tui.palette import Palette
 from astrid.tui.transcript.blocks import Note
 from astrid.tui.transcript.card import Card
 from astrid.tui.transcript.diff import tally
-from astrid.tui.transcript.feed import Feed
 from astrid.tui.transcript.items import Answer, Call, Fixed
 from astrid.tui.transcript.lines import ink, strips
-from astrid.tui.transcript.window import Window
+from astrid.tui.transcript.panel import Panel, Tree
+from astrid.tui.transcript.window import Place, Window
 
 if TYPE_CHECKING:
     from astrid.runtime.changes import FileView
 
 _FRAME_SECONDS = 1 / 15
+_CLOCK_SECONDS = 1
 _WHEEL_LINES = 3
+_PANEL_ROWS = 3  # kept in sight below a selected panel's title
 _MORE_BELOW = "↓ more below"
 
 
@@ -37,43 +39,64 @@ class Transcript(Widget, can_focus=False):
     ALLOW_SELECT = False
     DEFAULT_CSS = "Transcript { height: 1fr; padding: 0 !important; }"
 
-    def __init__(self, palette: Palette) -> None:
+    def __init__(self, palette: Palette, painted: Callable[[], None] = lambda: None) -> None:
         super().__init__()
         self._palette = palette
-        self._window = Window(Feed(), palette)
+        self._painted = painted
+        self.agents = Tree()
+        self._window = Window(self.agents.feed, palette)
+        self._tick: asyncio.TimerHandle | None = None
         self._shown: list[Strip] = []
         self._frame: asyncio.TimerHandle | None = None
         self._next_frame = 0.0
 
+    @property
+    def opened(self) -> bool:
+        """Whether the selected agent's transcript fills the screen."""
+        return self._window.feed is not self.agents.feed
+
     def load(self, entries: list[Entry]) -> None:
         """Show these in place of everything."""
-        self._window = Window(Feed(), self._palette)
+        self.agents = Tree()
+        self._window = Window(self.agents.feed, self._palette)
         for entry in entries:
-            if entry.agent == MAIN:
-                self._window.feed.apply(entry.event)
+            self.agents.apply(entry)
         self._paint()
 
     def apply(self, entry: Entry) -> None:
-        if entry.agent != MAIN:
-            return
-        self._window.feed.apply(entry.event)
-        if isinstance(entry.event, Outcome):
+        self.agents.apply(entry)
+        if isinstance(entry.event, Outcome) and entry.agent == MAIN:
             self._paint()
         elif self._frame is None:
             self._frame = asyncio.get_running_loop().call_later(self._next_frame - monotonic(), self._paint)
 
+    def select(self, panel: Panel | None, opened: bool = False) -> None:
+        self.agents.selected = panel
+        feed = panel.feed if panel and opened else self.agents.feed
+        if feed is not self._window.feed or not panel:
+            self._window = Window(feed, self._palette)
+        if panel and not opened:
+            self._fit()
+            self._window.reveal(self._place_of(panel), _PANEL_ROWS if panel.live else 1)
+        self._paint()
+
+    def toggle(self, panel: Panel) -> None:
+        panel.expanded = not panel.expanded
+        self._window.top = self._window.rows()[0].place
+        self.select(panel)
+
     def show_markdown(self, text: str) -> None:
-        self._window.feed.add(Answer(text))
+        self.agents.feed.add(Answer(text))
         self.follow()
 
     def show_files(self, files: Sequence["FileView"]) -> None:
         for file in files:
             title = f"{file.diff.path} ({file.note})" if file.note else file.diff.path
-            self._window.feed.add(item := Call(Card(file.verb.capitalize(), title, "ok", details=file.diff)))
+            self.agents.feed.add(item := Call(Card(file.verb.capitalize(), title, "ok", details=file.diff)))
             item.expanded = True
         counts = [tally(file.diff) for file in files]
         added, removed = sum(count[0] for count in counts), sum(count[1] for count in counts)
-        self._window.feed.add(Fixed(Note(f"{counted(len(files), 'file')} changed, +{added:,} −{removed:,}")))
+        self.agents.feed.add(Fixed(Note(f"{counted(len(files), 'file')} changed, +{added:,} −{removed:,}")))
         self.follow()
 
     def toggle_details(self) -> None:
@@ -111,35 +134,62 @@ class Transcript(Widget, can_focus=False):
 
     def on_click(self, click: events.Click) -> None:
         rows, offset = self._window.rows(), click.get_content_offset(self)
-        if offset is None or offset.y >= len(rows):
+        if offset is None or not 0 <= (y := offset.y - self.opened) < len(rows):
             return
-        if self._window.top and offset.y == len(rows) - 1:
+        if self._window.top and y == len(rows) - 1:
             self.follow()
             return
-        item = self._window.feed.items[rows[offset.y].place.item]
-        if item.folds:
+        place = rows[y].place
+        item = self._window.feed.items[place.item]
+        if agent := getattr(self._window.feed.blocks(place.item)[place.block], "agent", None):
+            self._click_panel(self.agents.panels[agent])
+        elif self.agents.selected and not self.opened:
+            self.select(None)
+        elif item.folds:
             item.expanded = not item.expanded
             self._window.top = rows[0].place  # so that it opens downwards, under the pointer
             self._paint()
+
+    def _click_panel(self, panel: Panel) -> None:
+        if panel is self.agents.selected:
+            self.toggle(panel)
+        else:
+            self.select(panel, self.opened)
+
+    def _place_of(self, panel: Panel) -> Place:
+        """Where its title is."""
+        feed = self.agents.feed
+        item = feed.items.index([*panel.lineage()][-1])
+        return Place(item, [getattr(block, "agent", None) for block in feed.blocks(item)].index(panel.id), 0)
 
     def _scroll(self, lines: int) -> None:
         self._window.scroll(lines)
         self._paint()
 
     def _cancel_frame(self) -> None:
-        if self._frame:
-            self._frame.cancel()
-            self._frame = None
+        for timer in filter(None, (self._frame, self._tick)):
+            timer.cancel()
+        self._frame = self._tick = None
+
+    def _fit(self) -> None:
+        width, height = self.size
+        self.agents.fit(height)
+        self._window.resize(width, max(1, height - self.opened))
 
     def _paint(self) -> None:
         self._cancel_frame()
         started, (width, height) = monotonic(), self.size
         if not width or not height:
             return
-        self._window.resize(width, height)
+        self._fit()
         before, self._shown = self._shown, [row.strip for row in self._window.rows()]
         if self._window.top:
             self._shown[-1] = self._centred(_MORE_BELOW)
+        if self.opened and (panel := self.agents.selected):
+            self._shown[:0] = self._window.draw(panel.title(boxed=False))
+        if any(panel.state == "running" for panel in self.agents.live):
+            self._tick = asyncio.get_running_loop().call_later(_CLOCK_SECONDS, self._paint)
+        self._painted()
         changed = [y for y, (old, new) in enumerate(zip_longest(before, self._shown)) if old is not new]
         if changed:
             self.refresh(Region(0, changed[0], width, changed[-1] + 1 - changed[0]))

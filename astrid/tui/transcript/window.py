@@ -56,6 +56,15 @@ class Window:
         if passed:
             self.top = passed[-1].place
 
+    def reveal(self, place: Place, rows_below: int) -> None:
+        """Scroll only if the place, with some rows below it, is not in sight."""
+        if place not in [row.place for row in self.rows()[: max(1, self._height - rows_below)]]:
+            self.top = place
+
+    def draw(self, block: Block) -> list[Strip]:
+        lines = ([Segment(" "), *line] for line in block.lines(max(self._width - 2, 8), self._palette))
+        return strips(lines, self._width, ink(self._palette.text, self._palette.background))
+
     def _down(self, start: Place) -> Iterator[Row]:
         """Rows from `start` on. If its block has shrunk, from that block's last line."""
         for item in range(start.item, len(self.feed.items)):
@@ -79,8 +88,7 @@ class Window:
         if (cached := self._cache.get(block)) is not None:
             self._cache.move_to_end(block)
             return cached
-        lines = ([Segment(" "), *line] for line in block.lines(max(self._width - 2, 8), self._palette))
-        self._cache[block] = drawn = strips(lines, self._width, ink(self._palette.text, self._palette.background))
+        self._cache[block] = drawn = self.draw(block)
         return drawn
 
     def _trim_cache(self, in_sight: int) -> None:

@@ -1,0 +1,145 @@
+"""The blocks that a sub-agent's panel is drawn with: its title, its sides, its tail and its foot."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rich.segment import Segment
+
+from astrid.core.messages import Usage
+from astrid.runtime.wording import dollars
+from astrid.tui.lines import DOT
+from astrid.tui.palette import Palette
+from astrid.tui.transcript.lines import Block, Line, cells, clean, fill, ink, plain, shorten
+
+# The mark, and the palette's colour for it. Any other state is a way to fail.
+_STATES = {
+    "queued": ("○", "muted"),
+    "running": ("●", "accent"),
+    "waiting": ("◐", "accent"),
+    "asking": ("?", "warning"),
+    "paused": ("‖", "warning"),
+    "done": ("✓", "success"),
+    "cancelled": ("○", "muted"),
+}
+_LEVELS = ("keyword", "function", "number")  # a name's colour tells its depth
+_LEAST_TASK = 22  # cells of the task that figures give way to
+_NARROW = 48  # below this, the sides take no padding
+
+
+class Edge(NamedTuple):
+    colour: str  # its name in the palette
+    heavy: bool = False
+
+    def draw(self, light: str, heavy: str, palette: Palette) -> Segment:
+        return Segment(heavy if self.heavy else light, ink(getattr(palette, self.colour)))
+
+
+@dataclass(frozen=True)
+class Title:
+    """The top border, or all there is of a folded panel."""
+
+    agent: str
+    name: str
+    task: str
+    state: str
+    clock: str
+    usage: Usage
+    edge: Edge
+    boxed: bool
+
+    def lines(self, width: int, palette: Palette) -> list[Line]:
+        edge = self.edge
+        start = [edge.draw("╭─ ", "┏━ ", palette)] if self.boxed else []
+        end = [edge.draw(" ─╮", " ━┓", palette)] if self.boxed else []
+        mark, tone = _STATES.get(self.state, ("✗", "error"))
+        colour = getattr(palette, _LEVELS[self.agent.count(".") % len(_LEVELS)])
+        name = [
+            Segment(f"{'▸' if edge.heavy and not self.boxed else mark} ", ink(getattr(palette, tone))),
+            Segment(_one_line(self.name), ink(colour, bold=True)),
+            Segment(f" {self.agent}", ink(colour)),
+        ]
+        width -= cells(plain(start + end))
+        figures = self._figures(width - cells(plain(name)), getattr(palette, tone), palette)
+        room = width - cells(plain(figures))
+        label = shorten([*name, Segment(f"  {_one_line(self.task)}", ink())], room - bool(figures))
+        gap = room - cells(plain(label))
+        rule = [Segment(" " * gap)]
+        if self.boxed and gap > 2:
+            length = gap - 1 - bool(figures)
+            rule = [Segment(" "), edge.draw("─" * length, "━" * length, palette), Segment(" " * bool(figures))]
+            end = end if figures else [edge.draw("──╮", "━━┓", palette)]
+        line = [*start, *label, *rule, *figures, *end]
+        return [fill(line, width, ink(on=palette.surface)) if edge.heavy and not self.boxed else line]
+
+    def _figures(self, room: int, colour: str, palette: Palette) -> Line:
+        """As many as leave room for the task. The mark alone says that all is well."""
+        tokens = _thousands(self.usage.tokens) if self.usage.tokens else ""
+        cost = dollars(self.usage.cost_usd) if tokens and self.usage.cost_usd is not None else ""
+        news = "" if self.state in ("running", "waiting", "done") else self.state
+        for state, *figures in (
+            (self.state, self.clock, tokens and f"{tokens} tokens", cost),
+            (self.state, self.clock, tokens, cost),
+            (news, self.clock, tokens, cost),
+            (news, self.clock, cost),
+            (news,),
+        ):
+            rest = DOT.join(filter(None, figures))
+            line = [Segment(state, ink(colour)), Segment(DOT * bool(state and rest) + rest, ink(palette.muted))]
+            if cells(plain(line)) + min(cells(self.task), _LEAST_TASK) + 3 <= room:
+                break
+        return line if plain(line) else []
+
+
+@dataclass(frozen=True)
+class Inside:
+    """A block between a panel's sides."""
+
+    agent: str  # the innermost one that it belongs to
+    block: Block
+    edge: Edge
+
+    def lines(self, width: int, palette: Palette) -> list[Line]:
+        side, padding = self.edge.draw("│", "┃", palette), Segment(" " * (width >= _NARROW))
+        width = max(width - 2 - 2 * len(padding.text), 8)
+        return [[side, padding, *fill(line, width, ink()), padding, side] for line in self.block.lines(width, palette)]
+
+
+@dataclass(frozen=True)
+class Tail:
+    """The last rows of some blocks."""
+
+    blocks: tuple[Block, ...]
+    rows: int
+
+    def lines(self, width: int, palette: Palette) -> list[Line]:
+        lines: list[Line] = []
+        for block in reversed(self.blocks):
+            if len(lines) < self.rows:
+                lines[:0] = filter(plain, block.lines(width, palette))
+        return lines[-self.rows :]
+
+
+@dataclass(frozen=True)
+class Foot:
+    agent: str
+    note: str
+    edge: Edge
+
+    def lines(self, width: int, palette: Palette) -> list[Line]:
+        note = f" {_one_line(self.note)} " if self.note and cells(self.note) < width // 2 else ""
+        length = width - 3 - cells(note)
+        start = self.edge.draw("╰" + "─" * length, "┗" + "━" * length, palette)
+        return [[start, Segment(note, ink(palette.muted)), self.edge.draw("─╯", "━┛", palette)]]
+
+
+Part = Title | Inside | Foot
+
+
+def _one_line(text: str) -> str:
+    return " ".join(clean(text).split())
+
+
+def _thousands(count: int) -> str:
+    if count < 1000:
+        return str(count)
+    return f"{count / 1000:.1f}k" if count < 999_950 else f"{count / 1e6:.1f}M"

@@ -1,0 +1,118 @@
+"""The tree of sub-agents, each of which is a panel in its parent's feed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from time import time
+
+from astrid.core.events import MAIN, AgentState, Entry, Outcome, Spawned
+from astrid.core.messages import Reply, Usage
+from astrid.tui.lines import DOT, clock
+from astrid.tui.transcript.feed import Feed
+from astrid.tui.transcript.frame import Edge, Foot, Inside, Part, Tail, Title
+from astrid.tui.transcript.items import Call, Item
+from astrid.tui.transcript.lines import Block
+
+_LONGEST_TAIL = 4  # rows
+_BORDER_ROWS = 2
+
+
+class Panel(Item):
+    folds = close = True
+
+    def __init__(self, tree: Tree, agent: str, spawned: Spawned, started: float) -> None:
+        self.id, self.spawned = agent, spawned
+        self.parent = tree.panels.get(spawned.parent_agent)
+        self.children: list[Panel] = []
+        self.feed = Feed()
+        self.state = "running"
+        self.usage = Usage()  # with that of every agent below it
+        self.ended: float | None = None
+        self._tree, self._started, self._reason = tree, started, ""
+
+    @property
+    def live(self) -> bool:
+        return self.ended is None
+
+    def lineage(self) -> Iterator[Panel]:
+        """This one, its parent, and so on up."""
+        yield self
+        if self.parent:
+            yield from self.parent.lineage()
+
+    def apply(self, entry: Entry) -> None:
+        self.feed.apply(entry.event)
+        match event := entry.event:
+            case AgentState() if self.live:
+                self.state = event.activity
+            case Reply():
+                for panel in self.lineage():
+                    panel.usage += event.usage
+            case Outcome():
+                self.state = "failed" if event.stop == "error" else event.stop.replace("_", " ")
+                self.ended, self._reason = entry.time or time(), "" if event.stop == "cancelled" else event.reason
+
+    def title(self, boxed: bool) -> Title:
+        held = self.state in ("queued", "asking", "paused")  # nothing would redraw its clock
+        elapsed = "" if held else clock((self.ended or time()) - self._started)
+        task = DOT.join(filter(None, (self.spawned.task, self._reason)))
+        edge = Edge("warning" if self.state == "asking" else "frame")
+        if self is self._tree.selected:
+            edge = Edge("accent", heavy=True)
+        return Title(self.id, self.spawned.name, task, self.state, elapsed, self.usage, edge, boxed)
+
+    def blocks(self) -> list[Part]:
+        selected = self._tree.selected
+        holds_selection = selected is not None and selected.id.startswith(f"{self.id}.")
+        if not (self.live or self.expanded or holds_selection or any(child.live for child in self.children)):
+            return [self.title(boxed=False)]
+        title = self.title(boxed=True)
+        body = [Inside(getattr(block, "agent", self.id), block, title.edge) for block in self._body()]
+        notes = ["background"] * self.spawned.background + [self.spawned.model] * (self.expanded or self is selected)
+        return [title, *body, Foot(self.id, DOT.join(notes), title.edge)]
+
+    def _body(self) -> list[Block]:
+        if self.expanded:
+            return [block for index in range(len(self.feed.items)) for block in self.feed.blocks(index)][1:]
+        panels = [block for child in self.children for block in child.blocks()]
+        rows = self._tree.tail_rows
+        if self.state == "waiting":  # its agents are the news
+            rows //= 2
+        recent = [item for item in self.feed.items[-rows - len(self.children) :] if not isinstance(item, Panel)]
+        recent.sort(key=lambda item: isinstance(item, Call) and item.card.state in ("running", "waiting"))
+        tail = [Tail(tuple(item.glimpse() for item in recent[-rows:]), rows)] if rows else []
+        return [*tail, *panels] if any(child.live for child in self.children) else [*panels, *tail]
+
+
+class Tree:
+    def __init__(self) -> None:
+        self.feed = Feed()  # the main agent's
+        self.panels: dict[str, Panel] = {}
+        self.live: list[Panel] = []
+        self.selected: Panel | None = None
+        self.tail_rows = _LONGEST_TAIL
+
+    def apply(self, entry: Entry) -> None:
+        if entry.agent == MAIN:
+            self.feed.apply(entry.event)
+        elif isinstance(entry.event, Spawned):
+            panel = self.panels[entry.agent] = Panel(self, entry.agent, entry.event, entry.time or time())
+            self.live.append(panel)
+            if panel.parent:
+                panel.parent.children.append(panel)
+            (panel.parent or self).feed.replace_call(entry.event.call_id, panel)
+        elif entry.agent in self.panels:
+            self.panels[entry.agent].apply(entry)
+            if isinstance(entry.event, Outcome):
+                self.live = [panel for panel in self.live if panel.live]
+
+    def fit(self, height: int) -> None:
+        """Tails share the screen, so that as much of the tree as possible is in sight."""
+        self.tail_rows = max(1, min(_LONGEST_TAIL, height // max(len(self.live), 1) - _BORDER_ROWS))
+
+    def neighbour(self, step: int) -> Panel | None:
+        """The panel so far from the selected one, going round. With none selected: the first at work, or the last."""
+        order = sorted(self.panels.values(), key=lambda panel: [int(number) for number in panel.id.split(".")])
+        if self.selected:
+            return order[(order.index(self.selected) + step) % len(order)]
+        return next((panel for panel in order if panel.live), order[-1] if order else None)
