@@ -22,6 +22,7 @@ def arguments(parser: ArgumentParser) -> None:
     earlier("-r", "--resume", nargs="?", const="", metavar="ID", help="resume a session, or pick one")
     add("--fork", action="store_true", help="go on in a copy of the resumed session")
     add("--model", metavar="PROVIDER/ID", help="such as anthropic/claude-opus-5-6 or ollama/qwen3")
+    add("--agent", metavar="NAME", help="run a named agent as the main one")
     add("--mode", choices=get_args(Mode), help="what runs unasked (default: safe)")
     add("--allow", action="append", metavar="RULE", help="allow for this run, such as 'bash(pytest *)'")
     add("--add-dir", action="append", metavar="FOLDER", help="treat another folder as part of the workspace")
@@ -43,6 +44,7 @@ def run(given: Namespace) -> int:
         given.fork,
         given.trust,
         attended=not given.print,
+        agent=given.agent,
     )
     if given.print:
         if given.resume == "":

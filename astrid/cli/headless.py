@@ -85,12 +85,17 @@ class Report:
         self.session_id: str | None = None
         self.answer = ""
         self._denied: list[dict[str, str]] = []
+        self._usage, self._steps, self._seconds = Usage(), 0, 0.0  # background agents can make it several turns
         self._broken_pipe = False
 
     def hear(self, entry: Entry) -> None:
         match event := entry.event:
-            case Reply() if entry.agent == MAIN:
-                self.answer = event.text
+            case Reply():
+                self._usage += event.usage
+                self.answer = event.text if entry.agent == MAIN else self.answer
+            case Outcome() if entry.agent == MAIN:
+                self._steps += event.steps
+                self._seconds += event.model_seconds
             case ToolResult(status="denied"):
                 self._denied.append({"title": event.title, "message": event.content})
                 complain(f"{event.title}: {event.content}")
@@ -112,7 +117,8 @@ class Report:
             complain(outcome.reason + kept)
         if self.format != "text":
             result = {"type": "result", "session_id": self.session_id, "result": self.answer, "denied": self._denied}
-            write(msgspec.json.encode(result | msgspec.structs.asdict(outcome)))
+            totals = {"usage": self._usage, "steps": self._steps, "model_seconds": self._seconds}
+            write(msgspec.json.encode(result | msgspec.structs.asdict(outcome) | totals))
         elif self.answer and outcome.stop not in ("error", "cancelled"):
             say(self.answer)
 

@@ -18,6 +18,7 @@ MODES: dict[Mode, str] = {
     "guided": "Edits and commands in the workspace run unasked. The user is asked for anything beyond it.",
     "autonomous": "Nearly everything runs unasked, and the user may be away. Decide for yourself, with care.",
 }
+SOURCES = ("date", "mode", "spark", "role", "agents")
 INSTRUCTIONS = "instructions in "
 WITHDRAWN = "What this source said before no longer applies."
 
@@ -53,7 +54,7 @@ class Briefing:
 
 
 def is_briefing(message: Message) -> bool:
-    return isinstance(message, Notice) and message.source.startswith(("date", "mode", "spark", INSTRUCTIONS))
+    return isinstance(message, Notice) and (message.source in SOURCES or message.source.startswith(INSTRUCTIONS))
 
 
 def instruction_files(sources: Iterable[str]) -> list[Path]:

@@ -28,12 +28,12 @@ class SparkCall(Arguments, frozen=True, omit_defaults=True, rename={"role": "cla
 
 
 def spark_tool(files: SparkFiles, desk: Desk) -> Tool:
-    async def read(_: Running) -> Output:
-        return Output(describe(files.current) or "No spark is set.")
+    def read() -> str:
+        return describe(files.current) or "No spark is set."
 
     def resolve(call: SparkCall) -> Action:
         fields = msgspec.to_builtins(call)
-        return Action("read", (), read) if fields.pop("action") == "read" else _evolve(files, desk, fields)
+        return Action.telling("read", read) if fields.pop("action") == "read" else _evolve(files, desk, fields)
 
     return Tool.define("spark", SparkCall, resolve)
 

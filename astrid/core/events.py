@@ -9,7 +9,7 @@ from astrid.core.messages import Diff, Message, Prefix, Tagged, Usage
 
 MAIN = "main"
 
-Stop = Literal["done", "output_limit", "refusal", "step_limit", "budget", "stuck", "cancelled", "error"]
+Stop = Literal["done", "output_limit", "refusal", "step_limit", "budget", "stuck", "timeout", "cancelled", "error"]
 
 
 class Check(Struct, frozen=True):
@@ -47,6 +47,7 @@ class Choices(Tagged, frozen=True, tag="choices"):
     model: str
     mode: Mode
     budget_usd: float | None = None  # where a flag set it
+    agent: str | None = None  # the named agent that runs as the main one
 
 
 class Granted(Tagged, frozen=True, tag="granted"):

@@ -58,6 +58,15 @@ class Action:
     ordered: bool = False  # even if it only reads, the calls after it depend on it
     delegates: bool = False  # it waits for a sub-agent, and those have a queue of their own
 
+    @classmethod
+    def telling(cls, title: str, text: Callable[[], str]) -> Action:
+        """An action that only reports on astrid's own state."""
+
+        async def run(_: Running) -> Output:
+            return Output(text())
+
+        return cls(title, (), run)
+
 
 @dataclass(frozen=True)
 class Tool:

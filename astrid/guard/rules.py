@@ -17,7 +17,8 @@ COMMAND_KINDS: dict[Access, str] = {
 }
 _PATH_KINDS = ("read", "write")
 # A rule may name a tool that is not here yet, but a near miss of one of these is a typo that would guard nothing.
-TOOLS = "read_file write_file edit_file glob grep list_directory bash spark find_tools use_tool".split()  # noqa: SIM905
+TOOLS = "read_file write_file edit_file glob grep list_directory bash spark find_tools use_tool task send_message list_agents agent_status checkpoint_list checkpoint_diff".split()  # noqa: SIM905
+TOOLS += ["schedule_wakeup", "schedule_job", "list_schedules", "scheduler_health"]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The tool calls of one reply. Each gets exactly one result, in call order, whatever happens."""
 
 import asyncio
+import contextlib
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ class Prepared:
 
     read_only: bool
     run: Callable[[], Awaitable[ToolResult]]
+    queues_itself: bool = False  # so it takes none of the places for parallel calls
 
     @classmethod
     def answered(cls, result: ToolResult) -> "Prepared":
@@ -69,7 +71,7 @@ class Batch:
         return Prepared.answered(ToolResult(call.id, "skipped", excuse)) if excuse else await self._prepare(call)
 
     async def _run(self, prepared: Prepared) -> ToolResult:
-        async with self._slots:
+        async with contextlib.nullcontext() if prepared.queues_itself else self._slots:
             result = await prepared.run()
         return replace(result, content=result.content + NUDGE) if result.status == "failed" else result
 

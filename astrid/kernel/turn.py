@@ -32,7 +32,7 @@ class Turn:
     record: Record
     show: Callable[[Delta | Retrying], None]
     before_step: Callable[[], Awaitable[History | Ending]]  # mail, news and budgets
-    may_end: Callable[[], bool]  # not while mail is waiting
+    may_end: Callable[[], Awaitable[bool]]  # not while mail is waiting
 
 
 async def run_turn(turn: Turn) -> Outcome:
@@ -58,7 +58,7 @@ async def _take_steps(turn: Turn, tally: "_Tally") -> Ending:
         results = await Batch(reply, turn.prepare, turn.record, turn.limits).settle()
         if ending := _cut_short(reply) or tally.going_nowhere(reply, results):
             return ending
-        if reply.finish == "end" and not results and turn.may_end():
+        if reply.finish == "end" and not results and await turn.may_end():
             return Ending("done")
     return Ending("step_limit", f"Stopped at the limit of {tally.steps} model calls. Send a message to go on.")
 

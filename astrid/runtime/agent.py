@@ -1,64 +1,106 @@
-"""One agent: its conversation, mailbox and tools, and the turns that the kernel runs for it."""
+"""What every agent is: a conversation, a mailbox and tools, and the turns that the kernel runs for it."""
+
+from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from astrid.context.briefing import instruction_files, news
-from astrid.context.spark_tool import spark_tool
+from astrid.context.briefing import Briefing, Parts, instruction_files, news
+from astrid.context.instructions import Instructions
+from astrid.context.roster import Definition, describe
 from astrid.core.effects import Mode
-from astrid.core.errors import AstridError
-from astrid.core.events import Choices, Delta, Event, Outcome, Remark, Retrying, Stored
+from astrid.core.errors import AstridError, UsageError
+from astrid.core.events import Delta, Event, Outcome, Remark, Retrying, Stored
 from astrid.core.messages import Exit, FileVersion, History, Notice, Reply, ToolResult, UserMessage
 from astrid.core.text import valid
 from astrid.kernel.turn import Ending, Turn, run_turn
 from astrid.providers.connect import Model
-from astrid.runtime.checkpoint_tools import checkpoint_tools
 from astrid.runtime.conversation import Conversation
+from astrid.runtime.equipment import equip
 from astrid.runtime.gate import Gate
 from astrid.runtime.services import Services
-from astrid.runtime.toolbox import Toolbox
-from astrid.tools.builtin import builtin_tools
 from astrid.tools.desk import Desk
 
+if TYPE_CHECKING:
+    from astrid.runtime.team.team import Team
+
 INTERRUPTED = "The user interrupted your reply. You had written:"
+Mail = UserMessage | Notice
 
 
 class Agent:
-    def __init__(self, name: str, services: Services, model: Model, mode: Mode, changed: Callable[[], None]) -> None:
-        self.id = name
+    mode: Mode
+
+    def __init__(
+        self,
+        name: str,
+        team: Team,
+        services: Services,
+        model: Model,
+        definition: Definition | None,
+        parent: Agent | None,
+    ) -> None:
+        self.id, self.team, self.services, self.definition = name, team, services, definition
+        self.lineage: tuple[Agent, ...] = (*(parent.lineage if parent else ()), self)  # from the main agent down
         self.model = self._serving = model  # a newly chosen model serves from the next step on
-        self.mode = mode
-        self.mailbox: list[UserMessage | Notice] = []
+        self.mailbox: list[Mail] = []
         self.conversation = Conversation()
-        self._services = services
-        self._changed = changed
-        self._desk = Desk(
-            services.workspace, services.spill, services.settings.limits, services.policy.may_read, services.sandbox
-        )
-        self._toolbox = Toolbox(
-            [*builtin_tools(self._desk), spark_tool(services.briefing.spark, self._desk)],
-            rare=checkpoint_tools(services),
-        )
-        self._gate = Gate(name, services, self._toolbox, lambda: self.mode)
-        self._record = partial(services.journal.record, name)
+        self.questions = 0  # calls that wait for the user
+        self.record = partial(services.journal.record, name)
+        self.show = partial(services.journal.show, name)
+        root, limits, may_read = self._root(parent), services.settings.limits, services.policy.may_read
+        self.desk = Desk(root, services.spill, limits, may_read, services.sandbox, self._notify)
+        instructions = Instructions(services.home, root, may_read, limits.instruction_bytes)
+        self.briefing = Briefing(root, services.settings.system_prompt, services.spark, instructions)
+        self.toolbox = equip(self)
+        self._gate = Gate(self)
         self._unread: list[FileVersion] = []
 
     @property
-    def choices(self) -> Choices:
-        return Choices(self.model.name, self.mode, self._services.spending.chosen_usd)
+    def label(self) -> str:
+        """How an approval names the asker."""
+        return ""
+
+    @property
+    def may_delegate(self) -> bool:
+        return len(self.lineage) <= self.services.settings.agents.depth and self.may_use("task")
+
+    def may_use(self, tool: str) -> bool:
+        """No agent has a tool that one above it lacks."""
+        return all(agent.definition.allows(tool) for agent in self.lineage if agent.definition)
+
+    def post(self, mail: Mail, wake: bool = True) -> None:
+        self.mailbox.append(mail)
+        self.team.update()
+
+    @contextlib.contextmanager
+    def asking(self) -> Iterator[None]:
+        self.questions += 1
+        self.team.update()
+        try:
+            yield
+        finally:
+            self.questions -= 1
+            self.team.update()
+
+    def waiting(self) -> contextlib.AbstractContextManager[None]:
+        """Around a wait for a sub-agent."""
+        return contextlib.nullcontext()
 
     def restore(self, events: Iterable[Event]) -> None:
         """Become the agent that these stored events describe."""
         self.conversation = Conversation()
-        self._desk.seen.clear()
+        self.desk.seen.clear()
         self._unread = []
-        self._desk.cwd = self._desk.root
+        self.desk.cwd = self.desk.root
         for event in events:
             self.apply(event)
         for file in instruction_files(self.conversation.told):
-            self._services.briefing.instructions.reach(file)
+            self.briefing.instructions.reach(file)
 
     def apply(self, event: Event) -> None:
         self.conversation.apply(event)
@@ -66,17 +108,16 @@ class Agent:
             case ToolResult(details=details):
                 self._unread += event.seen
                 if isinstance(details, Exit) and details.folder:
-                    self._desk.cwd = Path(details.folder)
+                    self.desk.cwd = Path(details.folder)
             case Reply():  # only now has the model seen what its earlier calls read
-                self._desk.seen.update((version.path, version.stamp) for version in self._unread)
+                self.desk.seen.update((version.path, version.stamp) for version in self._unread)
                 self._unread = []
 
     async def take_turn(self) -> Outcome:
-        self._services.briefing.instructions.rescan()
-        show = partial(self._services.journal.show, self.id)
-        limits = self._services.settings.limits
+        self.briefing.instructions.rescan()
+        limits = self.services.settings.limits
         return await run_turn(
-            Turn(self, limits, self._gate.prepare, self._record, show, self._before_step, lambda: not self.mailbox)
+            Turn(self, limits, self._gate.prepare, self.record, self.show, self._before_step, self._may_end)
         )
 
     async def reply(self, history: History, show: Callable[[Delta | Retrying], None]) -> Reply:
@@ -93,49 +134,66 @@ class Agent:
             reply = await self._serving.reply(history, watch)
         except asyncio.CancelledError:
             if written:
-                await self._record(Notice("interruption", valid(f"{INTERRUPTED}\n{''.join(written)}")))
+                await self.record(Notice("interruption", valid(f"{INTERRUPTED}\n{''.join(written)}")))
             raise
         if reply.finish == "end" and not reply.calls and not reply.text.strip():
-            self._services.journal.show(self.id, Remark("The model ended its turn without a word.", "warning"))
+            self.show(Remark("The model ended its turn without a word.", "warning"))
         return reply
 
     async def answer_open_calls(self) -> None:
         if missing := self.conversation.missing_results():
-            await self._record(*missing)
+            await self.record(*missing)
 
-    async def close(self) -> None:
-        await self._desk.close()
-        for model in {self.model, self._serving}:
-            await model.aclose()
+    async def _may_end(self) -> bool:
+        return not self.mailbox
 
     async def _before_step(self) -> History | Ending:
         await self.answer_open_calls()
-        if self._serving is not self.model:
-            retired, self._serving = self._serving, self.model
-            await retired.aclose()
+        self._serving = self.model
         warnings: list[str] = []
         events = await asyncio.to_thread(self._news, warnings.append)
-        self._services.journal.warn_once(*warnings)
+        self.services.journal.warn_once(*warnings)
         await self._deliver(events)
-        self._changed()
-        if objection := await self._services.spending.objection(self._serving.paid):
+        self.team.update()
+        if objection := self.team.over_budget(self) or await self.services.spending.objection(self._serving.paid):
             return Ending("budget", objection)
         return self.conversation.history
 
+    def _parts(self, warn: Callable[[str], None]) -> Parts:
+        parts = self.briefing.parts(self.mode, warn)
+        roster = self.services.roster.refresh(warn)
+        if self.definition:
+            parts["role"] = f"# Your role\n{roster.get(self.definition.name, self.definition).prompt}"
+        if self.may_delegate:
+            above = {agent.definition.name for agent in self.lineage if agent.definition}
+            parts["agents"] = describe({name: found for name, found in roster.items() if name not in above})
+        return parts
+
     def _news(self, warn: Callable[[str], None]) -> list[Stored]:
         """All that has changed since the last step."""
-        briefing, conversation = self._services.briefing, self.conversation
-        parts = briefing.parts(self.mode, warn)
-        choices = [] if self.choices == conversation.choices else [self.choices]
+        parts, conversation = self._parts(warn), self.conversation
         if conversation.history.prefix.model == self._serving.name:
-            return [*choices, *news(conversation.told, parts)]
-        return [*choices, briefing.prefix(self._serving.name, self._toolbox.listed, parts, conversation.portable())]
+            return [*news(conversation.told, parts)]
+        return [self.briefing.prefix(self._serving.name, self.toolbox.listed, parts, conversation.portable())]
 
     async def _deliver(self, events: list[Stored]) -> None:
         mail, self.mailbox = self.mailbox, []
         try:
             if events or mail:
-                await self._record(*events, *mail)
+                await self.record(*events, *mail)
         except AstridError:
             self.mailbox[:0] = mail
             raise
+
+    def _notify(self, source: str, text: str) -> None:
+        self.post(Notice(source, self.services.results.clean(text)), wake=self.services.approvals.attended)
+
+    def _root(self, parent: Agent | None) -> Path:
+        services, named = self.services, self.definition and self.definition.workspace
+        if not named:
+            return parent.desk.root if parent and parent.services is services else services.workspace
+        project = services.project.root
+        folder = services.workspace / named.relative_to(project) if named.is_relative_to(project) else named
+        if not services.boundary.contains(str(folder)):
+            raise UsageError(f"That agent works in {folder}, which is outside the workspace. Add it with --add-dir.")
+        return folder

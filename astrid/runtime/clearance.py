@@ -1,25 +1,30 @@
 """Whether a call may run: what the policy says, what the user says, and the audit entry for it."""
 
+from __future__ import annotations
+
 import asyncio
 import hashlib
 import os
 import shlex
 from collections.abc import Callable
-from typing import NoReturn, get_args
+from dataclasses import replace
+from typing import TYPE_CHECKING, NoReturn, get_args
 
-from astrid.core.effects import Effect, Mode, Read, Run, Scope
+from astrid.core.effects import Effect, Read, Run, Scope, Use
 from astrid.core.errors import ToolError
 from astrid.core.events import Answer, Approval
 from astrid.core.messages import Diff
 from astrid.core.text import valid
 from astrid.guard.policy import Decision
 from astrid.runtime.call import Call, DeniedError
-from astrid.runtime.services import Services
+
+if TYPE_CHECKING:
+    from astrid.runtime.agent import Agent
 
 
 class Clearance:
-    def __init__(self, agent: str, services: Services, mode: Callable[[], Mode]) -> None:
-        self._agent, self._services, self._mode = agent, services, mode
+    def __init__(self, agent: Agent) -> None:
+        self._agent, self._services = agent, agent.services
 
     async def decide(self, tool: str, effects: tuple[Effect, ...]) -> Decision:
         services = self._services
@@ -28,7 +33,7 @@ class Clearance:
 
         def decide() -> Decision:
             services.grants.refresh()
-            return services.policy.decide(tool, effects, self._mode(), confinement)
+            return services.policy.decide(tool, effects, self._agent.mode, confinement)
 
         decision = await asyncio.to_thread(decide)
         services.journal.warn_once(*services.grants.problems)
@@ -39,7 +44,8 @@ class Clearance:
         while decision.verdict == "run" and not await self._services.grants.spend(decision):
             decision = await self.decide(call.tool, call.action.effects)
         if decision.verdict == "ask":
-            return await self._put_to_user(call)
+            with self._agent.asking():
+                return await self._put_to_user(call)
         if decision.verdict == "refuse":
             await self._deny(call, decision.by, f"Refused. {' '.join(decision.reasons)}")
         await self._audit(call, True, decision.by)
@@ -77,8 +83,19 @@ class Clearance:
         scopes: tuple[Scope, ...] = get_args(Scope) if rules else ("once",)
         # The user judges the real command, so this title is not redacted. It is shown and never stored.
         title, diff = valid(call.action.title), await self._preview(call)
-        approval = Approval(os.urandom(6).hex(), call.id, call.tool, title, reasons, decision.risk, scopes, rules, diff)
-        answer = await self._services.approvals.ask(self._agent, approval)
+        approval = Approval(
+            os.urandom(6).hex(),
+            call.id,
+            call.tool,
+            title,
+            reasons,
+            decision.risk,
+            scopes,
+            rules,
+            diff,
+            self._agent.label,
+        )
+        answer = await self._services.approvals.ask(self._agent.id, approval)
         if answer.scope is None:
             reason = f"Their reason: {answer.reason}" if answer.reason else "Do not try it another way."
             await self._deny(call, "user", f"The user denied this call. {reason}")
@@ -101,11 +118,24 @@ class Clearance:
 
     async def _audit(self, call: Call, allowed: bool, by: str) -> None:
         clean = self._services.results.clean
-        effects = tuple(
-            Run(clean(effect.command), effect.cwd, effect.access) if isinstance(effect, Run) else effect
-            for effect in call.action.effects
-        )
+        effects = tuple(_redacted(effect, clean) for effect in call.action.effects)
         digest = hashlib.sha256(call.arguments.encode(errors="replace")).hexdigest()
         await self._services.audit.decision(
-            self._agent, call.id, call.tool, call.title, effects, "allowed" if allowed else "denied", clean(by), digest
+            self._agent.id,
+            call.id,
+            call.tool,
+            call.title,
+            effects,
+            "allowed" if allowed else "denied",
+            clean(by),
+            digest,
         )
+
+
+def _redacted(effect: Effect, clean: Callable[[str], str]) -> Effect:
+    match effect:
+        case Run():
+            return replace(effect, command=clean(effect.command))
+        case Use():
+            return replace(effect, reason=clean(effect.reason))
+    return effect

@@ -1,10 +1,13 @@
 """The one way that a model acts: resolve a call to effects, decide on those, run that same call, and record it."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from astrid.core.effects import Mode, Read, Run, Write
 from astrid.core.errors import AstridError, ToolError
@@ -16,29 +19,32 @@ from astrid.guard.policy import Decision
 from astrid.kernel.batch import Prepared
 from astrid.runtime.call import Call, DeniedError
 from astrid.runtime.clearance import Clearance
-from astrid.runtime.services import Services
-from astrid.runtime.toolbox import InvalidCallError, Toolbox
+from astrid.runtime.toolbox import InvalidCallError
+
+if TYPE_CHECKING:
+    from astrid.runtime.agent import Agent
 
 
 class Gate:
-    def __init__(self, agent: str, services: Services, toolbox: Toolbox, mode: Callable[[], Mode]) -> None:
-        self._agent, self._services, self._toolbox, self._mode = agent, services, toolbox, mode
-        self._clearance = Clearance(agent, services, mode)
-        self._show = partial(services.journal.show, agent)
+    def __init__(self, agent: Agent) -> None:
+        self._agent, self._services, self._show = agent, agent.services, agent.show
+        self._clearance = Clearance(agent)
         self._jobs: set[asyncio.Task[None]] = set()
 
     async def prepare(self, asked: ToolCall) -> Prepared:
         results = self._services.results
         try:
-            tool, action = self._toolbox.resolve(asked.name, asked.arguments)
-            mode, decision = self._mode(), await self._clearance.decide(tool, action.effects)
+            tool, action = self._agent.toolbox.resolve(asked.name, asked.arguments)
+            mode, decision = self._agent.mode, await self._clearance.decide(tool, action.effects)
         except Exception as error:
             result = await results.make(asked.id, "", *_failure(error))
-            self._services.audit.outcome(self._agent, asked.id, result.status, results.clean(asked.name))
+            self._services.audit.outcome(self._agent.id, asked.id, result.status, results.clean(asked.name))
             return Prepared.answered(result)
         call = Call(asked.id, tool, asked.arguments, action, results.clean(action.title))
         return Prepared(
-            decision.read_only and not (action.ordered or decision.ordered), partial(self._settle, call, decision, mode)
+            decision.read_only and not (action.ordered or decision.ordered),
+            partial(self._settle, call, decision, mode),
+            action.delegates,
         )
 
     async def _settle(self, call: Call, decision: Decision, decided_in: Mode) -> ToolResult:
@@ -47,13 +53,13 @@ class Gate:
         status: CallStatus = "cancelled"
         detail = ""
         try:
-            output = await self._perform(call, decision if decided_in == self._mode() else None)
+            output = await self._perform(call, decision if decided_in == self._agent.mode else None)
             status = "failed" if output.failed else "ok"
             detail = f"exit code {output.details.code}" if isinstance(output.details, Exit) else ""
         except Exception as error:
             status, output = _failure(error)
         finally:
-            services.audit.outcome(self._agent, call.id, status, detail)
+            services.audit.outcome(self._agent.id, call.id, status, detail)
         of_secret = status != "denied" and bool(services.results.secrets_in(call.action.effects))
         return await services.results.make(call.id, call.title, status, output, of_secret)
 
@@ -68,7 +74,8 @@ class Gate:
                 running = Running(call.id, show, decision.read_only, decision.reveals, self._warn, outlive)
                 output = await call.action.run(running)
         for effect in effects:
-            self._services.briefing.instructions.reach(effect.cwd if isinstance(effect, Run) else effect.path)
+            if isinstance(effect, Read | Write | Run):
+                self._agent.briefing.instructions.reach(effect.cwd if isinstance(effect, Run) else effect.path)
         if output.then:
             try:
                 title = self._services.results.clean(output.then.title)
@@ -106,7 +113,7 @@ class Gate:
         if decision.read_only:
             return contextlib.nullcontext()
         effects, services = call.action.effects, self._services
-        foreseen = all(isinstance(effect, Read | Write) for effect in effects)
+        foreseen = not any(isinstance(effect, Run) for effect in effects)
         paths = tuple(effect.path for effect in effects if isinstance(effect, Write)) if foreseen else None
         return services.checkpoints.step(services.turn, call.id, _label(call), paths)
 

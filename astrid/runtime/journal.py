@@ -38,9 +38,9 @@ class Journal:
     async def record(self, agent: str, *events: Stored) -> None:
         await self._finish(self._write(agent, events))
 
-    async def record_under(self, parent: int | None, *events: Stored) -> None:
-        """Go on with the main agent's history from an earlier place."""
-        await self._finish(self._write(MAIN, events, {MAIN: parent}))
+    async def record_under(self, agent: str, parent: int | None, *events: Stored) -> None:
+        """Go on with an agent's history from another place than its head."""
+        await self._finish(self._write(agent, events, {agent: parent}))
 
     async def _finish(self, write: Coroutine[None, None, None]) -> None:
         """Completes even if the caller is cancelled meanwhile, so that memory and disk agree."""

@@ -3,12 +3,8 @@
 from pathlib import Path
 
 from astrid.config.layers import Config
-from astrid.config.settings import Settings
 from astrid.config.trust import Project
 from astrid.core.errors import UsageError
-from astrid.core.events import Choices
-from astrid.providers.connect import Model, connect, default_model
-from astrid.providers.presets import Endpoint
 from astrid.runtime.options import Options
 from astrid.store.database import Database
 from astrid.store.log import Log
@@ -39,16 +35,8 @@ async def open_log(options: Options, database: Database) -> tuple[Log, str | Non
             raise UsageError("There is no session to continue in this folder. Start one without --continue.")
         found = newest[0]
     else:
-        return Log(database, new_id(), options.workspace), None
-    log = Log(database, found.id, options.workspace)
+        return Log(database, new_id(), options.workspace, options.schedule), None
+    log = Log(database, found.id, options.workspace, options.schedule)
     log = await log.fork() if options.fork else log
     await log.claim()
     return log, found.id if options.fork else None
-
-
-def choose_model(options: Options, last: Choices | None, settings: Settings, home: Path) -> Model:
-    name = options.flags.get("model") or (last.model if last else default_model(settings, home))
-    if options.offline:
-        provider, _, model_id = name.partition("/")
-        return Model(Endpoint(provider, "openai-chat", ""), model_id, settings, home)
-    return connect(name, settings, home)

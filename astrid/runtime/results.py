@@ -22,6 +22,10 @@ class Results:
     def clean(self, text: str) -> str:
         return self._redactor.redact(valid(text))
 
+    async def fit(self, text: str) -> str:
+        """The same for text that reaches a model as a notice."""
+        return (await self.make("", "", "ok", Output(text))).content
+
     def secrets_in(self, effects: tuple[Effect, ...]) -> list[Path]:
         return [e.path for e in effects if isinstance(e, Read) and self._boundary.classify(e.path) == "secret"]
 

@@ -2,14 +2,14 @@
 
 import contextlib
 import os
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from astrid.config.layers import Config
 from astrid.config.settings import Settings
 from astrid.config.trust import Project
-from astrid.context.briefing import Briefing
-from astrid.context.instructions import Instructions
+from astrid.context.roster import Roster
 from astrid.context.spark import SparkFiles
 from astrid.core.errors import UsageError
 from astrid.core.events import MAIN
@@ -18,13 +18,14 @@ from astrid.guard.boundary import Boundary
 from astrid.guard.policy import Policy
 from astrid.guard.redaction import Redactor, secret_values
 from astrid.guard.repository import current_branch
-from astrid.guard.rules import Rule
+from astrid.guard.rules import TOOLS, Rule
 from astrid.guard.sandbox import Sandbox
 from astrid.providers.keys import secret_variables
 from astrid.runtime.approvals import Approvals
 from astrid.runtime.budget import Spending
 from astrid.runtime.grants import Grants
 from astrid.runtime.journal import Journal
+from astrid.runtime.models import Models
 from astrid.runtime.options import Options
 from astrid.runtime.results import Results
 from astrid.store.checkpoints import Checkpoints
@@ -70,14 +71,20 @@ class Services:
         environment = {name: value for name, value in os.environ.items() if name not in key_names}
         self.sandbox = Sandbox(workspace, boundary, home, log.folder, settings.sandbox, environment, policy.may_reveal)
 
-        instructions = Instructions(home, workspace, policy.may_read, settings.limits.instruction_bytes)
-        spark = SparkFiles(home, project, settings.spark)
-        self.briefing = Briefing(workspace, settings.system_prompt, spark, instructions)
+        self.project = project
+        self.spark = SparkFiles(home, project, settings.spark)
+        self.roster = Roster(home, project, settings, TOOLS)
+        self.models = Models(settings, home)
+
+    def refresh(self, warn: Callable[[str], None]) -> None:
+        """Read the files that are watched. Blocks."""
+        self.spark.refresh(warn)
+        self.roster.refresh(warn)
 
     async def close(self) -> None:
         async with contextlib.AsyncExitStack() as closing:  # each of them, whatever the others raise
             closing.callback(self.journal.log.release)
-            for part in (self.journal.log.database, self.audit, self.checkpoints, self.sandbox):
+            for part in (self.journal.log.database, self.audit, self.checkpoints, self.sandbox, self.models):
                 closing.push_async_callback(part.close)
 
 

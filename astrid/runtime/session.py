@@ -3,40 +3,37 @@
 import asyncio
 import contextlib
 
-from msgspec.structs import replace
-
 from astrid.config.home import astrid_home
 from astrid.core.effects import Confinement, Mode
 from astrid.core.errors import AstridError, UsageError
 from astrid.core.events import MAIN, Answer, Choices, Entry, Event, Granted, Outcome, Revoked, Status, Stored
-from astrid.core.messages import Reply, ToolResult, UserMessage
+from astrid.core.messages import Reply, UserMessage
 from astrid.core.text import valid
-from astrid.guard.repository import current_branch
-from astrid.providers.connect import Model, connect
+from astrid.providers.connect import Model
 from astrid.runtime.agent import Agent
+from astrid.runtime.casting import Casting, cast
 from astrid.runtime.journal import Listener
-from astrid.runtime.opening import choose_model, configure, open_log
+from astrid.runtime.lead import Lead
+from astrid.runtime.opening import configure, open_log
 from astrid.runtime.options import Options
-from astrid.runtime.receipt import make_receipt
 from astrid.runtime.services import Services
+from astrid.runtime.team.team import Team
 from astrid.runtime.timeline import in_force
 from astrid.store.database import Database
 
 
 class Session:
-    def __init__(self, options: Options, services: Services, model: Model, mode: Mode) -> None:
+    def __init__(self, options: Options, services: Services, casting: Casting) -> None:
         self.options = options
         self.services = services
-        self.main = Agent(MAIN, services, model, mode, self.announce)
+        self.team = Team(services, self.announce)
+        self.main = self.team.lead = Lead(self.team, services, casting.model, casting.definition, casting.mode)
         self._journal = services.journal
         self._journal.build = self._apply
-        self._turn: asyncio.Task[Outcome] | None = None
-        self._busy = self._cancellable = False
         self._window: int | None = None
         self._confinement: Confinement | None = None
-        self._results: list[ToolResult] = []  # of the running turn
         self._announced: Status | None = None
-        self._preparing = asyncio.create_task(self._prepare(model))
+        self._preparing = asyncio.create_task(self._prepare(casting.model))
 
     @classmethod
     async def open(cls, options: Options) -> "Session":
@@ -51,14 +48,15 @@ class Session:
             services = await asyncio.to_thread(Services, options, project, config, log)
             if origin:
                 await services.checkpoints.copy_from(origin)
-            last = next((e.event for e in reversed(past) if isinstance(e.event, Choices) and e.agent == MAIN), None)
-            services.spending.chosen_usd = options.flags.get("budget", {}).get("session_usd", last and last.budget_usd)
-            model = await asyncio.to_thread(choose_model, options, last, config.settings, home)
-            session = cls(options, services, model, options.flags.get("mode") or (last or config.settings).mode)
             warnings = [*config.warnings, *database.warnings]
-            await asyncio.to_thread(services.briefing.spark.refresh, warnings.append)
+            await asyncio.to_thread(services.refresh, warnings.append)
             services.journal.warn_once(*warnings)
-            await session._restore(past)
+            last = next((entry.event for entry in reversed(past) if isinstance(entry.event, Choices)), None)
+            session = cls(options, services, await cast(options, last, services))
+            services.journal.resume(past)
+            for entry in past:
+                session._count(entry.event)
+            await session._enter(past)
             on_failure.pop_all()
         return session
 
@@ -72,22 +70,29 @@ class Session:
         return self._journal.saved
 
     @property
+    def agents(self) -> list[Agent]:
+        """The main agent and the sub-agents at work."""
+        return self.team.agents
+
+    @property
     def status(self) -> Status:
-        spark = self.services.briefing.spark.current
+        spark, main = self.services.spark.current, self.main
         return Status(
-            model=self.main.model.name,
-            mode=self.main.mode,
+            model=main.model.name,
+            mode=main.mode,
             workspace=valid(str(self.options.workspace)),
             branch=self._journal.branch,
             callsign=spark.callsign,
-            role=spark.role,
-            busy=self._busy,
+            role=main.definition.name if main.definition else spark.role,
+            busy=main.busy,
             usage=self.services.spending.usage,
-            context_tokens=self.main.conversation.context_tokens,
+            context_tokens=main.conversation.context_tokens,
             context_window=self._window,
-            pending=tuple(mail.text for mail in self.main.mailbox if isinstance(mail, UserMessage)),
+            pending=tuple(mail.text for mail in main.mailbox if isinstance(mail, UserMessage)),
             sandbox=self.services.sandbox.name if self._confinement else "",
             confinement=self._confinement,
+            agents=len(self.team.live),
+            jobs=sum(agent.desk.jobs.running for agent in self.agents),
         )
 
     def subscribe(self, listener: Listener) -> None:
@@ -97,20 +102,22 @@ class Session:
     async def transcript(self) -> list[Entry]:
         return in_force(await self._journal.log.read())
 
-    def send(self, text: str) -> None:
-        """Start a turn, or steer the one that is running."""
+    def message(self, text: str) -> UserMessage:
         text, limit = valid(text), self.services.settings.limits.prompt_bytes
         if not text.strip():
             raise UsageError("The prompt is empty. Say what astrid should do.")
         if len(text.encode()) > limit:
             raise UsageError(f"The prompt is over the limit of {limit:,} bytes. Save it as a file and name the file.")
-        self.main.mailbox.append(UserMessage(text))
-        self._start()
+        return UserMessage(text)
+
+    def send(self, text: str) -> None:
+        """Start a turn, or steer the one that is running."""
+        self.main.post(self.message(text))
 
     def take_back(self) -> list[str]:
         """Withdraw the messages that the model has not read."""
         texts = list(self.status.pending)
-        self.main.mailbox[:] = [mail for mail in self.main.mailbox if not isinstance(mail, UserMessage)]
+        self.main.mailbox = [mail for mail in self.main.mailbox if not isinstance(mail, UserMessage)]
         self.announce()
         return texts
 
@@ -118,22 +125,19 @@ class Session:
         self.services.approvals.answer(approval_id, answer)
 
     def cancel(self) -> None:
-        # Deferred, so that a turn which was only just created has begun, and can report its outcome.
-        asyncio.get_running_loop().call_soon(self._cancel_turn)
+        """Stop the turn and every sub-agent."""
+        self.main.cancel()
 
     async def wait(self) -> Outcome:
-        """The outcome of the latest turn."""
-        if self._turn is None:
-            raise UsageError("There is no turn to wait for. Send a message first.")
-        outcome = await asyncio.shield(self._turn)
-        return await self.wait() if self._busy else outcome
+        """The latest turn's outcome, once no sub-agent is left whose result would start another."""
+        return await self.main.wait()
 
     async def set_mode(self, mode: Mode) -> None:
         self.main.mode = mode
         await self._keep_choices()
 
     async def set_model(self, name: str) -> None:
-        self.main.model = await asyncio.to_thread(connect, name, self.services.settings, self.services.home)
+        self.main.model = await self.services.models.get(name)
         self._preparing.cancel()
         self._preparing = asyncio.create_task(self._prepare(self.main.model))
         await self._keep_choices()
@@ -143,75 +147,35 @@ class Session:
 
     async def move_head(self, parent: int | None, *events: Stored) -> None:
         """Take the conversation back to `parent`, and go on from there with these events."""
-        await self._journal.record_under(parent, *events)
-        await self._enter(await self.transcript())
+        await self._journal.record_under(MAIN, parent, *events)
+        await self._enter(await self._journal.log.read())
 
     async def close(self) -> None:
         self._preparing.cancel()
-        if self._busy:
-            self.main.mailbox.clear()
-            self.cancel()
-            await self.wait()
         await self.main.close()
         await self.services.close()
 
-    async def _restore(self, past: list[Entry]) -> None:
-        self._journal.resume(past)
-        for entry in past:
-            self._count(entry.event)
-        await self._enter(in_force(past))
+    def announce(self) -> None:
+        if (status := self.status) != self._announced:
+            self._announced = status
+            self._journal.show(MAIN, status)
 
-    async def _enter(self, timeline: list[Entry]) -> None:
+    async def _enter(self, past: list[Entry]) -> None:
+        timeline = in_force(past)
         own = [entry for entry in timeline if entry.agent == MAIN]
         self.main.restore(entry.event for entry in own)
         self.services.turn = max((entry.id or 0 for entry in own if isinstance(entry.event, UserMessage)), default=0)
+        await self.team.restore(past, timeline)
         await self.main.answer_open_calls()
         self.announce()
 
     async def _keep_choices(self) -> None:
         self.announce()
         if self.saved:
-            await self._journal.record(MAIN, self.main.choices)
-
-    def _start(self) -> None:
-        if not self._busy:
-            self._busy = True
-            self._turn = asyncio.create_task(self._take_turn())
-        self.announce()
-
-    async def _take_turn(self) -> Outcome:
-        self._cancellable, self._results = True, []
-        turn = self.services.turn + 1 if self.status.pending else self.services.turn
-        try:
-            outcome = await self.main.take_turn()
-            self._cancellable = False
-            self._journal.branch = await asyncio.to_thread(current_branch, self.options.workspace)
-            outcome = await self._conclude(outcome, turn)
-        finally:
-            self._busy = self._cancellable = False
-            self.announce()
-        if self.main.mailbox and outcome.stop == "done":  # it came while the outcome was being stored
-            self._start()
-        return outcome
-
-    async def _conclude(self, outcome: Outcome, since: int) -> Outcome:
-        try:
-            receipt = await make_receipt(self.services.checkpoints, since, self._results, self.options.workspace)
-            outcome = replace(outcome, receipt=receipt)
-            if self.saved:
-                await self._journal.record(MAIN, outcome)
-                return outcome
-        except AstridError as error:
-            outcome = replace(outcome, stop="error", reason=str(error), exit_code=error.exit_code)
-        self._journal.show(MAIN, outcome)
-        return outcome
-
-    def _cancel_turn(self) -> None:
-        if self._turn and self._cancellable:
-            self._cancellable = False
-            self._turn.cancel()
+            await self.record(self.main.choices)
 
     async def _prepare(self, model: Model) -> None:
+        """What the first turn will need, made ready meanwhile."""
         if self.options.offline:
             return
         facts = await model.prepare()
@@ -228,13 +192,9 @@ class Session:
 
     def _apply(self, entry: Entry) -> None:
         self._count(entry.event)
-        if entry.agent == MAIN:
-            self.main.apply(entry.event)
-        match entry.event:
-            case UserMessage() if entry.agent == MAIN and entry.id:
-                self.services.turn = entry.id
-            case ToolResult() as result:
-                self._results.append(replace(result, content="", images=()))
+        self.team.apply(entry)
+        if isinstance(entry.event, UserMessage) and entry.agent == MAIN and entry.id:
+            self.services.turn = entry.id
 
     def _count(self, event: Event) -> None:
         """Spending and grants hold for the whole session, whichever events are in force."""
@@ -243,8 +203,3 @@ class Session:
                 self.services.spending.add(usage)
             case Granted() | Revoked():
                 self.services.grants.apply(event)
-
-    def announce(self) -> None:
-        if (status := self.status) != self._announced:
-            self._announced = status
-            self._journal.show(MAIN, status)

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -10,13 +11,13 @@ import msgspec
 from astrid.core.errors import ToolError
 from astrid.core.messages import ToolSpec
 from astrid.core.spelling import did_you_mean
-from astrid.core.tools import Action, Arguments, Output, Running, Tool
+from astrid.core.tools import Action, Arguments, Tool
 
 MATCHES_SHOWN = 5
 
 
 class FindTools(Arguments, frozen=True):
-    """Search by keywords for more tools than are listed, such as for checkpoints. Call what you find with use_tool."""
+    """Search by keywords for more tools than are listed, such as for jobs, agents, schedules and checkpoints. Call what you find with use_tool."""
 
     query: str
 
@@ -33,11 +34,22 @@ class InvalidCallError(ToolError):
 
 
 class Toolbox:
-    def __init__(self, listed: Iterable[Tool], rare: Iterable[Tool]) -> None:
+    def __init__(
+        self, listed: Iterable[Tool], rare: Callable[[], Iterable[Tool]], allowed: Callable[[str], bool]
+    ) -> None:
+        self._rare, self._allowed = rare, allowed
         self._wrapper = Tool.define("use_tool", UseTool, self._refuse_nesting)
-        listed = (*listed, Tool.define("find_tools", FindTools, self._find))
-        self.listed = tuple(tool.spec for tool in (*listed, self._wrapper))
-        self._tools = {tool.spec.name: tool for tool in (*listed, *rare)}
+        tools = (
+            *(t for t in listed if allowed(t.spec.name)),
+            Tool.define("find_tools", FindTools, self._find),
+            self._wrapper,
+        )
+        self._listed = {tool.spec.name: tool for tool in tools}
+        self.listed = tuple(tool.spec for tool in tools)
+
+    @cached_property
+    def _tools(self) -> dict[str, Tool]:
+        return {tool.spec.name: tool for tool in self._rare() if self._allowed(tool.spec.name)} | self._listed
 
     def resolve(self, name: str, arguments: str) -> tuple[str, Action]:
         """The tool that is really meant, and what it would do."""
@@ -51,7 +63,7 @@ class Toolbox:
             raise InvalidCallError(f"Invalid arguments: {error}. Call it as {_signature(tool.spec)}.") from error
 
     def _named(self, name: str) -> Tool:
-        if tool := self._wrapper if name == self._wrapper.spec.name else self._tools.get(name):
+        if tool := self._listed.get(name) or self._tools.get(name):
             return tool
         hint = did_you_mean(name, self._tools) or f" There are: {', '.join(spec.name for spec in self.listed)}."
         raise InvalidCallError(f"There is no tool named `{name}`.{hint}")
@@ -65,12 +77,12 @@ class Toolbox:
         def score(spec: ToolSpec) -> int:
             return sum(3 * (word in spec.name.lower()) + (word in spec.description.lower()) for word in words)
 
-        async def run(_: Running) -> Output:
+        def matches() -> str:
             specs = sorted((tool.spec for tool in self._tools.values() if score(tool.spec)), key=score, reverse=True)
             found = "\n".join(msgspec.json.encode(spec).decode() for spec in specs[:MATCHES_SHOWN])
-            return Output(found or f"No tool matches. There are: {', '.join(self._tools)}.")
+            return found or f"No tool matches. There are: {', '.join(self._tools)}."
 
-        return Action(arguments.query, (), run)
+        return Action.telling(arguments.query, matches)
 
 
 def _signature(spec: ToolSpec) -> str:

@@ -4,7 +4,7 @@ import re
 
 from astrid.core.errors import UsageError
 from astrid.core.spelling import did_you_mean
-from astrid.runtime.commands import choices, cost, permissions, rewind, sessions
+from astrid.runtime.commands import agents, choices, cost, jobs, permissions, rewind, sessions, trust
 from astrid.runtime.commands.base import Command, Response, Show, literal
 from astrid.runtime.session import Session
 
@@ -20,9 +20,12 @@ async def _help(session: Session, argument: str) -> Response:
 COMMANDS = (
     Command("help", "", "List the commands", _help),
     *choices.COMMANDS,
+    *agents.COMMANDS,
     *rewind.COMMANDS,
     *permissions.COMMANDS,
+    *trust.COMMANDS,
     *cost.COMMANDS,
+    *jobs.COMMANDS,
     *sessions.COMMANDS,
 )
 

@@ -41,7 +41,7 @@ async def _model(session: Session, argument: str) -> Response:
 
 
 async def _spark(session: Session, argument: str) -> Response:
-    files = session.services.briefing.spark
+    files = session.services.spark
     problems: list[str] = []
     spark = await asyncio.to_thread(files.refresh, problems.append)
     session.announce()

@@ -1,0 +1,42 @@
+"""Which tools an agent gets. The listed ones are few and fixed; `find_tools` reaches the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from astrid.context.spark_tool import spark_tool
+from astrid.core.events import MAIN
+from astrid.core.tools import Tool
+from astrid.runtime.team.tasks import task_tool
+from astrid.runtime.toolbox import Toolbox
+from astrid.tools.builtin import builtin_tools
+
+if TYPE_CHECKING:
+    from astrid.runtime.agent import Agent
+
+
+def equip(agent: Agent) -> Toolbox:
+    listed = builtin_tools(agent.desk)
+    if agent.may_delegate:
+        listed.append(task_tool(agent))
+    if agent.id == MAIN:
+        listed.append(spark_tool(agent.services.spark, agent.desk))
+    return Toolbox(listed, lambda: _rare(agent), agent.may_use)
+
+
+def _rare(agent: Agent) -> Iterator[Tool]:
+    """Imported when first wanted, which in most sessions is never."""
+    from astrid.runtime.checkpoint_tools import checkpoint_tools
+    from astrid.runtime.metrics import metric_tools
+    from astrid.runtime.schedules.tools import schedule_tools
+    from astrid.runtime.team.coordination import coordination_tools
+    from astrid.runtime.worktrees import worktree_tools
+    from astrid.tools.jobs import job_tools
+
+    services = agent.services
+    yield task_tool(agent)  # where it is not listed, it says why
+    yield from (*job_tools(agent.desk), *coordination_tools(agent), *checkpoint_tools(services))
+    yield from (*metric_tools(services), *worktree_tools(services))
+    if agent.id == MAIN:
+        yield from schedule_tools(services, lambda: agent.mode)

@@ -1,0 +1,109 @@
+"""The main agent, which takes a turn whenever mail wakes it."""
+
+import asyncio
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from astrid.context.roster import Definition
+from astrid.core.effects import Mode
+from astrid.core.errors import AstridError, UsageError
+from astrid.core.events import MAIN, Choices, Outcome, Stored
+from astrid.core.messages import UserMessage
+from astrid.guard.repository import current_branch
+from astrid.providers.connect import Model
+from astrid.runtime.agent import Agent, Mail
+from astrid.runtime.receipt import make_receipt
+from astrid.runtime.services import Services
+from astrid.runtime.team.team import Team
+
+
+class Lead(Agent):
+    def __init__(self, team: Team, services: Services, model: Model, definition: Definition | None, mode: Mode) -> None:
+        self.mode = mode
+        super().__init__(MAIN, team, services, model, definition, None)
+        self.busy = False
+        self._turn: asyncio.Task[Outcome] | None = None
+        self._cancellable = self._cancelled = self._closed = False
+        self._since = 0  # the receipt covers all from the user's last word on, however many turns that takes
+
+    @property
+    def choices(self) -> Choices:
+        agent = self.definition and self.definition.name
+        return Choices(self.model.name, self.mode, self.services.spending.chosen_usd, agent)
+
+    def post(self, mail: Mail, wake: bool = True) -> None:
+        self.mailbox.append(mail)
+        if wake:
+            self._start()
+        self.team.update()
+
+    def cancel(self) -> None:
+        self._cancelled = self.busy or bool(self.team.children_of(self))
+        self.team.cancel_below(self)
+        # Deferred, so that a turn which was only just created has begun, and can report its outcome.
+        asyncio.get_running_loop().call_soon(self._cancel_turn)
+
+    async def wait(self) -> Outcome:
+        if self._turn is None:
+            raise UsageError("There is no turn to wait for. Send a message first.")
+
+        def settled() -> bool:
+            stopped = self._turn and self._turn.done() and self._turn.result().stop != "done"
+            return not self.busy and bool(stopped or not self.team.children_of(self))
+
+        await self.team.until(settled)
+        outcome = self._turn.result()
+        if self._cancelled and outcome.stop == "done":  # between turns, with sub-agents at work
+            return replace(outcome, stop="cancelled", reason="Interrupted.", exit_code=130)
+        return outcome
+
+    async def close(self) -> None:
+        self._closed = True
+        self.cancel()
+        await self.team.until(lambda: not self.busy and not self.team.children_of(self))
+        await self.desk.close()
+
+    def _news(self, warn: Callable[[str], None]) -> list[Stored]:
+        return [*([] if self.choices == self.conversation.choices else [self.choices]), *super()._news(warn)]
+
+    def _start(self) -> None:
+        if not self.busy and not self._closed:
+            self.busy, self._cancelled = True, False
+            self._turn = asyncio.create_task(self._work())
+            self._turn.add_done_callback(self._rest)
+
+    async def _work(self) -> Outcome:
+        if any(isinstance(mail, UserMessage) for mail in self.mailbox):
+            self._since = self.services.turn + 1
+            self.team.results.clear()
+        self._cancellable = True
+        outcome = await self.take_turn()
+        self._cancellable = False
+        return await self._conclude(outcome)
+
+    def _rest(self, turn: asyncio.Task[Outcome]) -> None:
+        self.busy = False
+        # Mail may have come while the outcome was being stored.
+        if self.mailbox and not self._cancelled and not turn.cancelled() and turn.result().stop == "done":
+            self._start()
+        self.team.update()
+
+    async def _conclude(self, outcome: Outcome) -> Outcome:
+        services = self.services
+        try:
+            services.journal.branch = await asyncio.to_thread(current_branch, services.workspace)
+            receipt = await make_receipt(services.checkpoints, self._since, self.team.results, services.workspace)
+            outcome = replace(outcome, receipt=receipt)
+            if services.journal.saved:
+                await self.record(outcome)
+                return outcome
+        except AstridError as error:
+            outcome = replace(outcome, stop="error", reason=str(error), exit_code=error.exit_code)
+        self.show(outcome)
+        return outcome
+
+    def _cancel_turn(self) -> None:
+        if self._turn and self._cancellable:
+            self._cancellable = False
+            self._turn.cancel()

@@ -1,0 +1,22 @@
+"""A session's models. Agents that use the same one share its connections."""
+
+import asyncio
+from pathlib import Path
+
+from astrid.config.settings import Settings
+from astrid.providers.connect import Model, connect
+
+
+class Models:
+    def __init__(self, settings: Settings, home: Path) -> None:
+        self._settings, self._home = settings, home
+        self._known: dict[str, Model] = {}
+
+    async def get(self, name: str) -> Model:
+        if name not in self._known:
+            self._known.setdefault(name, await asyncio.to_thread(connect, name, self._settings, self._home))
+        return self._known[name]
+
+    async def close(self) -> None:
+        for model in self._known.values():
+            await model.aclose()

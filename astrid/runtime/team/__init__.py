@@ -1,0 +1,1 @@
+"""Sub-agents: the tree, its queue and its tools."""

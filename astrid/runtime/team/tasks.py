@@ -1,0 +1,104 @@
+"""The `task` tool, which starts a sub-agent."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import TYPE_CHECKING, Annotated
+
+from msgspec import Meta
+
+from astrid.context.roster import Definition
+from astrid.core.errors import ToolError
+from astrid.core.events import Spawned
+from astrid.core.messages import UserMessage
+from astrid.core.spelling import did_you_mean
+from astrid.core.text import valid
+from astrid.core.tools import Action, Arguments, Output, Running, Tool
+from astrid.runtime.wording import excerpt
+
+if TYPE_CHECKING:
+    from astrid.runtime.agent import Agent
+    from astrid.runtime.team.child import Child
+
+
+class Task(Arguments, frozen=True):
+    """Hand a self-contained job to a sub-agent, and get its final answer. It sees none of this conversation, so put
+    all that it needs in prompt. Tasks in one reply run side by side. With background you get its id at once, and its
+    answer later as a notice."""
+
+    description: Annotated[str, Meta(description="A few words")]
+    prompt: str
+    agent: Annotated[str, Meta(description="A named agent")] | None = None
+    timeout_secs: Annotated[float, Meta(gt=0, le=86_400)] | None = None
+    background: bool = False
+
+
+def task_tool(parent: Agent) -> Tool:
+    def resolve(task: Task) -> Action:
+        if not task.prompt.strip():
+            raise ToolError("The prompt is empty. Say what the sub-agent should do.")
+
+        async def run(running: Running) -> Output:
+            # Starting is not cancellable half way, so that every agent that is on record gets an outcome.
+            starting = asyncio.create_task(_start(parent, task, running.call_id))
+            try:
+                child = await asyncio.shield(starting)
+                if task.background:
+                    return Output(f"Started agent {child.id}. Its answer will come as a notice; do not poll for it.")
+                with parent.waiting():
+                    report = await asyncio.shield(child.life)
+            except asyncio.CancelledError:
+                child = await starting
+                child.cancel()
+                await asyncio.shield(child.life)
+                raise
+            return Output(report, failed=parent.team.members[child.id].state != "done")
+
+        return Action(excerpt(task.description, 200), (), run, delegates=True)
+
+    return Tool.define("task", Task, resolve)
+
+
+async def _start(parent: Agent, task: Task, call_id: str) -> Child:
+    from astrid.runtime.team.child import Child
+
+    team, services, limits = parent.team, parent.services, parent.services.settings.agents
+    if not parent.may_delegate:
+        raise ToolError(f"Sub-agents go {limits.depth} levels deep at most, and you are the last. Do this yourself.")
+    if len(team.live) >= limits.live:
+        raise ToolError(f"{limits.live} sub-agents are at work already. Wait for some to end.")
+    name = team.new_id(parent)
+    definition = await _named(parent, task.agent) if task.agent else None
+    model = await services.models.get(definition.model) if definition and definition.model else parent.model
+    worktree = None
+    if definition and definition.isolated:
+        from astrid.runtime.worktrees import Worktree
+
+        worktree = await Worktree.create(services, definition.name)
+    try:
+        child = Child(name, parent, model, definition, worktree)
+        summary = services.results.clean(excerpt(task.description, 200))
+        spawned = Spawned(
+            parent.id, call_id, definition.name if definition else "agent", summary, model.name, task.background
+        )
+        await services.journal.record_under(name, services.journal.head(parent.id), spawned)
+    except Exception:
+        if worktree:
+            await worktree.finish()
+        raise
+    team.live[name] = child
+    child.start(task.timeout_secs or limits.timeout_seconds)
+    child.post(UserMessage(valid(task.prompt)))
+    return child
+
+
+async def _named(parent: Agent, name: str) -> Definition:
+    roster = await asyncio.to_thread(parent.services.roster.refresh, lambda _: None)  # the step has warned already
+    found = roster.get(name) or roster.get(name.strip().lower())
+    if not found:
+        hint = did_you_mean(name, roster) or f" There are: {', '.join(roster)}."
+        raise ToolError(f"There is no agent named `{name}`.{hint} Leave `agent` out for a general one.")
+    chain = [agent.definition.name for agent in parent.lineage if agent.definition]
+    if found.name in chain:
+        raise ToolError(f"Refused: that would be a cycle ({' -> '.join([*chain, found.name])}). Do this yourself.")
+    return found
