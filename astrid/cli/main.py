@@ -14,7 +14,9 @@ from astrid.core.errors import AstridError
 # Each is a module beside this one, with `arguments(parser)` and `run(given)`.
 SUBCOMMANDS = {
     "sessions": "list, show, export and delete saved sessions",
+    "agents": "list and check the named agents",
     "rewind": "take back this folder's last turn",
+    "schedule": "run prompts at set times, unattended",
     "audit": "read and verify the signed log of what ran",
     "doctor": "check the sandbox, the tools and the settings",
     "config": "check the settings, and show where each came from",

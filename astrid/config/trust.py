@@ -27,17 +27,17 @@ class Project:
         self.record = workspace_folder(home, root) / "trusted.json"
         self._trust = trust
         self._home = home
-        self._texts = {root / name: toml.read_text(root / name) for name in FILES if self.owns((root / name).parent)}
+        self._texts = {root / name: toml.read_text(root / name) for name in FILES if self.owns(name)}
         self.unseen = self.pending()
         self.trusted = not self.unseen
 
     def text(self, path: Path) -> str:
         return self._texts.get(path, "")
 
-    def owns(self, folder: Path) -> bool:
+    def owns(self, name: str) -> bool:
         """Started in the user's home, the project's folders are the user's own."""
-        real = Path(os.path.realpath(folder))
-        return not (real.is_relative_to(self._home) or real.parent == claude_home())
+        real = Path(os.path.realpath((self.root / name).parent))
+        return not (real.is_relative_to(self._home) or real == claude_home())
 
     def read(self, path: Path) -> str:
         """What a file in one of `FOLDERS` says now."""
@@ -48,9 +48,9 @@ class Project:
     def pending(self) -> dict[Path, str]:
         """All that waits for the user's trust now. A file that cannot be read is named by whatever would use it."""
         texts = dict(self._texts)
-        for folder in (self.root / name for name in FOLDERS):
+        for name in filter(self.owns, FOLDERS):
             with contextlib.suppress(UsageError):
-                for path in markdown_files(folder, self.root) if self.owns(folder) else ():
+                for path in markdown_files(self.root / name, self.root):
                     with contextlib.suppress(UsageError):
                         texts[path] = self.read(path)
         return self.unaccepted(texts)
@@ -62,7 +62,7 @@ class Project:
         return {path: text for path, text in texts.items() if text.strip() and accepted.get(str(path)) != _digest(text)}
 
     def accept(self, texts: Mapping[Path, str] | None = None) -> None:
-        """Trust these contents, or else those that were unseen at the start."""
+        """Trust these contents, or else those in `unseen`."""
         seen = self.unseen if texts is None else texts
         digests = self._accepted() | {str(path): _digest(text) for path, text in seen.items()}
         write_atomically(self.record, json.dumps(digests).encode(), 0o600)

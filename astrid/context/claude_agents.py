@@ -25,7 +25,7 @@ MODES: dict[str, Mode | None] = {
     "auto": "guided",
     "bypassPermissions": "autonomous",
 }
-_ALIASES = {"opus": DEFAULT_MODELS["anthropic"], "sonnet": "claude-sonnet-4-6", "haiku": "claude-haiku-4-5"}
+_ALIASES = {"opus": DEFAULT_MODELS["anthropic"], "sonnet": "claude-sonnet-5-6", "haiku": "claude-haiku-5-5"}
 
 
 def model_id(name: str) -> str | None:

@@ -65,15 +65,15 @@ class Checker:
         self.folders: dict[Path, bool] = {}  # those that were asked for, and whether each was there
 
     def define(self, fields: Fields, body: str, source: Path, *, from_project: bool, claude: bool) -> Definition:
-        def field(key: str, convert: Callable[[Any], T]) -> T | None:
+        def field(key: str, convert: Callable[[Any], T | None]) -> T | None:
             try:
                 return convert(fields[key]) if key in fields else None
             except (ValueError, UsageError) as error:
                 raise UsageError(f"{source}: `{key}`: {error}") from error
 
+        if not claude:
+            _refuse_stray_fields(fields, source)
         known = claude_agents.FIELDS if claude else FIELDS
-        if not claude and (unknown := next((key for key in fields if key not in known), None)):
-            raise UsageError(f"{source}: unknown field `{unknown}`.{_hint(unknown, known)}")
         given = {key: value for key, value in fields.items() if key in known and value not in ("", "~", "null")}
         fields = {"name": source.stem, "description": ""} | given
         return Definition(
@@ -140,6 +140,15 @@ class Checker:
         if from_project and not folder.is_relative_to(self._root.resolve()):
             raise ValueError(f"{folder} is outside the project. Only an agent in your own folder may work there.")
         return folder
+
+
+def _refuse_stray_fields(fields: Fields, source: Path) -> None:
+    for key in fields:
+        if key not in FIELDS:
+            raise UsageError(f"{source}: unknown field `{key}`.{_hint(key, FIELDS)}")
+    # A description may run on over lines, and so could swallow a restriction that was mistyped below it.
+    if stray := re.search(rf"(?m)\n[ \t]*({'|'.join(FIELDS)})( ?[:=]| \S+$)", str(fields.get("description"))):
+        raise UsageError(f"{source}: `{stray[1]}` reads as part of the description. Start its line with `{stray[1]}:`.")
 
 
 def _text(value: Any) -> str:

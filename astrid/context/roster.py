@@ -39,7 +39,7 @@ class Roster:
         self._sources += [
             _Source(project.root / name, name.startswith(CLAUDE_FOLDER), from_project=True)
             for name in AGENT_FOLDERS
-            if project.owns(project.root / name)
+            if project.owns(name)
         ]
         self._lock = threading.Lock()
         self._stamps: object = None
