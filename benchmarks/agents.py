@@ -1,4 +1,4 @@
-"""What sub-agents cost: the time of four beside that of one, and the memory of each. Run: python -m benchmarks.agents"""
+"""What sub-agents cost: the time of four beside that of one, and the memory of each."""
 
 import subprocess
 import threading

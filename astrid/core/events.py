@@ -78,7 +78,7 @@ class Remark(Tagged, frozen=True, tag="remark"):
 
 
 class Spawned(Tagged, frozen=True, tag="spawned"):
-    """A sub-agent's first event. Its id is its parent's with one more number, as in 2 and 2.1; its last is an outcome."""
+    """A sub-agent's first event; its last is an outcome. Its id is its parent's and one more number, as in 2.1."""
 
     parent_agent: str
     call_id: str  # of the parent's `task` call

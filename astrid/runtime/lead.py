@@ -29,7 +29,7 @@ class Lead(Agent):
 
     @property
     def choices(self) -> Choices:
-        agent = self.definition and self.definition.name
+        agent = self.definition.name if self.definition else None
         return Choices(self.model.name, self.mode, self.services.spending.chosen_usd, agent)
 
     def post(self, mail: Mail, wake: bool = True) -> None:
