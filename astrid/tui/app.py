@@ -53,7 +53,7 @@ class AstridApp(App[None]):
         super().__init__(driver_class=LoopDriver)
         self.register_theme(theme := textual_theme(DEFAULT))
         self.theme = theme.name
-        self.transcript = Transcript(DEFAULT, self._show_address)
+        self.transcript = Transcript(DEFAULT, self.show_address)
         self.header, self.activity, self.status_line = Header(DEFAULT), Activity(DEFAULT), StatusLine(DEFAULT)
         self.dock = Dock(DEFAULT, self.activity.wait)
         self.entered: asyncio.Queue[str | Order] = asyncio.Queue()
@@ -99,7 +99,7 @@ class AstridApp(App[None]):
             bar.show(status)
         self.dock.show_pending(status.pending)
 
-    def _show_address(self) -> None:
+    def show_address(self) -> None:
         panel = self.transcript.agents.selected
         self.dock.show_address(address(panel, self.transcript.opened) if panel else None)
 

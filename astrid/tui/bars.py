@@ -127,8 +127,14 @@ class Activity(Bar):
             return self._work()
         agents, jobs = self.status.agents, self.status.jobs
         counts = DOT.join(counted(count, noun) for count, noun in ((agents, "agent"), (jobs, "job")) if count)
-        key = "tab " if agents and not self._waiting else ""
-        return spread(self._work(), row((key, f"bold {self.palette.accent}"), (counts, self.palette.muted)), width)
+        spans = [(counts, self.palette.muted)]
+        if agents and not self._waiting:
+            spans += [
+                (DOT, self.palette.muted),
+                ("tab", f"bold {self.palette.accent}"),
+                (" selects", self.palette.muted),
+            ]
+        return spread(self._work(), row(*spans), width)
 
     def _work(self) -> Strip:
         palette = self.palette

@@ -64,6 +64,10 @@ class Controller:
             self._say(Remark(str(error), "error"))
             self._app.transcript.select(None)
             self._app.dock.put_back([order.text])
+        else:
+            if order.text:
+                self._app.transcript.agents.panels[order.agent].unread.append(order.text)
+                self._app.show_address()
 
     async def _command(self, text: str) -> None:
         await self._respond(await run_command(self.link.session, text))
@@ -117,6 +121,9 @@ class Controller:
                 self._approvals.pop(event.id).cancel()
             case Outcome() if event.stop != "done" and entry.agent == MAIN:
                 self._app.dock.put_back(self.link.session.take_back())
+            case Outcome() if panel := self._app.transcript.agents.panels.get(entry.agent):
+                self._app.dock.put_back(panel.unread)
+                panel.unread = []
 
     async def _approve(self, approval: Approval) -> None:
         async with self._one_approval:

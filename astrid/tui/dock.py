@@ -33,6 +33,7 @@ class Address(NamedTuple):
     name: str
     placeholder: str
     hints: tuple[tuple[str, str], ...]
+    pending: tuple[str, ...]
 
 
 class Dock(Widget):
@@ -177,8 +178,9 @@ class Dock(Widget):
             if self.draft.text and self.editor is self.draft:
                 foot = [*foot, *self.draft.lines(width, 1, palette, active=False), *foot]
             return [*self.dialog.lines(width, max(height * 5 // 6, min(height, 12)) - len(foot), palette), *foot]
-        shown = self._pending[-max(1, min(PENDING_ROWS, height // 6)) :]
-        count = f"{len(self._pending)} pending" if len(shown) < len(self._pending) else "pending"
+        unread = self._address.pending if self._address else self._pending
+        shown = unread[-max(1, min(PENDING_ROWS, height // 6)) :]
+        count = f"{len(unread)} pending" if len(shown) < len(unread) else "pending"
         pending = [
             spread(row(("↳ ", palette.accent), (text[:width], palette.muted)), row((count, palette.muted)), width)
             for text in shown

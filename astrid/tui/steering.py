@@ -69,7 +69,8 @@ def address(panel: Panel, opened: bool) -> Address:
     if panel.live:
         hints += [("ctrl+p", "resume" if panel.state == "paused" else "pause"), ("ctrl+x", "cancel")]
     name = f"{panel.spawned.name} {panel.id}"
-    return Address(name, f"Message {name}" if panel.live else "This agent has ended", (*hints, ("esc", "back")))
+    placeholder = "Type to steer it" if panel.live else "It has ended"
+    return Address(name, placeholder, (*hints, ("esc", "back")), tuple(panel.unread))
 
 
 def _is_command(text: str) -> bool:

@@ -29,6 +29,10 @@ class User:
             key.time = at or key.time
             self.app.post_message(key)
 
+    async def click(self, text):
+        y, line = next((y, line) for y, line in enumerate(self.text.split("\n")) if text in line)
+        await self.pilot.click(offset=(line.index(text), y))
+
     def paste(self, text):
         self.app.post_message(Paste(text))
 

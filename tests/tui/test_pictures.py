@@ -25,7 +25,8 @@ def agent(id, name, task, age, *events):
     parent = id.rpartition(".")[0] or MAIN
     yield Entry(CallStarted(id, "task", task), parent)
     yield Entry(Spawned(parent, id, name, task, "anthropic/claude-opus-5-6"), id, time=NOW - age)
-    yield from (Entry(event, id, time=NOW - 20) for event in (UserMessage(f"{task}, and report back."), *events))
+    for event in (AgentState("running"), UserMessage(f"{task}, and report back."), *events):
+        yield Entry(event, id, time=NOW - 20)
 
 
 def tree():
@@ -41,7 +42,7 @@ def tree():
     writing = Delta("text", "Two callers skip the lock: `api/session.py:88` and")
     yield from agent("2.1.1", "explore", "Find its callers", 12, *looking, writing)
     testing = *ran("glob", "tests/auth/**"), said("", 4400), CallStarted("t", "bash", "pytest tests/auth -q")
-    yield from agent("2.2", "general", "Run the auth tests", 31, *testing)
+    yield from agent("2.2", "agent", "Run the auth tests", 31, *testing)
 
 
 @pytest.mark.parametrize(

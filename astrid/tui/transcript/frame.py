@@ -23,7 +23,7 @@ _STATES = {
 }
 _LEVELS = ("keyword", "function", "number")  # a name's colour tells its depth
 _LEAST_TASK = 22  # cells of the task that figures give way to
-_NARROW = 48  # below this, the sides take no padding
+_NARROW = 48  # below this, the sides take no padding and the figures move to the foot
 
 
 class Edge(NamedTuple):
@@ -58,8 +58,9 @@ class Title:
             Segment(_one_line(self.name), ink(colour, bold=True)),
             Segment(f" {self.agent}", ink(colour)),
         ]
+        narrow = self.boxed and width < _NARROW
         width -= cells(plain(start + end))
-        figures = self._figures(width - cells(plain(name)), getattr(palette, tone), palette)
+        figures = self._figures(0 if narrow else width - cells(plain(name)), getattr(palette, tone), palette)
         room = width - cells(plain(figures))
         label = shorten([*name, Segment(f"  {_one_line(self.task)}", ink())], room - bool(figures))
         gap = room - cells(plain(label))
@@ -71,10 +72,15 @@ class Title:
         line = [*start, *label, *rule, *figures, *end]
         return [fill(line, width, ink(on=palette.surface)) if edge.heavy and not self.boxed else line]
 
+    def spending(self) -> tuple[str, str]:
+        """Tokens and cost, each empty until it is known."""
+        if not self.usage.tokens:
+            return "", ""
+        return _thousands(self.usage.tokens), "" if self.usage.cost_usd is None else dollars(self.usage.cost_usd)
+
     def _figures(self, room: int, colour: str, palette: Palette) -> Line:
         """As many as leave room for the task. The mark alone says that all is well."""
-        tokens = _thousands(self.usage.tokens) if self.usage.tokens else ""
-        cost = dollars(self.usage.cost_usd) if tokens and self.usage.cost_usd is not None else ""
+        tokens, cost = self.spending()
         news = "" if self.state in ("running", "waiting", "done") else self.state
         for state, *figures in (
             (self.state, self.clock, tokens and f"{tokens} tokens", cost),
@@ -121,15 +127,20 @@ class Tail:
 
 @dataclass(frozen=True)
 class Foot:
-    agent: str
+    title: Title
     note: str
-    edge: Edge
+
+    @property
+    def agent(self) -> str:
+        return self.title.agent
 
     def lines(self, width: int, palette: Palette) -> list[Line]:
-        note = f" {_one_line(self.note)} " if self.note and cells(self.note) < width // 2 else ""
+        title, edge = self.title, self.title.edge
+        note = DOT.join(filter(None, [title.clock, *title.spending()])) if width < _NARROW else _one_line(self.note)
+        note = f" {note} " if note and cells(note) + 6 <= width else ""
         length = width - 3 - cells(note)
-        start = self.edge.draw("╰" + "─" * length, "┗" + "━" * length, palette)
-        return [[start, Segment(note, ink(palette.muted)), self.edge.draw("─╯", "━┛", palette)]]
+        start = edge.draw("╰" + "─" * length, "┗" + "━" * length, palette)
+        return [[start, Segment(note, ink(palette.muted)), edge.draw("─╯", "━┛", palette)]]
 
 
 Part = Title | Inside | Foot

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from time import time
 
 from astrid.core.events import MAIN, AgentState, Entry, Outcome, Spawned
-from astrid.core.messages import Reply, Usage
+from astrid.core.messages import Reply, Usage, UserMessage
 from astrid.tui.lines import DOT, clock
 from astrid.tui.transcript.feed import Feed
 from astrid.tui.transcript.frame import Edge, Foot, Inside, Part, Tail, Title
@@ -25,9 +25,11 @@ class Panel(Item):
         self.parent = tree.panels.get(spawned.parent_agent)
         self.children: list[Panel] = []
         self.feed = Feed()
-        self.state = "running"
+        self.state = "queued"
         self.usage = Usage()  # with that of every agent below it
         self.ended: float | None = None
+        self.unread: list[str] = []  # what the user has sent it
+        self._prompted = False
         self._tree, self._started, self._reason = tree, started, ""
 
     @property
@@ -45,6 +47,10 @@ class Panel(Item):
         match event := entry.event:
             case AgentState() if self.live:
                 self.state = event.activity
+            case UserMessage():
+                if self._prompted:
+                    del self.unread[:1]
+                self._prompted = True
             case Reply():
                 for panel in self.lineage():
                     panel.usage += event.usage
@@ -68,8 +74,10 @@ class Panel(Item):
             return [self.title(boxed=False)]
         title = self.title(boxed=True)
         body = [Inside(getattr(block, "agent", self.id), block, title.edge) for block in self._body()]
-        notes = ["background"] * self.spawned.background + [self.spawned.model] * (self.expanded or self is selected)
-        return [title, *body, Foot(self.id, DOT.join(notes), title.edge)]
+        notes = ["background"] if self.spawned.background else []
+        if self.expanded or self is selected:
+            notes.append(self.spawned.model)
+        return [title, *body, Foot(title, DOT.join(notes))]
 
     def _body(self) -> list[Block]:
         if self.expanded:

@@ -121,7 +121,10 @@ class Transcript(Widget, can_focus=False):
         return [row.crop(crop.x, crop.right) for row in rows]
 
     def on_resize(self) -> None:
-        self._paint()
+        if self.agents.selected:
+            self.select(self.agents.selected, self.opened)
+        else:
+            self._paint()
 
     def on_unmount(self) -> None:
         self._cancel_frame()
