@@ -15,7 +15,7 @@ from astrid.runtime.export import as_markdown
 from astrid.runtime.wording import age, dollars
 from astrid.store.database import Database
 from astrid.store.log import Log
-from astrid.store.sessions import delete_session, find_session, list_sessions
+from astrid.store.sessions import SessionInfo, delete_session, find_session, list_sessions
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -60,16 +60,21 @@ def run(given: Namespace) -> int:
 
 
 async def _list(database: Database, given: Namespace) -> None:
-    found = await list_sessions(database, None if given.all else workspace())
+    found = await list_sessions(database, None if given.all else workspace(), scheduled=True)
     if given.json:
         write(msgspec.json.encode(found))
     elif found:
         places = [info.workspace if given.all else info.branch for info in found]
-        table([(i.id, age(i.updated), dollars(i.cost_usd), at, i.title) for i, at in zip(found, places, strict=True)])
+        table([_row(info, place) for info, place in zip(found, places, strict=True)])
     else:
         complain(
             "There are no sessions yet." if given.all else "No sessions in this folder. --all lists every folder's."
         )
+
+
+def _row(info: SessionInfo, place: str) -> tuple[str, ...]:
+    mark = f"[schedule {info.schedule}] " if info.schedule else ""
+    return info.id, age(info.updated), dollars(info.cost_usd), place, mark + info.title
 
 
 async def _show(database: Database, given: Namespace) -> None:
@@ -97,7 +102,8 @@ async def _delete(database: Database, given: Namespace) -> None:
 async def _cleanup(database: Database, given: Namespace) -> None:
     if given.days < 0:
         raise UsageError("--days cannot be negative.")
-    old = [info for info in await list_sessions(database) if (time.time() - info.updated) / 86_400 >= given.days]
+    every = await list_sessions(database, scheduled=True)
+    old = [info for info in every if (time.time() - info.updated) / 86_400 >= given.days]
     if old and not given.yes and not confirm(f"Delete {len(old)} sessions unused for {given.days} days?"):
         return
     deleted = 0

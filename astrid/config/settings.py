@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from astrid.core.breaker import BreakerSettings
 from astrid.core.effects import Mode
 from astrid.core.limits import Count, Limits, Seconds
 
@@ -70,6 +71,16 @@ class AgentSettings(Section, frozen=True):
     live: Count = 100  # started and not yet ended
 
 
+class ScheduleSettings(Section, frozen=True):
+    budget_usd: Dollars = 2  # for each run of a job that names none
+    run_seconds: Seconds = 3600
+    parallel: Count = 2  # runs at once under one scheduler
+    failures: Count = 3  # in a row, before a job is parked
+    shortest_seconds: Seconds = 60  # of a job's interval
+    wakeups: Annotated[int, Meta(ge=0)] = 5  # between two of the user's messages
+    wakeup_seconds: Seconds = 86_400  # the longest delay
+
+
 class Settings(Section, frozen=True):
     model: str | None = None  # None picks the default model of the first provider that has a key
     effort: Effort | None = None
@@ -83,5 +94,7 @@ class Settings(Section, frozen=True):
     sandbox: SandboxSettings = SandboxSettings()
     checkpoints: CheckpointSettings = CheckpointSettings()
     agents: AgentSettings = AgentSettings()
+    schedules: ScheduleSettings = ScheduleSettings()
+    breaker: BreakerSettings = BreakerSettings()
     redact: bool = True
     providers: dict[str, ProviderSettings] = {}

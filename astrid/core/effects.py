@@ -29,4 +29,13 @@ class Run:
     access: Access = "workspace"
 
 
-Effect = Read | Write | Run
+@dataclass(frozen=True)
+class Use:
+    """An act that is neither a path nor a command. Rules know it by its tool's name."""
+
+    tool: str
+    reason: str  # a sentence for whoever is asked
+    row: Literal["external", "guarded"]  # a guarded one asks in every mode, and no wildcard allows it
+
+
+Effect = Read | Write | Run | Use

@@ -7,13 +7,16 @@ from astrid.core.effects import Mode, Risk
 from astrid.guard.rules import Rule
 
 Verdict = Literal["run", "ask", "refuse"]  # from loosest to strictest
-Row = Literal["read", "change", "look outside", "reach out", "guarded", "walled", "half walled", "unwalled read"]
+Row = Literal[
+    "read", "change", "look outside", "external", "reach out", "guarded", "walled", "half walled", "unwalled read"
+]
 
 _TABLE: dict[Row, tuple[Risk, tuple[Verdict, ...]]] = {
     # In plan, safe, guided and autonomous mode.
     "read": ("low", ("run", "run", "run", "run")),
     "change": ("medium", ("refuse", "ask", "run", "run")),
     "look outside": ("low", ("ask", "ask", "ask", "run")),
+    "external": ("medium", ("ask", "ask", "ask", "run")),
     "reach out": ("medium", ("refuse", "ask", "ask", "run")),
     "guarded": ("high", ("refuse", "ask", "ask", "ask")),
     # A write that the sandbox stops or keeps private; a command under a partial sandbox; a read-only one under none.

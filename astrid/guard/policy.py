@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
-from astrid.core.effects import Confinement, Effect, Mode, Risk, Run, Write
+from astrid.core.effects import Confinement, Effect, Mode, Risk, Run, Use, Write
 from astrid.guard.boundary import Boundary
 from astrid.guard.modes import Need, Ruling, Verdict
 from astrid.guard.needs import CommandNeeds
@@ -65,6 +65,8 @@ class Policy:
         for effect in effects:
             if isinstance(effect, Run):
                 needs += CommandNeeds(effect, confinement, book, self._holds)
+            elif isinstance(effect, Use):
+                needs.append(_use_need(effect, book))
             else:
                 needs.append(book.path_need(os.path.realpath(effect.path), isinstance(effect, Write)))
         tool_rule = next((rule for rule in book.allow if rule.names_tool(tool)), None)
@@ -74,6 +76,12 @@ class Policy:
         """Each decision gets its own book, as several threads decide at once."""
         self._book = book = Rulebook(self._boundary, self._allowed + self._granted, self._limits)
         return book
+
+
+def _use_need(use: Use, book: Rulebook) -> Need:
+    naming = (rule for rule in book.allow if rule.names_tool(use.tool))
+    allowing = (rule for rule in naming if use.row == "external" or "*" not in rule.text)
+    return Need(use.row, use.reason, grant=use.tool, allowed_by=next(allowing, None))
 
 
 def _conclude(rulings: list[Ruling], mode: Mode) -> Decision:

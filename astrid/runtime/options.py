@@ -16,3 +16,4 @@ class Options:
     attended: bool = True  # somebody can answer approvals
     offline: bool = False  # no model will be asked, so no key is needed
     agent: str | None = None  # a named agent to run as the main one
+    schedule: str = ""  # the job or wake-up that opens it

@@ -18,7 +18,7 @@ MIGRATIONS = (
     """
     CREATE TABLE sessions (
         id TEXT PRIMARY KEY, workspace TEXT NOT NULL, title TEXT NOT NULL, branch TEXT NOT NULL,
-        created REAL NOT NULL, updated REAL NOT NULL, cost_usd REAL
+        created REAL NOT NULL, updated REAL NOT NULL, cost_usd REAL, schedule TEXT NOT NULL DEFAULT ''
     );
     CREATE INDEX sessions_by_workspace ON sessions (workspace, updated);
     CREATE TABLE events (
@@ -26,6 +26,10 @@ MIGRATIONS = (
         agent TEXT NOT NULL, time REAL NOT NULL, body BLOB NOT NULL, UNIQUE (session, id)
     );
     CREATE TABLE spending (workspace TEXT PRIMARY KEY, usd REAL NOT NULL, tokens INTEGER NOT NULL);
+    CREATE TABLE schedules (
+        workspace TEXT NOT NULL, name TEXT NOT NULL, session TEXT REFERENCES sessions ON DELETE CASCADE,
+        body BLOB NOT NULL, PRIMARY KEY (workspace, name)
+    );
     """,
 )
 DAMAGED = ("SQLITE_NOTADB", "SQLITE_CORRUPT")

@@ -22,11 +22,12 @@ _decode = msgspec.json.Decoder(Stored).decode
 class Log:
     """A new session leaves no trace until its first event."""
 
-    def __init__(self, database: Database, session_id: str, workspace: Path) -> None:
+    def __init__(self, database: Database, session_id: str, workspace: Path, schedule: str = "") -> None:
         self.id = session_id
         self.folder = session_folder(database.home, session_id)
         self.database = database
         self._workspace = valid(str(workspace))
+        self._schedule = schedule
         self._lock: IO[str] | None = None
 
     async def claim(self) -> None:
@@ -78,7 +79,7 @@ class Log:
 
         def duplicate(db: Connection) -> None:
             db.execute(
-                "INSERT INTO sessions SELECT ?1, ?2, title, branch, ?3, ?3, cost_usd FROM sessions WHERE id = ?4",
+                "INSERT INTO sessions SELECT ?1, ?2, title, branch, ?3, ?3, cost_usd, '' FROM sessions WHERE id = ?4",
                 (copy.id, self._workspace, time.time(), self.id),
             )
             db.execute(
@@ -104,8 +105,10 @@ class Log:
             )
         db.execute(
             """
-            INSERT INTO sessions VALUES (?1, ?2, ?3, ?4, ?5, ?5, ?6) ON CONFLICT (id) DO UPDATE
-            SET title = coalesce(nullif(title, ''), ?3), branch = ?4, updated = ?5, cost_usd = cost_usd + ?6
+            INSERT INTO sessions VALUES (?1, ?2, ?3, ?4, ?5, ?5, ?6, ?7) ON CONFLICT (id) DO UPDATE
+            SET title = coalesce(nullif(title, ''), ?3), branch = ?4, cost_usd = cost_usd + ?6,
+                -- Waking a user's old session must not make it the one that --continue picks.
+                updated = CASE WHEN ?7 != '' AND schedule = '' THEN updated ELSE ?5 END
             """,
             (
                 self.id,
@@ -114,5 +117,6 @@ class Log:
                 branch,
                 now,
                 usage.cost_usd,
+                self._schedule,
             ),
         )

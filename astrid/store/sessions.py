@@ -22,6 +22,7 @@ class SessionInfo(Struct, frozen=True):
     created: float
     updated: float
     cost_usd: float | None
+    schedule: str  # the job that started it, if one did
 
 
 COLUMNS = ", ".join(SessionInfo.__struct_fields__)
@@ -36,11 +37,16 @@ def session_folder(home: Path, session_id: str) -> Path:
     return home / "sessions" / session_id
 
 
-async def list_sessions(database: Database, workspace: Path | None = None, limit: int = -1) -> list[SessionInfo]:
-    """The newest first."""
-    query = f"SELECT {COLUMNS} FROM sessions WHERE ?1 IS NULL OR workspace = ?1 ORDER BY updated DESC LIMIT ?2"
+async def list_sessions(
+    database: Database, workspace: Path | None = None, limit: int = -1, *, scheduled: bool = False
+) -> list[SessionInfo]:
+    """The newest first. Those that a job started are left out, unless `scheduled`."""
+    query = (
+        f"SELECT {COLUMNS} FROM sessions WHERE (?1 IS NULL OR workspace = ?1) AND (?3 OR schedule = '') "
+        "ORDER BY updated DESC LIMIT ?2"
+    )
     where = workspace and valid(str(workspace))
-    return await database.read(lambda db: [SessionInfo(*row) for row in db.execute(query, (where, limit))])
+    return await database.read(lambda db: [SessionInfo(*row) for row in db.execute(query, (where, limit, scheduled))])
 
 
 async def find_session(database: Database, start: str) -> SessionInfo:

@@ -10,6 +10,7 @@ from astrid.core.errors import AstridError
 from astrid.core.events import MAIN, Approval, Entry, Outcome, Remark, Settled, Status
 from astrid.runtime.commands import is_command, run_command
 from astrid.runtime.commands.base import Choose, Preview, Quit, Reload, Response, Show, ShowFiles, Switch
+from astrid.runtime.schedules import serve
 from astrid.tui.dialogs.approval import decide
 from astrid.tui.dialogs.checklist import Checklist
 from astrid.tui.dialogs.picker import Picker
@@ -29,6 +30,7 @@ class Controller:
         self._app = app
         self._approvals: dict[str, asyncio.Task[None]] = {}
         self._one_approval = asyncio.Lock()
+        self._scheduler: asyncio.Task[None] | None = None
 
     async def run(self, options: Options, link: Link | None) -> None:
         """Open the session unless that is done, and act on each thing entered, in order, until cancelled."""
@@ -104,10 +106,14 @@ class Controller:
         self._app.session = link.session
         link.attach(self._app.transcript.load, self._show)
         self._app.show_status(link.session.status)
+        self._scheduler = asyncio.create_task(serve(link.session))
 
     async def _close(self, link: Link) -> None:
         while self._approvals:
             self._approvals.popitem()[1].cancel()
+        if self._scheduler:
+            self._scheduler.cancel()
+            await asyncio.wait([self._scheduler])
         await link.close()
 
     def _show(self, entry: Entry) -> None:

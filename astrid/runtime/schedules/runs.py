@@ -1,0 +1,46 @@
+"""One unattended turn, and a line on how it went."""
+
+import asyncio
+from dataclasses import dataclass
+
+from astrid.core.events import MAIN, Entry
+from astrid.core.messages import Reply, ToolResult
+from astrid.runtime.options import Options
+from astrid.runtime.session import Session
+from astrid.runtime.wording import counted, dollars, excerpt
+from astrid.store.schedules import Job
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str
+    failed: bool | None  # None where the run was called off
+
+
+def job_options(job: Job, host: Options) -> Options:
+    flags = {"mode": job.mode, "model": job.model, "budget": {"session_usd": job.budget_usd}}
+    given = {name: value for name, value in flags.items() if value}
+    return Options(host.workspace, given, trust=host.trust, attended=False, agent=job.agent, schedule=job.name)
+
+
+async def see_through(session: Session, seconds: float) -> Result:
+    """Wait for the turn that was just started."""
+    answer, refused = "", 0
+
+    def hear(entry: Entry) -> None:
+        nonlocal answer, refused
+        match entry.event:
+            case Reply(text=text) if entry.agent == MAIN:
+                answer = text
+            case ToolResult(status="denied"):
+                refused += 1
+
+    session.subscribe(hear)
+    try:
+        outcome = await asyncio.wait_for(session.wait(), seconds)
+        failed, said = outcome.stop != "done", outcome.reason or answer
+    except TimeoutError:
+        failed, said = True, f"It was stopped after {seconds:g} s. Raise schedules.run_seconds to give it longer."
+    facts = [f"session {session.id}", dollars(session.status.usage.cost_usd)]
+    facts += [f"{counted(refused, 'call')} refused"] if refused else []
+    return Result(f"{'failed' if failed else 'finished'} ({', '.join(facts)}): {excerpt(said, 200)}", failed)
