@@ -4,9 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from astrid.core.breaker import BreakerSettings
 from astrid.core.effects import Mode
-from astrid.core.limits import Count, Limits, Seconds
+from astrid.core.limits import BreakerSettings, Count, Limits, Seconds
 
 Api = Literal["anthropic", "openai-responses", "openai-chat"]
 Effort = Literal["low", "medium", "high", "xhigh", "max"]

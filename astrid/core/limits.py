@@ -1,4 +1,4 @@
-"""The `[limits]` settings. They live here because the kernel obeys them too."""
+"""The `[limits]` and `[breaker]` settings. They live here because the kernel and the breakers obey them."""
 
 from typing import Annotated
 
@@ -22,6 +22,13 @@ class Limits(Struct, frozen=True, forbid_unknown_fields=True):
     instruction_bytes: Count = 128 * 1024
     command_seconds: Seconds = 120
     command_max_seconds: Seconds = 600
+    jobs: Count = 16
+    job_log_bytes: Count = 1024 * 1024
     output_tokens: Count = 64_000
     retries: Annotated[int, Meta(ge=0)] = 8
     stall_seconds: Seconds = 300
+
+
+class BreakerSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    failures: Count = 5
+    seconds: Seconds = 30

@@ -65,6 +65,11 @@ class Failure(Exception):
     def overflowed(self) -> bool:
         return self.status == 413 or (self.status != 429 and self.says(_OVERFLOW))
 
+    @property
+    def is_outage(self) -> bool:
+        """Whether the service is at fault. One that sets a rate limit and says when to come back is working."""
+        return bool(self.retries(1)) and not (self.status == 429 and _retry_after(self.headers) is not None)
+
     def line(self, key: str) -> str:
         """The server's words as one short, harmless line."""
         message = self.message.replace(key, "[key]") if len(key) > 3 else self.message

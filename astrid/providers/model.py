@@ -1,6 +1,7 @@
 """One model at one provider: getting ready, the retry loop, and the price of a reply."""
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
@@ -13,7 +14,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from astrid.config.settings import Api, Settings
-from astrid.core.errors import AstridError, ContextOverflowError
+from astrid.core.breaker import Attempt, breaker_for
+from astrid.core.errors import AstridError, ContextOverflowError, ProviderError
 from astrid.core.events import Delta, Retrying
 from astrid.core.messages import History, Reply, Usage
 from astrid.providers.anthropic_messages import Messages
@@ -52,6 +54,7 @@ class Model:
         self._transcripts: WeakKeyDictionary[History, Transcript] = WeakKeyDictionary()
         self._preparing: asyncio.Task[ModelFacts] | None = None
         self._transport: Direct | Sdk | AstridError | None = None
+        self._breaker = breaker_for(f"{endpoint.name} at {endpoint.address}", settings.breaker)
         self._listing = Listing()
         self._key = ""
 
@@ -67,20 +70,41 @@ class Model:
         if isinstance(transport, AstridError):
             self._preparing = None  # the keyring may be unlocked by the next time
             raise transport
-        started, attempt = time.monotonic(), 0
+        started, attempt, breaker = time.monotonic(), 0, self._breaker
         while True:
-            try:
-                return await self._attempt(transport, history, facts, show, started)
-            except Failure as failure:
-                if failure.status in (400, 422) and self._adapt(failure, history):
-                    show(Retrying(failure.line(self._key), attempt + 1, self._limits.retries, 0))
-                    continue
-                attempt += 1
-                retries, delay = failure.retries(self._limits.retries), failure.delay(attempt)
-                if attempt > retries:
-                    raise failure.explain(self._endpoint, self._key) from failure
-                show(Retrying(failure.line(self._key), attempt, retries, delay))
+            if not (admitted := breaker.admit()):
+                attempt += breaker.state == "open"  # waiting on another call's probe costs no retry
+                await self._sit_out(attempt, show)
+                continue
+            with admitted:
+                try:
+                    return await self._attempt(transport, history, facts, show, started, admitted)
+                except Failure as failure:
+                    if failure.status in (400, 422) and self._adapt(failure, history):
+                        show(Retrying(failure.line(self._key), attempt + 1, self._limits.retries, 0))
+                        continue
+                    if failure.is_outage:
+                        admitted.failed(failure.line(self._key))
+                    attempt += 1
+                    retries = failure.retries(self._limits.retries)
+                    if attempt > retries:
+                        raise failure.explain(self._endpoint, self._key) from failure
+                    reason = self._outage() if breaker.seconds_left else failure.line(self._key)
+                    delay = max(failure.delay(attempt), breaker.seconds_left)
+                    show(Retrying(reason, attempt, retries, delay))
             await asyncio.sleep(delay)
+
+    async def _sit_out(self, attempt: int, show: Callable[[Retrying], None]) -> None:
+        retries, seconds = self._limits.retries, self._breaker.seconds_left
+        if attempt > retries:
+            raise ProviderError(f"{self._outage()}. Try again in {math.ceil(seconds)} s, or change the model.")
+        show(Retrying(self._outage(), max(attempt, 1), retries, seconds))
+        await self._breaker.wait()
+
+    def _outage(self) -> str:
+        return (
+            f"{self._endpoint.name} is paused after {self._breaker.failures} failures in a row: {self._breaker.reason}"
+        )
 
     async def aclose(self) -> None:
         if preparing := self._preparing:
@@ -129,13 +153,19 @@ class Model:
         facts: ModelFacts,
         show: Callable[[Delta], None],
         started: float,
+        admitted: Attempt,
     ) -> Reply:
         if history not in self._transcripts:
             self._transcripts[history] = Transcript(self._wire, history.prefix)
         transcript = self._transcripts[history]
         body = transcript.body(history, self.effort)
         self._refuse_truncation(transcript.least_tokens, facts)
-        reader = self._wire.reader(self._endpoint.name, show, transcript.call_ids)
+
+        def hear(delta: Delta) -> None:
+            admitted.answering()
+            show(delta)
+
+        reader = self._wire.reader(self._endpoint.name, hear, transcript.call_ids)
         try:
             async with aclosing(transport.events(self._wire.path, body, self._wire.headers())) as events:
                 async for event in events:
@@ -145,9 +175,11 @@ class Model:
                         break
             if reader.finish is None:
                 raise Failure("the stream ended before the reply did")
-            return reader.reply(reader.finish, self._priced(reader.usage), time.monotonic() - started)
+            reply = reader.reply(reader.finish, self._priced(reader.usage), time.monotonic() - started)
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise Failure(f"the stream is not in the {self._endpoint.api} format ({error!r})") from error
+        admitted.succeeded()
+        return reply
 
     def _refuse_truncation(self, tokens: int, facts: ModelFacts) -> None:
         """A self-hosted server may silently drop the start of a long prompt. A guessed window stops only Ollama."""

@@ -13,6 +13,7 @@ from astrid.core.limits import Limits
 from astrid.core.messages import FileVersion
 from astrid.core.text import valid
 from astrid.guard.sandbox import Launch, Sandbox
+from astrid.tools.background import Jobs
 from astrid.tools.processes import Processes
 from astrid.tools.shells import Shells
 
@@ -23,7 +24,13 @@ _LOOKALIKES = str.maketrans("‘’“”\u00a0\u202f", "''\"\"  ")
 
 class Desk:
     def __init__(
-        self, root: Path, spill: Path, limits: Limits, may_read: Callable[[Path], bool], sandbox: Sandbox
+        self,
+        root: Path,
+        spill: Path,
+        limits: Limits,
+        may_read: Callable[[Path], bool],
+        sandbox: Sandbox,
+        notify: Callable[[str, str], None] = lambda source, text: None,
     ) -> None:
         self.root = _real(root)
         self.spill = _real(spill)
@@ -34,6 +41,7 @@ class Desk:
         self.seen: dict[str, str] = {}
         self.processes = Processes()
         self.shells = Shells(self.processes)
+        self.jobs = Jobs(self.spill.parent / "jobs", limits.jobs, notify)
         self.leftovers: dict[asyncio.Task[None], Launch] = {}  # each watches what a command left running
         self._may_read = may_read
 
@@ -61,6 +69,10 @@ class Desk:
         if _real(path) != path:
             raise ToolError(f"{self.label(path)} now leads elsewhere through a link. Nothing was done; call again.")
 
+    def patience(self, milliseconds: int | None) -> float:
+        """The seconds for which a call waits on a command, given the timeout that it asked for."""
+        return min(milliseconds or self.limits.command_seconds * 1000, self.limits.command_max_seconds * 1000) / 1000
+
     def remember(self, path: Path, stamp: str) -> tuple[FileVersion, ...]:
         """For the agent's own writes. What it reads counts as seen only once it has answered."""
         key = valid(str(path))
@@ -72,6 +84,7 @@ class Desk:
 
     async def close(self) -> None:
         self.shells.close()
+        await self.jobs.close()
         await self.processes.close()
         await asyncio.gather(*self.leftovers, return_exceptions=True)
 

@@ -1,11 +1,10 @@
 """The `bash` tool."""
 
 import asyncio
-import codecs
 import contextlib
 import os
 import shutil
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -17,11 +16,13 @@ from astrid.core.messages import Exit
 from astrid.core.text import valid
 from astrid.core.tools import Action, Arguments, Output, Running
 from astrid.guard.sandbox import Launch
+from astrid.tools.background import Job
 from astrid.tools.desk import Desk
+from astrid.tools.output import Capture, Log, as_text
 from astrid.tools.shells import BASH, Shell
 
 _NOTE_BYTES = 2000
-_FRAME_SECONDS, _FRAME_BYTES = 0.05, 16_384
+_LONGEST_JOB_MS = 10**10
 _NAMES_SHOWN = 10
 
 
@@ -34,13 +35,13 @@ class Bash(Arguments, frozen=True):
     command: str
     timeout: Annotated[int, Meta(ge=1, description="Milliseconds, for a slow command")] | None = None
     access: Access | None = None
+    background: Annotated[bool, Meta(description="Return a job id at once, for a server or a long run")] = False
 
 
 def bash(desk: Desk, call: Bash) -> Action:
     if not call.command.strip() or "\0" in call.command:
         raise ToolError("The command is empty or holds a NUL character.")
-    asked = call.timeout or desk.limits.command_seconds * 1000
-    seconds = min(asked, desk.limits.command_max_seconds * 1000) / 1000
+    seconds = desk.patience(call.timeout)
     access = call.access or "workspace"
     cwd, place, notes = desk.cwd, desk.sandbox.on_host(desk.cwd, access), []
     if not (place and os.path.isdir(place) and os.path.realpath(place) == str(place)):
@@ -54,47 +55,69 @@ def bash(desk: Desk, call: Bash) -> Action:
             await asyncio.shield(_set_aside(desk, earlier, running))
         read_only = running.read_only
         launch = await desk.sandbox.wrap(BASH, Path("/"), access, read_only=read_only, reveals=running.reveals)
-        capture = _Capture(max(desk.limits.spill_bytes - _NOTE_BYTES, desk.limits.result_bytes), running.show)
+        capture = Capture(max(desk.limits.spill_bytes - _NOTE_BYTES, desk.limits.result_bytes), running.show)
+        number = desk.jobs.reserve() if call.background else None
         shell = desk.shells.take(launch, read_only, again=access == "workspace" and not running.reveals)
         try:
-            code, desk.cwd = await _execute(shell, call.command, cwd, seconds, capture)
+            end = await _execute(desk, shell, call, cwd, seconds, capture, number)
         finally:
             aside = await asyncio.shield(_set_aside(desk, launch, running))
             if not (shell.process.gone or read_only):
                 await running.outlive(_watch_leftovers(desk, shell, launch, running))
-        await desk.sandbox.adopt_secrets(launch)
-        text = capture.text().removesuffix("\n")
-        rows = [*notes, text or "[No output.]"]
-        if desk.cwd != cwd:
-            rows.append(f"[The current folder is now {desk.label(desk.cwd)}]")
-        if code is None:
-            most = desk.limits.command_max_seconds * 1000
-            rows.append(f"[Timed out after {seconds:g} s and was killed. timeout may be up to {most:.0f} ms.]")
-        elif code:
-            rows += [f"[Exit code {code}.]", *_obstacles(desk, launch, call.command, text)]
+        if isinstance(end, Job):
+            details, rows = None, [*notes, *_handover(end, call)]
+        else:
+            await desk.sandbox.adopt_secrets(launch)
+            text = as_text(capture.data())
+            details, rows = end, [*notes, text or "[No output.]"]
+            if end.folder:
+                rows.append(f"[The current folder is now {desk.label(desk.cwd)}]")
+            if end.code is None:
+                most = desk.limits.command_max_seconds * 1000
+                rows.append(f"[Timed out after {seconds:g} s and was killed. timeout may be up to {most:.0f} ms.]")
+            elif end.code:
+                rows += [f"[Exit code {end.code}.]", *_obstacles(desk, launch, call.command, text)]
         rows += [
             f"[{desk.label(path)} is protected, so it was set aside in {to.parent}.]" for path, to in aside.items()
         ]
-        details = Exit(code, "" if desk.cwd == cwd else valid(str(desk.cwd)))
-        return Output("\n".join(rows), code != 0, details, then=_put_back(desk, aside) if aside else None)
+        failed = details is not None and details.code != 0
+        return Output("\n".join(rows), failed, details, then=_put_back(desk, aside) if aside else None)
 
     may_move = any(word in call.command for word in ("cd", "pushd", "popd"))
     return Action(call.command, (Run(call.command, cwd, access),), run, ordered=may_move)
 
 
 async def _execute(
-    shell: Shell, command: str, cwd: Path, seconds: float, capture: "_Capture"
-) -> tuple[int | None, Path]:
-    """The exit code, or None at the time limit, and the folder in which the command ended."""
-    with contextlib.closing(capture):
-        async with shell.run(command, cwd) as process:
-            try:
-                async with asyncio.timeout(seconds):
+    desk: Desk, shell: Shell, call: Bash, cwd: Path, seconds: float, capture: Capture, number: int | None
+) -> Exit | Job:
+    """Run the command to its end, or until it is given a `number` and so becomes a job."""
+    async with contextlib.AsyncExitStack() as held:
+        process = await held.enter_async_context(shell.run(call.command, cwd))
+        if not number:
+            with contextlib.closing(capture), contextlib.suppress(TimeoutError):
+                async with desk.jobs.foreground(seconds) as watch:
                     async for chunk in process.output():
                         capture.add(chunk)
-            except TimeoutError:
-                return None, cwd
-            return process.code, shell.last_folder() or cwd
+            if not (number := watch.number):
+                code = None if watch.timer.expired() else process.code
+                desk.cwd = (code is not None and shell.last_folder()) or cwd
+                return Exit(code, "" if desk.cwd == cwd else valid(str(desk.cwd)))
+        explain = partial(_obstacles, desk, shell.launch, call.command)
+        job = Job(number, call.command, process, Log(desk.limits.job_log_bytes), explain)
+        job.log.add(capture.data())
+        limit = min(call.timeout, _LONGEST_JOB_MS) / 1000 if call.background and call.timeout else None
+        desk.jobs.adopt(job, held.pop_all(), limit)
+        return job
+
+
+def _handover(job: Job, call: Bash) -> list[str]:
+    how = "Started in" if call.background else "The user moved this to"
+    output = "" if call.background else job.log.read()
+    note = (
+        f"[{how} the background as job {job.id}. A notice comes when it ends. With use_tool and "
+        f'{{"id": {job.id}}}: job_output reads new output, job_wait (timeout?, until?) waits, job_stop stops it.]'
+    )
+    return [output, note] if output else [note]
 
 
 async def _set_aside(desk: Desk, launch: Launch, running: Running) -> dict[Path, Path]:
@@ -139,50 +162,3 @@ def _put_back(desk: Desk, aside: dict[Path, Path]) -> Action:
         return Output(f"[Put back: {names}.]")
 
     return Action(f"keep {names}, which the command created", tuple(map(Write, aside)), run)
-
-
-class _Capture:
-    """Keeps the first and last `size / 2` bytes of a stream, and shows it at a pace that a screen can follow."""
-
-    def __init__(self, size: int, show: Callable[[str], None]) -> None:
-        self._half = size // 2
-        self._head, self._tail = bytearray(), bytearray()
-        self._total = 0
-        self._show = show
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._unshown = b""
-        self._frame: asyncio.TimerHandle | None = None
-
-    def add(self, chunk: bytes) -> None:
-        self._total += len(chunk)
-        room = self._half - len(self._head)
-        self._head += chunk[:room]
-        self._tail += chunk[room:]
-        del self._tail[: -self._half]
-        self._unshown += chunk
-        if len(self._unshown) > _FRAME_BYTES:  # skip whole lines, as redaction would not know half a secret
-            self._unshown = b"".join(
-                [*self._unshown[:_FRAME_BYTES].partition(b"\n")[:2], _from_a_line(self._unshown[-_FRAME_BYTES:])]
-            )
-        self._frame = self._frame or asyncio.get_running_loop().call_later(_FRAME_SECONDS, self._flush)
-
-    def _flush(self) -> None:
-        self._show(self._decoder.decode(self._unshown))
-        self._unshown, self._frame = b"", None
-
-    def close(self) -> None:
-        if self._frame:
-            self._frame.cancel()
-            self._flush()
-
-    def text(self) -> str:
-        dropped = self._total - len(self._head) - len(self._tail)
-        if not dropped:
-            return (self._head + self._tail).decode(errors="replace")
-        head, tail = self._head[: self._head.rfind(b"\n") + 1] or self._head, _from_a_line(bytes(self._tail))
-        note = f"\n[{self._total - len(head) - len(tail):,} bytes of output were not kept.]\n"
-        return b"".join([head, note.encode(), tail]).decode(errors="replace")
-
-
-def _from_a_line(data: bytes) -> bytes:
-    return data.partition(b"\n")[2] or data

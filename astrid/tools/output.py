@@ -1,0 +1,98 @@
+"""Bounded stores for a command's output. They cut at line ends, as redaction would not know half a secret."""
+
+import asyncio
+import codecs
+from collections.abc import Callable
+
+_FRAME_SECONDS, _FRAME_BYTES = 0.05, 16_384
+_LINE_BYTES = 400  # what `Log.last` allows a line, on average
+
+
+class Capture:
+    """Keeps the first and last `size / 2` bytes of a stream, and shows it at a pace that a screen can follow."""
+
+    def __init__(self, size: int, show: Callable[[str], None]) -> None:
+        self._half = size // 2
+        self._head, self._tail = bytearray(), bytearray()
+        self._total = 0
+        self._show = show
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._unshown = b""
+        self._frame: asyncio.TimerHandle | None = None
+
+    def add(self, chunk: bytes) -> None:
+        self._total += len(chunk)
+        room = self._half - len(self._head)
+        self._head += chunk[:room]
+        self._tail += chunk[room:]
+        del self._tail[: -self._half]
+        self._unshown += chunk
+        if len(self._unshown) > _FRAME_BYTES:
+            self._unshown = b"".join(
+                [*self._unshown[:_FRAME_BYTES].partition(b"\n")[:2], _from_a_line(self._unshown[-_FRAME_BYTES:])]
+            )
+        self._frame = self._frame or asyncio.get_running_loop().call_later(_FRAME_SECONDS, self._flush)
+
+    def _flush(self) -> None:
+        self._show(self._decoder.decode(self._unshown))
+        self._unshown, self._frame = b"", None
+
+    def close(self) -> None:
+        if self._frame:
+            self._frame.cancel()
+            self._flush()
+
+    def data(self) -> bytes:
+        dropped = self._total - len(self._head) - len(self._tail)
+        if not dropped:
+            return bytes(self._head + self._tail)
+        head, tail = self._head[: self._head.rfind(b"\n") + 1] or self._head, _from_a_line(bytes(self._tail))
+        return b"".join([head, b"\n", _gap(self._total - len(head) - len(tail)), tail])
+
+
+class Log:
+    """The last `size` bytes of a stream, and how far it has been read."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._kept = bytearray()
+        self._dropped = self._read = 0  # offsets in the stream
+        self.closed = False
+
+    def add(self, chunk: bytes) -> None:
+        self._kept += chunk
+        if (excess := len(self._kept) - self._size) > 0:
+            cut = self._kept.find(b"\n", excess - 1) + 1 or excess
+            del self._kept[:cut]
+            self._dropped += cut
+
+    def has_unread(self, text: str) -> bool:
+        return self._kept.find(text.encode(), max(self._read - self._dropped, 0)) >= 0
+
+    @property
+    def unfinished(self) -> int:
+        """The length of a last line that is still being written."""
+        return 0 if self.closed else len(self._kept) - 1 - max(map(self._kept.rfind, b"\n\r"))
+
+    def read(self) -> str:
+        """The whole lines that came since the last time."""
+        start, end = self._read - self._dropped, len(self._kept) - self.unfinished
+        self._read = self._dropped + end
+        return as_text((_gap(-start) if start < 0 else b"") + self._kept[max(start, 0) : end])
+
+    def last(self, lines: int) -> str:
+        end = len(self._kept) - self.unfinished
+        start = max(end - lines * _LINE_BYTES, 0)
+        return as_text(b"".join(self._kept[start:end].splitlines(keepends=True)[bool(start) :][-lines:]))
+
+
+def as_text(data: bytes) -> str:
+    return data.decode(errors="replace").removesuffix("\n")
+
+
+def _gap(size: int) -> bytes:
+    return f"[{size:,} bytes of output were not kept.]\n".encode()
+
+
+def _from_a_line(data: bytes) -> bytes:
+    return data.partition(b"\n")[2] or data
