@@ -17,8 +17,11 @@ COMMAND_KINDS: dict[Access, str] = {
 }
 _PATH_KINDS = ("read", "write")
 # A rule may name a tool that is not here yet, but a near miss of one of these is a typo that would guard nothing.
-TOOLS = "read_file write_file edit_file glob grep list_directory bash spark find_tools use_tool task send_message list_agents agent_status checkpoint_list checkpoint_diff".split()  # noqa: SIM905
-TOOLS += ["schedule_wakeup", "schedule_job", "list_schedules", "scheduler_health"]
+TOOLS = """
+    read_file write_file edit_file glob grep list_directory bash spark find_tools use_tool task send_message
+    list_agents agent_status checkpoint_list checkpoint_diff schedule_wakeup schedule_job list_schedules
+    scheduler_health job_output job_wait job_stop query_metrics system_health
+""".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 
@@ -10,6 +11,7 @@ from astrid.guard.boundary import Boundary
 from astrid.guard.sandbox import Sandbox
 from astrid.tools.builtin import builtin_tools
 from astrid.tools.desk import Desk
+from astrid.tools.jobs import job_tools
 
 
 class Bench:
@@ -21,9 +23,15 @@ class Bench:
         self.environment = {"PATH": os.environ["PATH"], "HOME": str(folder / "home")}
         home, off = folder / "astrid", SandboxSettings(enabled=False)
         sandbox = Sandbox(self.root, Boundary(self.root, (), (), home), home, folder, off, self.environment, bool)
-        self.desk = Desk(self.root, folder / "spill", Limits(), lambda path: "secret" not in path.name, sandbox)
-        self.tools = {tool.spec.name: tool for tool in builtin_tools(self.desk)}
+        self.notices = asyncio.Queue()
+        self.desk = Desk(
+            self.root, folder / "spill", Limits(), lambda path: "secret" not in path.name, sandbox, self._notify
+        )
+        self.tools = {tool.spec.name: tool for tool in [*builtin_tools(self.desk), *job_tools(self.desk)]}
         self.shown = []
+
+    def _notify(self, *notice):
+        self.notices.put_nowait(notice)
 
     def put(self, name, data=""):
         path = self.root / name

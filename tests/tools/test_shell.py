@@ -127,13 +127,17 @@ from astrid.config.settings import SandboxSettings
 from astrid.guard.sandbox import Sandbox
 sandbox = Sandbox(Path(), None, Path(), Path(), SandboxSettings(enabled=False), os.environ, bool)
 desk = Desk(Path(), Path("spill"), Limits(), bool, sandbox)
-asyncio.run(bash(desk, Bash(sys.argv[1])).run(Running("call", print)))
+async def main():
+    await bash(desk, Bash(sys.argv[1], background=sys.argv[2] == "job")).run(Running("call", print))
+    await asyncio.sleep(60)
+asyncio.run(main())
 """
 
 
-async def test_no_child_outlives_a_killed_astrid(bench):
+@pytest.mark.parametrize("kind", ["call", "job"])
+async def test_no_child_outlives_a_killed_astrid(bench, kind):
     with subprocess.Popen(
-        [sys.executable, "-c", HOST, f"{FAMILY}; wait"], cwd=bench.root, env=bench.environment
+        [sys.executable, "-c", HOST, f"{FAMILY}; wait", kind], cwd=bench.root, env=bench.environment
     ) as host:
         pids = await family(bench)
         host.kill()

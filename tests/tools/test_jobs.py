@@ -1,0 +1,112 @@
+import asyncio
+import os
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from astrid.core.errors import ToolError
+from astrid.tools.background import Jobs
+from astrid.tools.output import Log
+
+GATE = "until [ -e go ]; do sleep .02; done"
+
+
+async def start(bench, command, **more):
+    return await bench.text("bash", command=command, background=True, **more)
+
+
+async def notice(bench):
+    return await asyncio.wait_for(bench.notices.get(), 20)
+
+
+async def test_output_is_read_once_and_a_collected_end_sends_no_notice(bench):
+    assert "job 1." in await start(
+        bench, f"cd /; echo ready; {GATE.replace('go', str(bench.root / 'go'))}; echo bye; exit 3"
+    )
+    assert (await bench.text("job_wait", id="#1", until="ready")).startswith("ready\n[Job 1 has been running")
+    assert (await bench.text("job_output", id="job 1")).startswith("[No new output.]")
+    assert bench.desk.jobs.running == 1
+    waiting = asyncio.create_task(bench.call("job_wait", id=1))
+    await asyncio.sleep(0)
+    bench.put("go")
+    end = await waiting
+    assert end.failed and end.content.startswith("bye\n[Job 1 ended with exit code 3")
+    await asyncio.sleep(0.01)
+    assert bench.notices.empty() and bench.desk.jobs.running == 0 and bench.desk.cwd == bench.root
+
+
+async def test_a_wait_that_times_out_or_is_cancelled_leaves_the_job_and_its_notice(bench):
+    await start(bench, f"{GATE}; seq 100")
+    assert "has been running" in await bench.text("job_wait", id=1, timeout=10)
+    waiting = asyncio.create_task(bench.call("job_wait", id=1))
+    await asyncio.sleep(0.01)
+    waiting.cancel()
+    bench.put("go")
+    source, text = await notice(bench)
+    assert source == "job 1" and text.splitlines()[1:-1] == [str(n) for n in range(81, 101)]
+    assert "exit code 0" in text
+    assert (await bench.text("job_output", id=1)).startswith("1\n2\n")
+
+
+@pytest.mark.parametrize("how", ["stop", "close"])
+async def test_a_stubborn_job_is_ended_without_a_notice(bench, how):
+    await start(bench, "trap '' TERM; echo $$ is me; sleep 60")
+    pid = int((await bench.text("job_wait", id=1, until="me\n")).split()[0])
+    if how == "stop":
+        assert "stopped by the model" in await bench.text("job_stop", id=1)
+    await bench.desk.close()
+    with pytest.raises(ProcessLookupError):
+        os.kill(pid, 0)
+    assert bench.notices.empty()
+
+
+async def test_a_job_obeys_a_timeout_that_it_was_given(bench):
+    await start(bench, "sleep 60", timeout=50)
+    assert "stopped by its timeout" in (await notice(bench))[1]
+
+
+async def test_a_command_moved_to_the_background_loses_nothing(bench):
+    call = asyncio.create_task(bench.call("bash", command=f"printf 'one\\ntw'; {GATE}; echo o"))
+    while not bench.shown:
+        await asyncio.sleep(0.01)
+    assert [bench.desk.jobs.detach(), bench.desk.jobs.detach()] == [1, None]
+    assert (await call).content.startswith("one\n[The user moved this to the background as job 1")
+    assert "2 more bytes" in await bench.text("job_output", id=1)
+    bench.put("go")
+    assert (await bench.text("job_wait", id=1)).startswith("two\n")
+
+
+async def test_the_cap_on_live_jobs(bench, tmp_path):
+    bench.desk.jobs = Jobs(tmp_path / "jobs", 1, print)
+    await start(bench, "sleep 60")
+    with pytest.raises(ToolError, match=r"limits\.jobs allows 1"):
+        await start(bench, "touch ran")
+    await bench.call("job_stop", id=1)
+    assert "job 2." in await start(bench, "true")
+    assert not (bench.root / "ran").exists()
+
+
+@pytest.mark.parametrize("number", [7, "x", "", -1, "9" * 5000])
+async def test_an_unknown_id(bench, number):
+    with pytest.raises(ToolError, match="no such job"):
+        await bench.call("job_output", id=number)
+
+
+async def test_a_flood_keeps_its_last_whole_lines(bench):
+    await start(bench, "yes 123456 | head -n 500000; echo end")
+    gap, *lines, last, _ = (await bench.text("job_wait", id=1)).splitlines()
+    assert gap == f"[{7 * (500_000 - len(lines)):,} bytes of output were not kept.]"
+    assert set(lines) == {"123456"} and last == "end" and 7 * len(lines) <= bench.desk.limits.job_log_bytes
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.text("aé日", min_size=1, max_size=5)), st.integers(1, 9), st.integers(1, 30))
+def test_a_log_gives_whole_lines_and_accounts_for_every_byte(lines, step, every):
+    data, log, rows = "".join(f"<{line}>\n" for line in lines).encode(), Log(40), []
+    for count, at in enumerate(range(0, len(data), step)):
+        log.add(data[at : at + step])
+        rows += log.read().splitlines() if count % every == 0 else []
+    rows += log.read().splitlines()
+    assert all(row[1:-1] in lines for row in rows if row[0] != "[")
+    assert sum(int(row[1:].split()[0]) if row[0] == "[" else len(row.encode()) + 1 for row in rows) == len(data)
