@@ -195,9 +195,9 @@ async def test_a_named_agent_has_its_own_model_folder_and_budget(start, server, 
 
 
 async def test_a_new_agent_file_reaches_the_next_call(start, server, plays, define):
-    plays(main=[lambda _: define("fresh") or Say("", Call("list_directory"))])
+    plays(main=[lambda _: define("novice") or Say("", Call("list_directory"))])
     await (await start()).turn()
-    assert "fresh" not in server.requests[0].system and "fresh" in server.requests[1].user_text
+    assert "novice" not in server.requests[0].system and "novice" in server.requests[1].user_text
 
 
 def test_a_named_agent_can_be_the_main_one_and_stays_so(astrid, server):
