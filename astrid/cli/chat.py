@@ -1,12 +1,13 @@
 """`astrid [PROMPT]`: from flags to a front end."""
 
+import os
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from typing import Any, get_args
 
 from astrid import __version__
-from astrid.cli.console import workspace
+from astrid.cli.console import complain, workspace
 from astrid.core.effects import Mode
 from astrid.core.errors import UsageError
 from astrid.runtime.options import Options
@@ -23,6 +24,7 @@ def arguments(parser: ArgumentParser) -> None:
     add("--fork", action="store_true", help="go on in a copy of the resumed session")
     add("--model", metavar="PROVIDER/ID", help="such as anthropic/claude-opus-5-6 or ollama/qwen3")
     add("--agent", metavar="NAME", help="run a named agent as the main one")
+    add("--worktree", action="store_true", help="work in a new git worktree, apart from your files")
     add("--mode", choices=get_args(Mode), help="what runs unasked (default: safe)")
     add("--allow", action="append", metavar="RULE", help="allow for this run, such as 'bash(pytest *)'")
     add("--add-dir", action="append", metavar="FOLDER", help="treat another folder as part of the workspace")
@@ -36,6 +38,7 @@ def arguments(parser: ArgumentParser) -> None:
 def run(given: Namespace) -> int:
     if given.fork and not (given.latest or given.resume):
         raise UsageError("--fork needs a session to copy. Add --continue or --resume ID.")
+    worktrees: set[str] = set()
     options = Options(
         workspace(),
         _flags(given),
@@ -45,7 +48,20 @@ def run(given: Namespace) -> int:
         given.trust,
         attended=not given.print,
         agent=given.agent,
+        worktree=f"main-{os.urandom(3).hex()}" if given.worktree else None,
+        entered=worktrees.add,
     )
+    try:
+        return _talk(options, given)
+    finally:
+        for name in worktrees:
+            from astrid.runtime.worktrees.isolation import move_out
+
+            if farewell := move_out(options.workspace, name):
+                complain(farewell)
+
+
+def _talk(options: Options, given: Namespace) -> int:
     if given.print:
         if given.resume == "":
             raise UsageError("With --print, --resume needs an id. `astrid sessions list` shows them.")

@@ -17,6 +17,7 @@ SUBCOMMANDS = {
     "agents": "list and check the named agents",
     "rewind": "take back this folder's last turn",
     "schedule": "run prompts at set times, unattended",
+    "worktrees": "apply or discard what isolated agents have left",
     "audit": "read and verify the signed log of what ran",
     "doctor": "check the sandbox, the tools and the settings",
     "config": "check the settings, and show where each came from",

@@ -21,6 +21,7 @@ TOOLS = """
     read_file write_file edit_file glob grep list_directory bash spark find_tools use_tool task send_message
     list_agents agent_status checkpoint_list checkpoint_diff schedule_wakeup schedule_job list_schedules
     scheduler_health job_output job_wait job_stop query_metrics system_health
+    worktree_list worktree_diff worktree_apply
 """.split()  # noqa: SIM905
 
 

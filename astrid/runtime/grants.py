@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
+from weakref import WeakSet
 
 import msgspec
 
@@ -70,7 +71,7 @@ class Grants:
     def __init__(self, home: Path, workspace: Path, policy: Policy, record: Callable[..., Awaitable[None]]) -> None:
         self.standing: list[tuple[Scope, Grant]] = []
         self.problems: list[str] = []  # one line for each file that cannot be read
-        self._policy, self._record = policy, record
+        self._policies, self._record = WeakSet([policy]), record
         self._session: dict[str, Grant] = {}
         self._files: dict[Scope, _File] = {
             "workspace": _File(workspace_folder(home, workspace) / "grants.json"),
@@ -88,8 +89,14 @@ class Grants:
             session |= {rule: Grant(rule, event.expires, event.once) for rule in event.rules}
         self._session = session
 
+    def serve(self, policy: Policy) -> None:
+        """Keep one more policy up to date, for as long as it is in use."""
+        with self._refreshing:
+            self._policies.add(policy)
+            policy.set_grants(_rules(self.standing))
+
     def refresh(self) -> None:
-        """Hand the policy what holds at this moment. It reads two small files."""
+        """Hand the policies what holds at this moment. It reads two small files."""
         with self._refreshing:
             standing: list[tuple[Scope, Grant]] = [("session", it) for it in self._session.values() if it.live]
             problems = []
@@ -99,9 +106,8 @@ class Grants:
                 except UsageError as error:
                     problems.append(str(error))
             if standing != self.standing:
-                self._policy.set_grants(
-                    replace(Rule.parse(grant.rule, _source(scope)), once=grant.once) for scope, grant in standing
-                )
+                for policy in self._policies:
+                    policy.set_grants(_rules(standing))
             self.standing, self.problems = standing, problems
 
     async def add(self, rules: Iterable[str], scope: Scope, expires: float | None = None, once: bool = False) -> None:
@@ -157,6 +163,10 @@ class Grants:
                 yield
         except OSError as error:
             raise UsageError(f"Cannot save grants in {self._lock_path.parent}: {error.strerror}.") from error
+
+
+def _rules(standing: list[tuple[Scope, Grant]]) -> list[Rule]:
+    return [replace(Rule.parse(grant.rule, _source(scope)), once=grant.once) for scope, grant in standing]
 
 
 def _source(scope: Scope) -> str:

@@ -1,5 +1,6 @@
 """What a front end asks for when it opens a session."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,3 +18,5 @@ class Options:
     offline: bool = False  # no model will be asked, so no key is needed
     agent: str | None = None  # a named agent to run as the main one
     schedule: str = ""  # the job or wake-up that opens it
+    worktree: str | None = None  # the name of a git worktree to work in, which is made if need be
+    entered: Callable[[str], None] = lambda _: None  # is told of the worktree that a session works in

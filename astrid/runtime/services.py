@@ -1,10 +1,12 @@
 """What all the agents of one session share, wired up in one place."""
 
 import contextlib
+import glob
 import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import IO
 
 from astrid.config.layers import Config
 from astrid.config.settings import Settings
@@ -13,6 +15,7 @@ from astrid.context.roster import Roster
 from astrid.context.spark import SparkFiles
 from astrid.core.errors import UsageError
 from astrid.core.events import MAIN
+from astrid.core.files import write_atomically
 from astrid.guard.audit import Audit
 from astrid.guard.boundary import Boundary
 from astrid.guard.policy import Policy
@@ -32,6 +35,7 @@ from astrid.store.checkpoints import Checkpoints
 from astrid.store.log import Log
 
 VERDICTS = ("allow", "ask", "deny")
+WORKTREE_MARK = "worktree"  # a file in the session's folder that holds the name
 
 
 class Services:
@@ -41,40 +45,61 @@ class Services:
         self.config = config
         self.settings = settings = config.settings
         self.home = home = log.database.home
-        self.workspace = workspace = options.workspace
-        self.spill = log.folder / "spill"
+        workspace = options.workspace
         self.turn = 0  # the id of the user's latest message, under which checkpoints are filed
         self.journal = journal = Journal(log, current_branch(workspace))
         self.approvals = Approvals(journal, options.attended)
         self.spending = Spending(settings.budget, journal)
         self.audit = Audit(home, log.id, workspace)
 
-        added = added_folders(settings, workspace)
-        self.boundary = boundary = Boundary(workspace, added, (self.spill,), home)
-        self.checkpoints = Checkpoints(
-            home,
-            workspace,
-            log.id,
-            settings.checkpoints,
-            lambda path: boundary.classify(path) == "secret",
-            added,
-            journal.warn_once,
-        )
-        allow, ask, deny = parse_rules(config)
-        self.policy = policy = Policy(boundary, allow, ask, deny, self.checkpoints.holds)
-        self.grants = Grants(home, workspace, policy, partial(journal.record, MAIN))
-
         key_names = secret_variables(settings)
         keys = [os.environ[name] for name in key_names if name in os.environ]
         self.redactor = Redactor([*keys, *secret_values(os.environ)], settings.redact)
-        self.results = Results(self.redactor, boundary, self.spill, settings.limits)
-        environment = {name: value for name, value in os.environ.items() if name not in key_names}
-        self.sandbox = Sandbox(workspace, boundary, home, log.folder, settings.sandbox, environment, policy.may_reveal)
+        self._environment = {name: value for name, value in os.environ.items() if name not in key_names}
+        boundary = Boundary(workspace, added_folders(settings, workspace), (log.folder / "spill",), home)
+        self.root_at(workspace, boundary, parse_rules(config), log.folder)
+        self.grants = Grants(home, workspace, self.policy, partial(journal.record, MAIN))
 
         self.project = project
         self.spark = SparkFiles(home, project, settings.spark)
         self.roster = Roster(home, project, settings, TOOLS)
         self.models = Models(settings, home)
+        self._worktree = self._enter_worktree(options, log)
+
+    def root_at(self, workspace: Path, boundary: Boundary, rules: list[list[Rule]], folder: Path) -> None:
+        """Make the parts that belong to one tree of files. `folder` is for their scratch files."""
+        home, settings, journal = self.home, self.settings, self.journal
+        self.workspace, self.boundary, self.rules, self.spill = workspace, boundary, rules, folder / "spill"
+        self.checkpoints = Checkpoints(
+            home,
+            workspace,
+            journal.log.id,
+            settings.checkpoints,
+            lambda path: boundary.classify(path) == "secret",
+            tuple(map(Path, boundary.folders[1:])),
+            journal.warn_once,
+        )
+        allow, ask, deny = rules
+        self.policy = policy = Policy(boundary, allow, ask, deny, self.checkpoints.holds)
+        self.results = Results(self.redactor, boundary, self.spill, settings.limits)
+        self.sandbox = Sandbox(
+            workspace, boundary, home, folder, settings.sandbox, self._environment, policy.may_reveal
+        )
+
+    def _enter_worktree(self, options: Options, log: Log) -> IO[bytes] | None:
+        """A session that once worked in a worktree goes on in it, and so does its fork."""
+        marks = [log.folder / WORKTREE_MARK]
+        if options.fork and options.resume:
+            marks += log.folder.parent.glob(f"{glob.escape(options.resume)}*/{WORKTREE_MARK}")
+        if not (name := next((mark.read_text() for mark in marks if mark.exists()), options.worktree)):
+            return None
+        from astrid.runtime.worktrees.isolation import move_in
+
+        claim = move_in(self, name)
+        options.entered(name)
+        write_atomically(marks[0], name.encode())
+        self.journal.branch = current_branch(self.workspace)
+        return claim
 
     def refresh(self, warn: Callable[[str], None]) -> None:
         """Read the files that are watched. Blocks."""
@@ -84,6 +109,8 @@ class Services:
     async def close(self) -> None:
         async with contextlib.AsyncExitStack() as closing:  # each of them, whatever the others raise
             closing.callback(self.journal.log.release)
+            if self._worktree:
+                closing.enter_context(self._worktree)
             for part in (self.journal.log.database, self.audit, self.checkpoints, self.sandbox, self.models):
                 closing.push_async_callback(part.close)
 

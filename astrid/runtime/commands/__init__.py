@@ -4,7 +4,7 @@ import re
 
 from astrid.core.errors import UsageError
 from astrid.core.spelling import did_you_mean
-from astrid.runtime.commands import agents, choices, cost, jobs, permissions, rewind, sessions, trust
+from astrid.runtime.commands import agents, choices, cost, jobs, permissions, rewind, sessions, trust, worktrees
 from astrid.runtime.commands.base import Command, Response, Show, literal
 from astrid.runtime.session import Session
 
@@ -27,6 +27,7 @@ COMMANDS = (
     *cost.COMMANDS,
     *jobs.COMMANDS,
     *sessions.COMMANDS,
+    *worktrees.COMMANDS,
 )
 
 

@@ -1,0 +1,61 @@
+"""`astrid worktrees`."""
+
+import os
+from argparse import ArgumentParser, Namespace
+
+from astrid.cli.console import complain, confirm, say, table, workspace
+from astrid.config.home import astrid_home
+from astrid.guard.boundary import Boundary
+from astrid.guard.redaction import Redactor, secret_values
+from astrid.runtime.changes import as_text
+from astrid.runtime.worktrees.handover import Handover, at_stake, discard, summary, views
+from astrid.runtime.worktrees.shelf import Shelf, Tree, top_of
+
+
+def arguments(parser: ArgumentParser) -> None:
+    parser.set_defaults(act=None)
+    actions = parser.add_subparsers(metavar="ACTION")
+    actions.add_parser("list", help="list this folder's worktrees")
+    for name, act, text in (
+        ("diff", _diff, "show a worktree's changes"),
+        ("apply", _apply, "merge its changes into this folder, and remove it"),
+        ("discard", _discard, "delete it with all its work"),
+    ):
+        action = actions.add_parser(name, help=text)
+        action.add_argument("name")
+        action.set_defaults(act=act)
+    action.add_argument("-y", "--yes", action="store_true", help="do not ask first")
+
+
+def run(given: Namespace) -> int:
+    shelf = Shelf(astrid_home(), workspace())
+    if given.act:
+        return int(given.act(shelf.find(given.name), given))
+    if trees := shelf.trees():
+        table([(tree.name, summary(tree), str(tree.workspace)) for tree in trees])
+    else:
+        say("This folder has no worktrees.")
+    return 0
+
+
+def _diff(tree: Tree, _: Namespace) -> int:
+    boundary, redactor = Boundary(workspace(), (), (), tree.home), Redactor(secret_values(os.environ))
+    files = views(
+        tree.changes(), top_of(workspace()), lambda path: boundary.classify(path) != "secret", redactor.redact
+    )
+    say(as_text(files) or "No changes.")
+    return 0
+
+
+def _apply(tree: Tree, _: Namespace) -> int:
+    handover = Handover(tree, workspace())
+    say("\n".join([handover.apply(), *(f"  {change.path}" for change in handover.changes)]))
+    return 0
+
+
+def _discard(tree: Tree, given: Namespace) -> int:
+    if not given.yes and not confirm(f"{at_stake(tree)} Discard {tree.name}?"):
+        complain("Nothing was discarded.")
+        return 1
+    say(discard(tree))
+    return 0

@@ -1,0 +1,110 @@
+"""Showing a worktree's changes, and applying them. Tools, commands and the command line all come here."""
+
+import asyncio
+import stat
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from astrid.core.errors import AstridError
+from astrid.core.text import readable
+from astrid.runtime.changes import FileView, Redact, view_change
+from astrid.runtime.wording import age, counted
+from astrid.runtime.worktrees.merge import ConflictError, merge, write
+from astrid.runtime.worktrees.shelf import Tree, top_of
+from astrid.runtime.worktrees.snapshot import Change, File
+from astrid.store.checkpoints.types import FileChange
+
+T = TypeVar("T")
+SHOWN_BYTES = 1_000_000
+NAMES_SHOWN = 10
+
+
+class Handover:
+    """What applying a worktree to a workspace would do. Making it and `apply` both block."""
+
+    def __init__(self, tree: Tree, workspace: Path) -> None:
+        self.tree, self.top = tree, top_of(workspace)
+        with tree.claim():
+            self._offered = tree.changes()
+        try:
+            self.changes = merge(self._offered, self.top)
+        except ConflictError as conflict:
+            raise self._refusal(str(conflict)) from None
+
+    def apply(self) -> str:
+        tree = self.tree
+        with tree.claim():
+            if tree.changes() != self._offered:
+                raise self._refusal("The worktree changed after the preview.")
+            extras = tree.extras()
+            try:
+                write(self.changes, self.top)
+            except (ConflictError, OSError) as error:
+                raise self._refusal(f"{str(error).rstrip('.')}.") from error
+            done = f"Applied {counted(len(self.changes), 'file')} from the worktree {tree.name}"
+            if extras:
+                return f"{done}. {kept_for(tree, extras)}"
+            tree.remove()
+            return f"{done}, and removed it."
+
+    def _refusal(self, cause: str) -> AstridError:
+        return AstridError(f"{cause} Nothing was applied, and the work is kept in {self.tree.top}.")
+
+
+def kept_for(tree: Tree, extras: list[str]) -> str:
+    more = f" and {len(extras) - NAMES_SHOWN:,} more" if len(extras) > NAMES_SHOWN else ""
+    return f"{tree.top} is kept for what no diff carries: {', '.join(extras[:NAMES_SHOWN])}{more}."
+
+
+def discard(tree: Tree) -> str:
+    with tree.claim():
+        tree.remove()
+    return f"Discarded the worktree {tree.name}."
+
+
+def at_stake(tree: Tree) -> str:
+    return f"This deletes {tree.top} for good ({summary(tree)})."
+
+
+def summary(tree: Tree) -> str:
+    try:
+        state = f"{counted(len(tree.changes()), 'file')} changed"
+    except AstridError as error:
+        state = str(error)
+    return f"{state} · {age(tree.record.created)}"
+
+
+def views(changes: list[Change], top: Path, may_read: Callable[[Path], bool], redact: Redact) -> tuple[FileView, ...]:
+    def view(path: str, before: File | None, after: File | None) -> FileChange:
+        texts, notes = [_text(before), _text(after)], []
+        if not may_read(top / path):
+            texts, notes = [None, None], ["its contents are not shown"]
+        elif None in texts:
+            notes.append("binary or large")
+        if after and _kind(after) != (_kind(before) if before else "plain file"):
+            notes.append(f"now a {_kind(after)}" if before else _kind(after))
+        verb: Literal["created", "modified", "deleted"] = (
+            "modified" if before and after else "created" if after else "deleted"
+        )
+        return FileChange(path, verb, texts[0], texts[1], "; ".join(notes))
+
+    return tuple(view_change(view(*change), redact) for change in changes)
+
+
+async def to_the_end(work: Callable[[], T]) -> T:
+    """In a thread. A cancel waits for it, so that it never goes on behind its checkpoint or its cleanup."""
+    task = asyncio.ensure_future(asyncio.to_thread(work))
+    try:
+        return await asyncio.shield(task)
+    finally:
+        await asyncio.wait([task])
+
+
+def _text(file: File | None) -> str | None:
+    data = file.data if file else b""
+    return None if len(data) > SHOWN_BYTES or "\0" in (text := readable(data)) else text
+
+
+def _kind(file: File) -> str:
+    return "link" if stat.S_ISLNK(file.mode) else "program" if file.mode & stat.S_IXUSR else "plain file"

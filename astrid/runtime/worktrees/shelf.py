@@ -1,0 +1,167 @@
+"""The worktrees of one workspace, as they lie in astrid's home. All of it blocks."""
+
+import contextlib
+import fcntl
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import msgspec
+
+from astrid.config.home import workspace_folder
+from astrid.core.errors import UsageError
+from astrid.core.files import write_atomically
+from astrid.core.spelling import did_you_mean
+from astrid.guard.losses import is_cache
+from astrid.guard.repository import GitError, repository_root
+from astrid.runtime.worktrees.snapshot import SUBMODULE, Change, call, changes_since, listed, snapshot
+
+_AUTHOR = {f"GIT_{who}_{what}": "astrid" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
+
+
+class Record(msgspec.Struct):
+    base: str  # the commit that it started from
+    inner: bytes  # the way from the repository's top to the workspace
+    created: float
+    paths: list[bytes] = []  # those that had changed at the last look
+
+
+@dataclass(frozen=True)
+class Tree:
+    home: Path
+    folder: Path
+    record: Record
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def top(self) -> Path:
+        return self.folder / self.name  # git names a worktree after its folder
+
+    @property
+    def workspace(self) -> Path:
+        return self.top / os.fsdecode(self.record.inner)
+
+    def claim(self, *, shared: bool = False) -> IO[bytes]:
+        """Until the file is closed. Those who work in it share it; whoever may remove it must be alone."""
+        lock = (self.folder / "in.use").open("ab")
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH if shared else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            lock.close()
+            raise UsageError(f"An agent is still working in the worktree {self.name}. Let it end first.") from None
+        return lock
+
+    def changes(self) -> list[Change]:
+        changes = changes_since(self.top, self.record.base)
+        self.record.paths = [os.fsencode(change.path) for change in changes]
+        self.save()
+        return changes
+
+    def extras(self) -> list[str]:
+        """The work in it that no diff carries: ignored files, other repositories, and commits that were left."""
+        ignored = listed(self.top, "--others", "--ignored", "--exclude-standard", "--directory")
+        nested = [path for path in listed(self.top, "--others", "--exclude-standard") if path.endswith("/")]
+        modules = [row.partition("\t")[2] for row in listed(self.top, "--stage") if row.startswith(SUBMODULE)]
+        paths = [path for path in (*ignored, *nested, *modules) if _holds_work(self.top, path)]
+        visited = call(self.top, "log", "--walk-reflogs", "--format=%H", "HEAD").split()
+        left = call(self.top, "rev-list", "-1", *set(visited), "--not", "HEAD", self.record.base, "--branches")
+        return [*paths, *([f"the commit {left[:12]}"] if left else [])]
+
+    def save(self) -> None:
+        write_atomically(self.folder / "record.json", msgspec.json.encode(self.record), 0o600)
+
+    def remove(self) -> None:
+        with contextlib.suppress(GitError):  # its repository may be gone
+            call(self.top, "worktree", "remove", "--force", "--force", str(self.top))
+        shutil.rmtree(self.folder)
+        kept = workspace_folder(self.home, self.workspace)
+        if not (kept / "aside").exists():
+            shutil.rmtree(kept, ignore_errors=True)
+
+
+class Shelf:
+    def __init__(self, home: Path, workspace: Path) -> None:
+        self._home, self._folder = home, workspace_folder(home, workspace) / "worktrees"
+
+    def trees(self) -> list[Tree]:
+        """Oldest first."""
+        trees = []
+        for file in self._folder.glob("*/record.json"):
+            with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):
+                trees.append(Tree(self._home, file.parent, msgspec.json.decode(file.read_bytes(), type=Record)))
+        return sorted(trees, key=lambda tree: tree.record.created)
+
+    def get(self, name: str) -> Tree | None:
+        return next((tree for tree in self.trees() if tree.name == name), None)
+
+    def find(self, name: str) -> Tree:
+        if tree := self.get(name):
+            return tree
+        names = [tree.name for tree in self.trees()]
+        hint = did_you_mean(name, names) or f" There are: {', '.join(names) or 'none'}."
+        raise UsageError(f"There is no worktree named {name!r}.{hint}")
+
+    def add(self, name: str, source: Path, wanted: Callable[[Path], bool]) -> Tree:
+        """A worktree with the files of `source` as they are. Of uncommitted changes it gets those that are `wanted`."""
+        top = top_of(source)
+        base = _present_commit(top, wanted)
+        record = Record(base, bytes(source.resolve().relative_to(top)), time.time())
+        tree = Tree(self._home, self._folder / name, record)
+        tree.folder.mkdir(parents=True)
+        try:
+            # The lock is against `git worktree prune`. Files are checked out from within, where the filters are known.
+            call(top, "worktree", "add", "--detach", "--no-checkout", "--lock", str(tree.top), base)
+            call(tree.top, "read-tree", "--reset", "-u", "--no-recurse-submodules", base, reads_files=True)
+            tree.workspace.mkdir(parents=True, exist_ok=True)
+            tree.save()
+        except (GitError, OSError):
+            tree.remove()
+            raise
+        return tree
+
+
+def fresh_name(label: str) -> str:
+    return "-".join([*re.findall("[a-z0-9]+", label.lower()[:30]), os.urandom(3).hex()])
+
+
+def top_of(workspace: Path) -> Path:
+    if not (top := repository_root(workspace.resolve())):
+        raise UsageError(f"A worktree needs a git repository, and {workspace} is in none. Work without one.")
+    return top
+
+
+def _present_commit(top: Path, wanted: Callable[[Path], bool]) -> str:
+    if not (head := call(top, "rev-list", "-1", "--ignore-missing", "HEAD", "--")):
+        raise UsageError(f"A worktree needs a commit to start from, and {top} has none. Commit first.")
+    files = snapshot(top, wanted)
+    if files == call(top, "rev-parse", f"{head}^{{tree}}"):
+        return head
+    return call(
+        top,
+        "commit-tree",
+        "--no-gpg-sign",
+        "-p",
+        head,
+        "-m",
+        "Uncommitted changes",
+        files,
+        feed=b"",
+        reads_files=False,
+        **_AUTHOR,
+    )
+
+
+def _holds_work(top: Path, path: str) -> bool:
+    if is_cache(path.rstrip("/")):
+        return False
+    if os.path.islink(top / path) or not os.path.isdir(top / path):
+        return os.path.lexists(top / path)
+    return any(_holds_work(top, os.path.join(path, name)) for name in os.listdir(top / path))

@@ -1,0 +1,84 @@
+"""The boundary and the rules inside a worktree: each file there is guarded as its original is."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from astrid.guard.boundary import Boundary, Zone
+from astrid.guard.patterns import PathMatcher, PathPattern, escape_path
+from astrid.guard.rules import Rule
+
+
+@dataclass(frozen=True)
+class Mirror:
+    top: Path  # of the worktree
+    origin: Path  # of the checkout that it was made from
+
+    def holds(self, path: Path | str) -> bool:
+        return f"{path}/".startswith(f"{self.top}/")
+
+    def original(self, path: Path | str) -> str:
+        return f"{self.origin}{str(path).removeprefix(str(self.top))}" if self.holds(path) else str(path)
+
+    def limit(self, rule: Rule, root: Path) -> Rule:
+        """An ask or deny rule that was written for `root`, which now covers both the copies and the originals."""
+        if not (pattern := rule.path):
+            return rule
+
+        def spread(here: Path) -> list[PathMatcher]:
+            return [*pattern.spread(here), *(_Redirected.of(each, self.original) for each in pattern.spread(root))]
+
+        return replace(rule, path=_Computed(pattern.base, pattern.globs, pattern.bare, spread))
+
+    def fence(self) -> Rule:
+        """A deny rule for writes to the checkout, inside which astrid's home, and so the worktree, may lie."""
+        rule = Rule.parse(f"write({escape_path(str(self.origin))}/**)", "the worktree's isolation")
+        whole = PathMatcher(f"{self.origin}/", ("**",), False)
+        outside = _Redirected.of(whole, lambda path: "/nowhere" if self.holds(path) else path)
+        return replace(rule, path=_Computed(whole.base, whole.globs, False, lambda _: [outside]))
+
+
+class MirroredBoundary(Boundary):
+    """Where the workspace is a subfolder, the rest of the worktree would otherwise count as astrid's home."""
+
+    def __init__(
+        self,
+        root: Path,
+        extra: tuple[Path, ...],
+        readable: tuple[Path, ...],
+        home: Path,
+        mirror: Mirror,
+        outer: Boundary,
+    ) -> None:
+        super().__init__(root, extra, readable, home)
+        self._mirror, self._outer = mirror, outer
+
+    def classify(self, path: Path | str, *, write: bool = False) -> Zone:
+        if self._mirror.holds(path) and not self.contains(path):
+            zone = self._outer.classify(self._mirror.original(path), write=write)
+            return "outside" if zone == "inside" else zone
+        return super().classify(path, write=write)
+
+
+@dataclass(frozen=True)
+class _Computed(PathPattern):
+    matchers: Callable[[Path], list[PathMatcher]]
+
+    def spread(self, root: Path) -> list[PathMatcher]:
+        return self.matchers(root)
+
+
+@dataclass(frozen=True)
+class _Redirected(PathMatcher):
+    inner: PathMatcher
+    redirect: Callable[[str], str]
+
+    @classmethod
+    def of(cls, inner: PathMatcher, redirect: Callable[[str], str]) -> "_Redirected":
+        return cls(inner.base, inner.globs, inner.folded, inner, redirect)
+
+    def matches(self, path: str) -> bool:
+        return self.inner.matches(self.redirect(path))
+
+    def reaches_below(self, folder: str) -> bool:
+        return self.inner.reaches_below(self.redirect(folder))
