@@ -22,9 +22,9 @@ from tests.support.model import Call, ModelServer, Say
 from tests.support.terminal import Terminal
 
 AGENTS = 16
-ROUNDS, KEYS = 3, 120  # the two cases take turns, so that a busy machine slows both
+ROUNDS, KEYS = 3, 100  # the two cases take turns, so that a busy machine slows both
 DELTAS_A_SECOND = 50  # in each stream
-COLUMNS, ROWS = 160, 50  # every panel is in sight
+COLUMNS, ROWS = 160, 56  # every panel is in sight
 LIMIT = 2
 PROSE = (
     "The **session** is refreshed in `tokens.py`, and two of its callers skip the lock that guards it. " * 4 + "\n\n"

@@ -119,3 +119,28 @@ async def test_an_approval_says_who_asks(server, project):
         user.answer("y")
         await user.sees("All done.")
     assert (project / "new.txt").read_text() == "x\n"
+
+
+async def test_streams_that_take_turns_all_reach_the_screen_at_any_size(server, project, configure):
+    configure("agents.parallel = 8")
+    names = "abcdefgh"
+    cast(server, main=[Say("", *map(task, names))], **{name: [Say(f"Last of {name}", stall=True)] for name in names})
+    async with using(project, (80, 40)) as user:
+        user.send("go")
+        await user.sees(*(f"Last of {name}" for name in names))
+        user.press("tab", "up")
+        await user.pilot.resize_terminal(12, 4)
+        user.press("ctrl+o", "enter", "escape", "down")
+        await user.pilot.resize_terminal(40, 12)
+        await user.sees("┏━ ● agent", "Job a", "Last of a")
+
+
+async def test_ctrl_b_makes_the_running_command_a_job(server, project):
+    server.script(Say("", Call("bash", command="echo st''arted; sleep 60")), Say("Moving on."))
+    async with using(project) as user:
+        user.send("go")
+        await user.sees("Allow bash?")
+        user.answer("y")
+        await user.sees("│ started")
+        user.press("ctrl+b")
+        await user.sees("Moving on.", "1 job")

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -67,8 +67,8 @@ class Transcript(Widget, can_focus=False):
         self.agents.apply(entry)
         if isinstance(entry.event, Outcome) and entry.agent == MAIN:
             self._paint()
-        elif self._frame is None:
-            self._frame = asyncio.get_running_loop().call_later(self._next_frame - monotonic(), self._paint)
+        else:
+            self._ask_for_frame()
 
     def select(self, panel: Panel | None, opened: bool = False) -> None:
         self.agents.selected = panel
@@ -169,6 +169,10 @@ class Transcript(Widget, can_focus=False):
         self._window.scroll(lines)
         self._paint()
 
+    def _ask_for_frame(self) -> None:
+        if self._frame is None:
+            self._frame = asyncio.get_running_loop().call_later(self._next_frame - monotonic(), self._paint)
+
     def _cancel_frame(self) -> None:
         for timer in filter(None, (self._frame, self._tick)):
             timer.cancel()
@@ -185,19 +189,23 @@ class Transcript(Widget, can_focus=False):
         if not width or not height:
             return
         self._fit()
+        self.agents.advance()
         before, self._shown = self._shown, [row.strip for row in self._window.rows()]
         if self._window.top:
             self._shown[-1] = self._centred(_MORE_BELOW)
         if self.opened and (panel := self.agents.selected):
             self._shown[:0] = self._window.draw(panel.title(boxed=False))
-        if any(panel.state == "running" for panel in self.agents.live):
-            self._tick = asyncio.get_running_loop().call_later(_CLOCK_SECONDS, self._paint)
         self._painted()
         changed = [y for y, (old, new) in enumerate(zip_longest(before, self._shown)) if old is not new]
-        if changed:
-            self.refresh(Region(0, changed[0], width, changed[-1] + 1 - changed[0]))
+        for _, run in groupby(enumerate(changed), lambda pair: pair[1] - pair[0]):  # rows next to each other
+            rows = [y for _, y in run]
+            self.refresh(Region(0, rows[0], width, len(rows)))
         # After a costly frame, wait in proportion: keys come before paint.
         self._next_frame = monotonic() + max(_FRAME_SECONDS, 3 * (monotonic() - started))
+        if self.agents.unshown:
+            self._ask_for_frame()
+        elif any(panel.state == "running" for panel in self.agents.live):
+            self._tick = asyncio.get_running_loop().call_later(_CLOCK_SECONDS, self._paint)
 
     def _centred(self, text: str) -> Strip:
         width = self.size.width
