@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import stat
 import tempfile
 from pathlib import Path
@@ -37,7 +38,9 @@ def merge(changes: list[Change], top: Path) -> list[Change]:
 
 def write(changes: list[Change], top: Path) -> None:
     """New files are drafted first and old ones are moved aside, so that going back needs no room on the disk."""
-    with tempfile.TemporaryDirectory(prefix=".astrid-", dir=top) as folder, contextlib.ExitStack() as undo:
+    folder = tempfile.mkdtemp(prefix=".astrid-", dir=top)
+    with contextlib.ExitStack() as undo:
+        undo.callback(lambda: any(Path(folder).glob("*.old")) or shutil.rmtree(folder))  # unless one could not go back
         for number, (path, _, after) in enumerate(changes):
             if after:
                 _draft(Path(folder, f"{number}.new"), after, top / path)
@@ -53,6 +56,7 @@ def write(changes: list[Change], top: Path) -> None:
                     undo.callback(missing.rmdir)
                 _move(Path(folder, f"{number}.new"), place, undo)
         undo.pop_all()
+    shutil.rmtree(folder)
 
 
 def _is_blocked(place: Path, leaving: set[Path]) -> bool:
