@@ -139,8 +139,6 @@ async def test_ctrl_b_makes_the_running_command_a_job(server, project):
     server.script(Say("", Call("bash", command="echo st''arted; sleep 60")), Say("Moving on."))
     async with using(project) as user:
         user.send("go")
-        await user.sees("Allow bash?")
-        user.answer("y")
         await user.sees("│ started")
         user.press("ctrl+b")
         await user.sees("Moving on.", "1 job")
