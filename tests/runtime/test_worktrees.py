@@ -159,8 +159,10 @@ async def test_a_file_saved_during_the_approval_takes_the_whole_apply_back(proje
     preview = await agent.command(f"/worktrees apply {worktree.tree.name}")
     put(project, {"z": "mine"})
     before = state(project)
+    with pytest.raises(UsageError, match="applied whole"):
+        await preview.accept(["a"])
     with pytest.raises(AstridError, match="z changed after the preview"):
-        await preview.accept([])
+        await preview.accept([file.path for file in preview.files])
     assert state(project) == before and not (project / "new").exists() and root.exists()
 
 
@@ -265,7 +267,8 @@ async def test_an_isolated_agent_cannot_reach_its_parents_files(project, home, s
 
     (choice,) = (await agent.command("/worktrees")).choices
     assert (await agent.command(f"/worktrees diff {choice.label}")).files[0].verb == "created"
-    await (await agent.command(f"/worktrees apply {choice.label}")).accept([])
+    preview = await agent.command(f"/worktrees apply {choice.label}")
+    await preview.accept([file.path for file in preview.files])
     assert (project / inner / "made").read_text() == "made\n"
     await rewind(agent)
     assert state(project) == before

@@ -1,7 +1,9 @@
 """What `/worktrees` puts before the user. Making each of them blocks."""
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 
+from astrid.core.errors import UsageError
 from astrid.runtime.commands.base import Preview, Response, Show, ShowFiles, literal
 from astrid.runtime.services import Services
 from astrid.runtime.worktrees.handover import Handover, at_stake, discard, summary, to_the_end
@@ -20,13 +22,16 @@ def _diff(services: Services, name: str) -> Response:
 def _apply(services: Services, name: str) -> Response:
     handover = Handover(shelf_of(services).find(name), services.workspace)
     paths = tuple(handover.top / change.path for change in handover.changes)
+    files = tuple(replace(file, chosen=True) for file in shown(services, handover.changes))
 
-    async def accept(_: Collection[str]) -> Response:
+    async def accept(chosen: Collection[str]) -> Response:
+        if len(chosen) < len(files):
+            raise UsageError(f"A worktree is applied whole. To leave a file out, undo it in {handover.tree.top}.")
         services.sandbox.approve(paths)
         async with services.checkpoints.step(services.turn, name, f"/worktrees apply {name}", paths):
             return Show(literal(await to_the_end(handover.apply)))
 
-    return Preview(f"Apply {name}", "All of it is applied, or none.", shown(services, handover.changes), accept)
+    return Preview(f"Apply {name}", "All of it is applied, or none.", files, accept)
 
 
 def _discard(services: Services, name: str) -> Response:

@@ -40,7 +40,7 @@ def write(changes: list[Change], top: Path) -> None:
     """New files are drafted first and old ones are moved aside, so that going back needs no room on the disk."""
     folder = tempfile.mkdtemp(prefix=".astrid-", dir=top)
     with contextlib.ExitStack() as undo:
-        undo.callback(lambda: any(Path(folder).glob("*.old")) or shutil.rmtree(folder))  # unless one could not go back
+        undo.callback(lambda: None if any(Path(folder).glob("*.old")) else shutil.rmtree(folder))  # never an only copy
         for number, (path, _, after) in enumerate(changes):
             if after:
                 _draft(Path(folder, f"{number}.new"), after, top / path)
