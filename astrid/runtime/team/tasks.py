@@ -37,10 +37,11 @@ def task_tool(parent: Agent) -> Tool:
     def resolve(task: Task) -> Action:
         if not task.prompt.strip():
             raise ToolError("The prompt is empty. Say what the sub-agent should do.")
+        name = parent.team.new_id(parent)  # now, so that ids follow the order of the calls
 
         async def run(running: Running) -> Output:
             # Starting is not cancellable half way, so that every agent that is on record gets an outcome.
-            starting = asyncio.create_task(_start(parent, task, running.call_id))
+            starting = asyncio.create_task(_start(name, parent, task, running.call_id))
             try:
                 child = await asyncio.shield(starting)
                 if task.background:
@@ -59,7 +60,7 @@ def task_tool(parent: Agent) -> Tool:
     return Tool.define("task", Task, resolve)
 
 
-async def _start(parent: Agent, task: Task, call_id: str) -> Child:
+async def _start(name: str, parent: Agent, task: Task, call_id: str) -> Child:
     from astrid.runtime.team.child import Child
 
     team, services, limits = parent.team, parent.services, parent.services.settings.agents
@@ -67,7 +68,6 @@ async def _start(parent: Agent, task: Task, call_id: str) -> Child:
         raise ToolError(f"Sub-agents go {limits.depth} levels deep at most, and you are the last. Do this yourself.")
     if len(team.live) >= limits.live:
         raise ToolError(f"{limits.live} sub-agents are at work already. Wait for some to end.")
-    name = team.new_id(parent)
     definition = await _named(parent, task.agent) if task.agent else None
     model = await services.models.get(definition.model) if definition and definition.model else parent.model
     worktree = None
