@@ -11,7 +11,7 @@ import msgspec
 
 from astrid.cli.console import complain, say, workspace, write
 from astrid.core.effects import Mode
-from astrid.core.errors import MissingKeyError, UsageError
+from astrid.core.errors import UsageError
 from astrid.core.events import Remark
 from astrid.providers.connect import connect
 from astrid.runtime.options import Options
@@ -71,10 +71,7 @@ def run(given: Namespace) -> int:
 
 async def _open_host() -> Session:
     """A session that lends its settings, store and agents. It asks no model and leaves no trace."""
-    try:
-        return await Session.open(Options(workspace(), offline=True))
-    except MissingKeyError:  # so there is no default model to name
-        return await Session.open(Options(workspace(), {"model": "none/none"}, offline=True))
+    return await Session.open(Options(workspace(), offline=True))
 
 
 async def _add(host: Session, planner: Planner, given: Namespace) -> None:

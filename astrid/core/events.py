@@ -86,6 +86,7 @@ class Spawned(Tagged, frozen=True, tag="spawned"):
     task: str  # in a few words
     model: str
     background: bool = False
+    worktree: str = ""
 
 
 Stored = Spawned | Prefix | Message | Outcome | Choices | Granted | Revoked | Rewound | Remark

@@ -60,7 +60,11 @@ async def _take_steps(turn: Turn, tally: "_Tally") -> Ending:
             return ending
         if reply.finish == "end" and not results and await turn.may_end():
             return Ending("done")
-    return Ending("step_limit", f"Stopped at the limit of {tally.steps} model calls. Send a message to go on.")
+    return out_of_steps(tally.steps)
+
+
+def out_of_steps(steps: int) -> Ending:
+    return Ending("step_limit", f"Stopped at the limit of {steps} model calls. Send a message to go on.")
 
 
 def _cut_short(reply: Reply) -> Ending | None:

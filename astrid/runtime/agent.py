@@ -87,6 +87,9 @@ class Agent:
             self.questions -= 1
             self.team.update()
 
+    async def ready(self) -> None:
+        """Return when it may act."""
+
     def waiting(self) -> contextlib.AbstractContextManager[None]:
         """Around a wait for a sub-agent."""
         return contextlib.nullcontext()
@@ -163,7 +166,8 @@ class Agent:
         parts = self.briefing.parts(self.mode, warn)
         roster = self.services.roster.refresh(warn)
         if self.definition:
-            parts["role"] = f"# Your role\n{roster.get(self.definition.name, self.definition).prompt}"
+            self.definition = roster.get(self.definition.name, self.definition)
+            parts["role"] = f"# Your role\n{self.definition.prompt}"
         if self.may_delegate:
             above = {agent.definition.name for agent in self.lineage if agent.definition}
             parts["agents"] = describe({name: found for name, found in roster.items() if name not in above})

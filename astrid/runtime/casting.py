@@ -31,7 +31,7 @@ async def cast(options: Options, last: Choices | None, services: Services) -> Ca
     if definition and definition.mode:  # a project may only tighten it
         mode = min(mode, definition.mode, key=get_args(Mode).index) if definition.from_project else definition.mode
     model = flags.get("model") or (last and last.model) or (definition and definition.model)
-    model = model or await asyncio.to_thread(default_model, settings, services.home)
+    model = model or ("" if options.offline else await asyncio.to_thread(default_model, settings, services.home))
     provider, _, model_id = model.partition("/")
     unconnected = options.offline and Model(Endpoint(provider, "openai-chat"), model_id, settings, services.home)
     return Casting(

@@ -39,4 +39,4 @@ def _rare(agent: Agent) -> Iterator[Tool]:
     yield from (*job_tools(agent.desk), *coordination_tools(agent), *checkpoint_tools(services))
     yield from (*metric_tools(services), *worktree_tools(services))
     if agent.id == MAIN:
-        yield from schedule_tools(services, lambda: agent.mode)
+        yield from schedule_tools(agent)

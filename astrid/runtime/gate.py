@@ -53,6 +53,8 @@ class Gate:
         status: CallStatus = "cancelled"
         detail = ""
         try:
+            if not decision.read_only:
+                await self._agent.ready()
             output = await self._perform(call, decision if decided_in == self._agent.mode else None)
             status = "failed" if output.failed else "ok"
             detail = f"exit code {output.details.code}" if isinstance(output.details, Exit) else ""

@@ -9,13 +9,16 @@ from astrid.context.roster import Definition
 from astrid.core.effects import Mode
 from astrid.core.errors import AstridError, UsageError
 from astrid.core.events import MAIN, Choices, Outcome, Stored
-from astrid.core.messages import UserMessage
+from astrid.core.messages import History, UserMessage
 from astrid.guard.repository import current_branch
+from astrid.kernel.turn import Ending, out_of_steps
 from astrid.providers.connect import Model
 from astrid.runtime.agent import Agent, Mail
 from astrid.runtime.receipt import make_receipt
 from astrid.runtime.services import Services
 from astrid.runtime.team.team import Team
+
+WAKEUP = "wake-up"  # the source of a scheduled reminder, which starts afresh as the user's word does
 
 
 class Lead(Agent):
@@ -25,6 +28,7 @@ class Lead(Agent):
         self.busy = False
         self._turn: asyncio.Task[Outcome] | None = None
         self._cancellable = self._cancelled = self._closed = False
+        self._steps = 0  # since the user last spoke, so that being woken does not renew the step limit
         self._since = 0  # the receipt covers all from the user's last word on, however many turns that takes
 
     @property
@@ -63,6 +67,14 @@ class Lead(Agent):
         self.cancel()
         await self.team.until(lambda: not self.busy and not self.team.children_of(self))
         await self.desk.close()
+
+    async def _before_step(self) -> History | Ending:
+        if any(isinstance(mail, UserMessage) or mail.source == WAKEUP for mail in self.mailbox):
+            self._steps = 0
+        if self._steps >= self.services.settings.limits.steps:
+            return out_of_steps(self._steps)
+        self._steps += 1
+        return await super()._before_step()
 
     def _news(self, warn: Callable[[str], None]) -> list[Stored]:
         return [*([] if self.choices == self.conversation.choices else [self.choices]), *super()._news(warn)]

@@ -155,7 +155,7 @@ async def _head_moved(session: Session, point: Point) -> bool:
     later = (entry.event for entry in await session.transcript() if (entry.id or 0) > point.id)
     if not any(isinstance(event, ToolResult) and isinstance(event.details, Exit) for event in later):
         return False
-    latest = await asyncio.to_thread(git, session.options.workspace, "reflog", "-1", "--date=unix", "--format=%gd")
+    latest = await asyncio.to_thread(git, session.services.workspace, "reflog", "-1", "--date=unix", "--format=%gd")
     return bool(latest and int(latest.rpartition("{")[2].rstrip("}")) >= int(point.time))
 
 

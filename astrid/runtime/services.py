@@ -1,7 +1,6 @@
 """What all the agents of one session share, wired up in one place."""
 
 import contextlib
-import glob
 import os
 from collections.abc import Callable
 from functools import partial
@@ -64,6 +63,7 @@ class Services:
         self.spark = SparkFiles(home, project, settings.spark)
         self.roster = Roster(home, project, settings, TOOLS)
         self.models = Models(settings, home)
+        self.worktree_name: str | None = None
         self._worktree = self._enter_worktree(options, log)
 
     def root_at(self, workspace: Path, boundary: Boundary, rules: list[list[Rule]], folder: Path) -> None:
@@ -90,13 +90,16 @@ class Services:
         """A session that once worked in a worktree goes on in it, and so does its fork."""
         marks = [log.folder / WORKTREE_MARK]
         if options.fork and options.resume:
-            marks += log.folder.parent.glob(f"{glob.escape(options.resume)}*/{WORKTREE_MARK}")
-        if not (name := next((mark.read_text() for mark in marks if mark.exists()), options.worktree)):
+            marks += [log.folder.with_name(options.resume) / WORKTREE_MARK]
+        named = self.roster.refresh(lambda _: None).get(options.agent) if options.agent else None
+        wanted = options.worktree or (named.name if named and named.isolated else None)
+        if not (name := next((mark.read_text() for mark in marks if mark.exists()), wanted)):
             return None
         from astrid.runtime.worktrees.isolation import move_in
 
         claim = move_in(self, name)
         options.entered(name)
+        self.worktree_name = name
         write_atomically(marks[0], name.encode())
         self.journal.branch = current_branch(self.workspace)
         return claim

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from dataclasses import replace
 
 from astrid.config.home import astrid_home
 from astrid.core.effects import Confinement, Mode
@@ -45,7 +46,7 @@ class Session:
             log, origin = await open_log(options, database)
             on_failure.callback(log.release)
             past = await log.read()
-            services = await asyncio.to_thread(Services, options, project, config, log)
+            services = await asyncio.to_thread(Services, replace(options, resume=origin), project, config, log)
             if origin:
                 await services.checkpoints.copy_from(origin)
             warnings = [*config.warnings, *database.warnings]
@@ -80,7 +81,7 @@ class Session:
         return Status(
             model=main.model.name,
             mode=main.mode,
-            workspace=valid(str(self.options.workspace)),
+            workspace=valid(str(self.services.workspace)),
             branch=self._journal.branch,
             callsign=spark.callsign,
             role=main.definition.name if main.definition else spark.role,

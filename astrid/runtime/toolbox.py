@@ -64,9 +64,13 @@ class Toolbox:
             raise InvalidCallError(f"Invalid arguments: {error}. Call it as {_signature(tool.spec)}.") from error
 
     def _named(self, name: str) -> Tool:
-        if tool := self._listed.get(name) or self._tools.get(name):
+        tool = self._listed.get(name) or self._tools.get(name)
+        if tool and (name in ("find_tools", "use_tool") or self._allowed(name)):
             return tool
-        hint = did_you_mean(name, self._tools) or f" There are: {', '.join(spec.name for spec in self.listed)}."
+        hint = (
+            did_you_mean(name, filter(self._allowed, self._tools))
+            or f" There are: {', '.join(spec.name for spec in self.listed)}."
+        )
         raise InvalidCallError(f"There is no tool named `{name}`.{hint}")
 
     def _refuse_nesting(self, _: UseTool) -> Action:

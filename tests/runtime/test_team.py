@@ -281,3 +281,39 @@ async def test_a_kill_mid_tree_resumes_whole(start, server, project, plays):
     assert "result of agent 1" in server.requests[-1].user_text
     assert "  2.1 agent: do b (cancelled" in server.requests[-1].results[2]
     assert stops(agent) == {"3": "done", "main": "done"}
+
+
+async def test_being_woken_does_not_renew_the_step_limit(start, server):
+    def respond(request):
+        if job_of(request) != "main" or len(request.results) > request.user_text.count("result of agent"):
+            return Say("idle")
+        return Say("", task("a", background=True))
+
+    server.respond = respond
+    assert (await (await start(limits={"steps": 3})).turn()).stop == "step_limit"
+    assert len(requests_of(server, "main")) == 3
+
+
+async def test_the_clock_runs_for_calls_that_follow_a_task(start, plays):
+    plays(main=[Say("", task("a", timeout_secs=1))], a=[Say("", task("b"), Call("bash", command="sleep 50"))])
+    agent = await start()
+    await agent.turn()
+    assert stops(agent)["1"] == "timeout"
+
+
+async def test_a_running_agent_loses_a_tool_that_its_file_no_longer_names(start, server, define):
+    define("keeper", "tools: glob, grep")
+    server.script(lambda _: define("keeper", "tools: grep") or Say("", Call("grep", pattern="x")))
+    server.script(Say("", Call("glob", pattern="*")), Say("done"))
+    agent = await start(agent="keeper")
+    await agent.turn()
+    assert agent.statuses == ["ok", "invalid"]
+
+
+def test_an_isolated_agent_stays_isolated_as_the_main_one_and_in_a_fork(astrid, server, project, define):
+    define("apart", "isolation: worktree")
+    server.script(*[Say("", Call("bash", command="echo x >> f")), Say("done")] * 2)
+    assert astrid("-p", "go", "--agent", "apart", "--mode", "guided").returncode == 0
+    assert astrid("-p", "go", "-c", "--fork").returncode == 0
+    assert not (project / "f").exists()
+    assert "apart" in astrid("worktrees", "list").stdout

@@ -11,7 +11,11 @@ from astrid.store.sessions import SessionInfo, list_sessions
 
 async def _clear(session: Session, argument: str) -> Response:
     flags = session.options.flags | {"model": session.status.model, "mode": session.status.mode}
-    return Switch(replace(session.options, flags=flags, resume=None, latest=False, fork=False))
+    return Switch(
+        replace(
+            session.options, flags=flags, resume=None, latest=False, fork=False, worktree=session.services.worktree_name
+        )
+    )
 
 
 async def _resume(session: Session, argument: str) -> Response:

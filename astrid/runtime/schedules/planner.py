@@ -19,7 +19,7 @@ from astrid.store.schedules import Book, Cron, Every, Job, Schedule, Schedules, 
 
 class Planner:
     def __init__(self, services: Services, clock: Callable[[], float] = time.time) -> None:
-        self.store = Schedules(services.journal.log.database, services.workspace)
+        self.store = Schedules(services.journal.log.database, services.project.root)
         self.settings = services.settings.schedules
         self.clock = clock
         self._services = services

@@ -9,11 +9,11 @@ from functools import partial
 from astrid.core.errors import AstridError, SessionBusyError
 from astrid.core.events import Remark
 from astrid.core.messages import Notice
+from astrid.runtime.lead import WAKEUP
 from astrid.runtime.options import Options
 from astrid.runtime.schedules import jobs
 from astrid.runtime.schedules.planner import Planner
 from astrid.runtime.schedules.runs import Result, job_options, see_through
-from astrid.runtime.schedules.tools import WAKEUP
 from astrid.runtime.session import Session
 from astrid.store.bells import listen
 from astrid.store.schedules import Job, Schedule, Wakeup

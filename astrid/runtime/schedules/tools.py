@@ -2,7 +2,6 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable
 from itertools import takewhile
 from typing import Annotated, get_args
 
@@ -13,13 +12,12 @@ from astrid.core.errors import ToolError
 from astrid.core.events import MAIN
 from astrid.core.messages import Notice, UserMessage
 from astrid.core.tools import Action, Arguments, Output, Running, Tool
+from astrid.runtime.agent import Agent
 from astrid.runtime.schedules.planner import Planner, terms
 from astrid.runtime.schedules.timing import duration, local_time, parse_duration, parse_timing
-from astrid.runtime.services import Services
 from astrid.runtime.wording import excerpt
 from astrid.store.schedules import Book, Job, Wakeup
 
-WAKEUP = "wake-up"  # the source of its notice
 Prompt = Annotated[str, Meta(max_length=4000)]  # short enough for the user to read in an approval
 
 
@@ -52,8 +50,8 @@ class HealthArguments(Arguments, frozen=True):
     """Report the scheduler's health: whether one is running, and what is overdue, failing or parked."""
 
 
-def schedule_tools(services: Services, mode: Callable[[], Mode]) -> list[Tool]:
-    tools = _Tools(services, mode)
+def schedule_tools(agent: Agent) -> list[Tool]:
+    tools = _Tools(agent)
     return [
         Tool.define("schedule_wakeup", WakeupArguments, tools.wakeup),
         Tool.define("schedule_job", JobArguments, tools.job),
@@ -63,9 +61,9 @@ def schedule_tools(services: Services, mode: Callable[[], Mode]) -> list[Tool]:
 
 
 class _Tools:
-    def __init__(self, services: Services, mode: Callable[[], Mode]) -> None:
-        self._services, self._mode = services, mode
-        self._planner = Planner(services)
+    def __init__(self, agent: Agent) -> None:
+        self._agent, self._services = agent, agent.services
+        self._planner = Planner(agent.services)
 
     def wakeup(self, given: WakeupArguments) -> Action:
         planner, log, settings = self._planner, self._services.journal.log, self._planner.settings
@@ -94,13 +92,15 @@ class _Tools:
     def job(self, given: JobArguments) -> Action:
         planner, spending = self._planner, self._services.spending
         timing = parse_timing(given.every, given.cron, given.timezone, planner.settings.shortest_seconds)
-        mode = given.mode or self._mode()
+        mode = given.mode or self._agent.mode
         job = planner.draft(given.name, given.prompt, timing, mode, given.budget_usd, given.agent)
         job.budget_usd = min(job.budget_usd, spending.chosen_usd or self._services.settings.budget.session_usd)
+        named = self._services.roster.current.get(given.agent or "")
+        job.model = (named and named.model) or self._agent.model.name
 
         def check_mode() -> None:
-            if get_args(Mode).index(mode) > get_args(Mode).index(self._mode()):
-                raise ToolError(f"A job cannot have a looser mode than your own, which is {self._mode()}.")
+            if get_args(Mode).index(mode) > get_args(Mode).index(self._agent.mode):
+                raise ToolError(f"A job cannot have a looser mode than your own, which is {self._agent.mode}.")
 
         async def run(_: Running) -> Output:
             check_mode()  # the user may have tightened it while this waited

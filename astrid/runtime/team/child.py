@@ -38,6 +38,7 @@ class Child(Agent):
             name, parent.team, worktree.services if worktree else parent.services, model, definition, parent
         )
         self.seated = False  # it holds one of the places for agents that run
+        self.queued = True
         self.paused = False
         self._waits = 0  # for its own sub-agents
         self.finishing = False  # past the point where it can be cancelled
@@ -59,13 +60,13 @@ class Child(Agent):
             return "paused"
         if self.questions:
             return "asking"
-        return "waiting" if self._waits else "running" if self.seated else "queued"
+        return "waiting" if self._waits else "queued" if self.queued else "running"
 
     @property
     def on_the_clock(self) -> bool:
         """Time counts while it, or an agent that it waits for, is neither queued nor waiting for the user."""
         below = self.team.children_of(self) if self.activity == "waiting" else []
-        return self.activity == "running" or any(child.on_the_clock for child in below)
+        return not self.finishing and (self.activity == "running" or any(child.on_the_clock for child in below))
 
     def start(self, seconds: float) -> None:
         late = Ending("timeout", f"It ran out of its {seconds:g} s. Give it less to do, or a higher timeout_secs.")
@@ -79,7 +80,7 @@ class Child(Agent):
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        """Gives up its place until its next step, or nested agents could wait on each other for ever."""
+        """Gives up its place until its next step or change, or nested agents could wait on each other for ever."""
         self._waits += 1
         self.seated = False
         self.team.update()
@@ -117,8 +118,11 @@ class Child(Agent):
             self.show(member.outcome)
         return f"{member.report()}\n\n{changes}".strip()
 
-    async def _before_step(self) -> History | Ending:
+    async def ready(self) -> None:
         await self.team.seat(self)
+
+    async def _before_step(self) -> History | Ending:
+        await self.ready()
         return await super()._before_step()
 
     async def _may_end(self) -> bool:

@@ -39,9 +39,16 @@ def task_tool(parent: Agent) -> Tool:
             raise ToolError("The prompt is empty. Say what the sub-agent should do.")
         name = parent.team.new_id(parent)  # now, so that ids follow the order of the calls
 
+        async def start(call_id: str) -> Child:
+            parent.team.starting += 1
+            try:
+                return await _start(name, parent, task, call_id)
+            finally:
+                parent.team.starting -= 1
+
         async def run(running: Running) -> Output:
             # Starting is not cancellable half way, so that every agent that is on record gets an outcome.
-            starting = asyncio.create_task(_start(name, parent, task, running.call_id))
+            starting = asyncio.create_task(start(running.call_id))
             try:
                 child = await asyncio.shield(starting)
                 if task.background:
@@ -66,7 +73,7 @@ async def _start(name: str, parent: Agent, task: Task, call_id: str) -> Child:
     team, services, limits = parent.team, parent.services, parent.services.settings.agents
     if not parent.may_delegate:
         raise ToolError(f"Sub-agents go {limits.depth} levels deep at most, and you are the last. Do this yourself.")
-    if len(team.live) >= limits.live:
+    if len(team.live) + team.starting > limits.live:
         raise ToolError(f"{limits.live} sub-agents are at work already. Wait for some to end.")
     definition = await _named(parent, task.agent) if task.agent else None
     model = await services.models.get(definition.model) if definition and definition.model else parent.model
@@ -79,7 +86,13 @@ async def _start(name: str, parent: Agent, task: Task, call_id: str) -> Child:
         child = Child(name, parent, model, definition, worktree)
         summary = services.results.clean(excerpt(task.description, 200))
         spawned = Spawned(
-            parent.id, call_id, definition.name if definition else "agent", summary, model.name, task.background
+            parent.id,
+            call_id,
+            definition.name if definition else "agent",
+            summary,
+            model.name,
+            task.background,
+            worktree.tree.name if worktree else "",
         )
         await services.journal.record_under(name, services.journal.head(parent.id), spawned)
     except Exception:

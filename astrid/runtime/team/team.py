@@ -28,6 +28,7 @@ class Team:
         self.members: dict[str, Member] = {}
         self.live: dict[str, Child] = {}
         self.results: list[ToolResult] = []  # everybody's since the user last spoke, without their contents
+        self.starting = 0  # on their way into `live`
         self._services, self._changed = services, changed
         self._born: Counter[str] = Counter()  # by parent, rewound ones too, so that no id is used twice
         self._queue: list[Child] = []
@@ -80,7 +81,7 @@ class Team:
         """Return when the child may take a step: first come, first served, and never while it is paused."""
         if child.seated and child.activity != "paused":
             return
-        child.seated = False
+        child.seated, child.queued = False, True
         self._queue.append(child)
         try:
             self.update()
@@ -102,7 +103,7 @@ class Team:
         for child in [child for child in self._queue if not child.seated and child.activity != "paused"][
             : max(free, 0)
         ]:
-            child.seated = True
+            child.seated, child.queued = True, False
         for child in self.live.values():
             child.clock.run(child.on_the_clock)
             member = self.members[child.id]
@@ -142,7 +143,8 @@ class Team:
         for member in self.members.values():
             source = result_source(member.id)
             if member.spawned.background and member.spawned.parent_agent == MAIN and source not in read:
-                self.lead.post(Notice(source, await self._services.results.fit(member.report())), wake=False)
+                files = f"\n\nAny changes are in worktree {member.spawned.worktree}." * bool(member.spawned.worktree)
+                self.lead.post(Notice(source, await self._services.results.fit(member.report() + files)), wake=False)
 
     def _note(self, entry: Entry) -> None:
         if isinstance(entry.event, Spawned):
