@@ -42,6 +42,8 @@ async def cast(options: Options, last: Choices | None, services: Services) -> Ca
 def _definition(name: str, services: Services) -> Definition:
     roster = services.roster.current
     if name not in roster:
+        if problems := services.roster.problems:
+            raise UsageError(f"No agent named `{name}` could be loaded. {problems[0]}")
         hint = did_you_mean(name, roster) or " `astrid agents` lists and checks them."
         raise UsageError(f"There is no agent named `{name}`.{hint}")
     return roster[name]

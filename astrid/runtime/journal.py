@@ -35,12 +35,13 @@ class Journal:
     def head(self, agent: str) -> int | None:
         return self._heads.get(agent)
 
-    async def record(self, agent: str, *events: Stored) -> None:
-        await self._finish(self._write(agent, events))
+    async def record(self, agent: str, *events: Stored, at: float | None = None) -> None:
+        """`at` is when they happened, if not now."""
+        await self._finish(self._write(agent, events, self._heads, at))
 
     async def record_under(self, agent: str, parent: int | None, *events: Stored) -> None:
         """Go on with an agent's history from another place than its head."""
-        await self._finish(self._write(agent, events, {agent: parent}))
+        await self._finish(self._write(agent, events, {agent: parent}, None))
 
     async def _finish(self, write: Coroutine[None, None, None]) -> None:
         """Completes even if the caller is cancelled meanwhile, so that memory and disk agree."""
@@ -61,9 +62,11 @@ class Journal:
                 self._warnings[text] = Entry(Remark(valid(text), "warning"), MAIN)
                 self._tell(self._warnings[text])
 
-    async def _write(self, agent: str, events: tuple[Stored, ...], heads: dict[str, int | None] | None = None) -> None:
+    async def _write(
+        self, agent: str, events: tuple[Stored, ...], heads: dict[str, int | None], at: float | None
+    ) -> None:
         async with self._writing:
-            entries = await self.log.append(agent, (heads or self._heads).get(agent), events, self.branch)
+            entries = await self.log.append(agent, heads.get(agent), events, self.branch, at)
             self.resume(entries)
             for entry in entries:
                 self.build(entry)

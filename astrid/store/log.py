@@ -49,12 +49,14 @@ class Log:
         except msgspec.DecodeError as error:
             raise AstridError(f"Session {self.id} is damaged ({error}). Start a new one.") from error
 
-    async def append(self, agent: str, parent: int | None, events: Sequence[Stored], branch: str) -> list[Entry]:
+    async def append(
+        self, agent: str, parent: int | None, events: Sequence[Stored], branch: str, at: float | None
+    ) -> list[Entry]:
         """Store all of the events or none, each as the child of the one before."""
 
         def insert(db: Connection) -> list[Entry]:
             self._hold()
-            now = time.time()
+            now = at or time.time()
             self._summarise(db, events, branch, now)
             (last,) = db.execute("SELECT coalesce(max(id), 0) FROM events WHERE session = ?", (self.id,)).fetchone()
             ids = range(last + 1, last + 1 + len(events))

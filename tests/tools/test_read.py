@@ -13,7 +13,7 @@ from astrid.tools.spill import clip
 
 
 async def test_specs_are_small(bench):
-    assert len(bench.tools) == 7
+    assert len(bench.tools) == 10  # with the three for jobs
     assert len(msgspec.json.encode([tool.spec for tool in bench.tools.values()])) < 3600
 
 

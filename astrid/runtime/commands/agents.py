@@ -1,6 +1,7 @@
 """`/agents`: see and steer the sub-agents."""
 
 from astrid.core.errors import UsageError
+from astrid.kernel.turn import Ending
 from astrid.runtime.commands.base import Command, Response, Show, literal
 from astrid.runtime.session import Session
 
@@ -22,7 +23,7 @@ async def _agents(session: Session, argument: str) -> Response:
     if verb == "send":
         child.post(session.message(text))
     elif verb == "cancel":
-        child.cancel()
+        child.cancel(Ending("cancelled", "The user cancelled it."))
     else:
         child.paused = verb == "pause"
         team.update()

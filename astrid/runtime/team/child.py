@@ -15,7 +15,7 @@ from astrid.context.briefing import Parts, prompt
 from astrid.context.roster import Definition
 from astrid.core.effects import Mode
 from astrid.core.errors import AstridError
-from astrid.core.events import Activity, Outcome
+from astrid.core.events import MAIN, Activity, Outcome, Remark
 from astrid.core.messages import History, Notice
 from astrid.kernel.turn import Ending
 from astrid.providers.connect import Model
@@ -52,7 +52,7 @@ class Child(Agent):
 
     @property
     def label(self) -> str:
-        return self.team.members[self.id].label
+        return self.team.members[self.id].label + " in its worktree" * bool(self._worktree)
 
     @property
     def activity(self) -> Activity:
@@ -113,6 +113,11 @@ class Child(Agent):
             await self.desk.close()
             changes = await self._worktree.finish() if self._worktree else ""
             await self.record(outcome)
+            if self._worktree and await asyncio.to_thread(self.services.workspace.exists):
+                left = (
+                    f"The changes of {member.label} reach your files only when their worktree is applied (/worktrees)."
+                )
+                await self.services.journal.record(MAIN, Remark(left, "warning"))
         except (AstridError, OSError) as error:
             member.outcome = replace(outcome, stop="error", reason=str(error))
             self.show(member.outcome)

@@ -35,7 +35,7 @@ class Member:
         match event := entry.event:
             case Reply() if event.text.strip() or not event.calls:
                 self.said = event.text
-            case ToolResult():
+            case ToolResult() if event.title:
                 self.calls = [*self.calls, f"{excerpt(event.title, 100)} ({event.status})"][-CALLS_KEPT:]
             case Outcome():
                 self.outcome, self.ended = event, entry.time

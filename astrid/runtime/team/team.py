@@ -136,8 +136,9 @@ class Team:
             for entry in timeline:
                 if entry.agent == member.id:
                     conversation.apply(entry.event)
+                    last_seen = entry.time
             cut_off = Outcome("cancelled", member.usage, 0, 0, "astrid stopped while it was at work.")
-            await self._services.journal.record(member.id, *conversation.missing_results(), cut_off)
+            await self._services.journal.record(member.id, *conversation.missing_results(), cut_off, at=last_seen)
         read = {entry.event.source for entry in timeline if isinstance(entry.event, Notice)}
         self.lead.mailbox = [mail for mail in self.lead.mailbox if not isinstance(mail, Notice)]
         for member in self.members.values():

@@ -162,7 +162,7 @@ async def test_a_job_from_the_model_shows_all_that_it_will_do(start, server):
     agent.answers = ["once"]
     await agent.turn()
     assert [asked.title for asked in agent.events(Approval)] == [
-        f"logs: cron 0 9 * * * (Asia/Tokyo), guided mode, up to $2 a run\n{prompt}"
+        f"logs: cron 0 9 * * * (Asia/Tokyo), guided mode, anthropic/claude-opus-5-6, up to $2 a run\n{prompt}"
     ]
     looser, _, listing, health = (result.content for result in agent.events(ToolResult))
     assert "looser" in looser and "logs: waiting" in listing
