@@ -139,8 +139,33 @@ class Answer(Struct, frozen=True):
     reason: str = ""  # passed on to the model with a denial
 
 
+class Option(Struct, frozen=True):
+    label: str
+    detail: str = ""
+
+
+class Question(Tagged, frozen=True, tag="question"):
+    """A choice for the user, who may also answer in their own words. `Session.answer` settles it."""
+
+    id: str
+    title: str
+    options: tuple[Option, ...]
+    document: str = ""  # Markdown to read first, such as a plan
+    editable: bool = False  # the user may change the document
+    several: bool = False  # more than one option may be picked
+    asker: str = ""
+
+
+class Picked(Struct, frozen=True):
+    """With no option and no words, the question was dismissed."""
+
+    options: tuple[int, ...] = ()
+    words: str = ""
+    document: str | None = None  # as the user edited it
+
+
 class Settled(Tagged, frozen=True, tag="settled"):
-    """An approval was answered or withdrawn."""
+    """An approval or a question was answered or withdrawn."""
 
     id: str
 
@@ -173,7 +198,7 @@ class Status(Tagged, frozen=True, tag="status"):
     jobs: int = 0  # commands in the background
 
 
-Transient = Delta | Retrying | CallStarted | CallOutput | Approval | Settled | AgentState | Status
+Transient = Delta | Retrying | CallStarted | CallOutput | Approval | Question | Settled | AgentState | Status
 Event = Stored | Transient
 
 

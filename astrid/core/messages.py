@@ -100,6 +100,18 @@ class Exit(Tagged, frozen=True, tag="exit"):
     folder: str = ""  # the shell's new current folder, if that changed
 
 
+class Todo(Struct, frozen=True):
+    text: str
+    status: Literal["pending", "in_progress", "done"] = "pending"
+
+
+class Todos(Tagged, frozen=True, tag="todos"):
+    items: tuple[Todo, ...]
+
+
+Details = Diff | Exit | Todos
+
+
 class FileVersion(Struct, frozen=True):
     """The state of a file as the model last knew it."""
 
@@ -117,7 +129,7 @@ class ToolResult(Tagged, frozen=True, tag="tool_result"):
     status: CallStatus
     content: str  # for the model
     title: str = ""  # for the screen, as are the details: the path, pattern or command
-    details: Diff | Exit | None = None
+    details: Details | None = None
     images: tuple[Image, ...] = ()
     seen: tuple[FileVersion, ...] = ()
 

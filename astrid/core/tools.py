@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from astrid.core.effects import Effect
-from astrid.core.messages import Diff, Exit, FileVersion, Image, ToolSpec
+from astrid.core.messages import Details, Diff, FileVersion, Image, ToolSpec
 
 
 class Arguments(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -25,7 +25,7 @@ A = TypeVar("A", bound=Arguments)
 class Output:
     content: str
     failed: bool = False
-    details: Diff | Exit | None = None
+    details: Details | None = None
     images: tuple[Image, ...] = ()
     seen: tuple[FileVersion, ...] = ()
     then: Action | None = None  # passes the gate next, as part of the same call

@@ -1,6 +1,6 @@
 """What a slash command is, and the few things that it can ask of a front end."""
 
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from astrid.runtime.changes import FileView
@@ -18,12 +18,14 @@ class Choice:
     label: str
     detail: str
     command: str  # what picking it runs
+    preview: Callable[[], Awaitable[str]] | None = None  # Markdown to show while it is highlighted
 
 
 @dataclass(frozen=True)
 class Choose:
     title: str
     choices: tuple[Choice, ...]
+    search: Callable[[str], Awaitable[tuple[Choice, ...]]] | None = None  # in place of filtering the labels
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,19 @@ class Quit:
     pass
 
 
-Response = Show | ShowFiles | Choose | Preview | Reload | Switch | Quit | None
+@dataclass(frozen=True)
+class Copy:
+    """Put this on the clipboard."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class LogIn:
+    """Ask for a provider and its key."""
+
+
+Response = Copy | LogIn | Show | ShowFiles | Choose | Preview | Reload | Switch | Quit | None
 
 
 @dataclass(frozen=True)
@@ -69,6 +83,8 @@ class Command:
     usage: str
     summary: str
     run: Callable[[Session, str], Awaitable[Response]]
+    aliases: tuple[str, ...] = ()
+    complete: Callable[[Session], Awaitable[Sequence[str]]] | None = None  # what its argument can be
 
 
 def literal(text: str) -> str:
