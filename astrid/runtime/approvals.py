@@ -1,9 +1,10 @@
-"""Questions for the user. Whoever asks awaits the answer."""
+"""Approvals and questions for the user. Whoever asks awaits the answer."""
 
 import asyncio
+from typing import Any, overload
 
 from astrid.core.errors import UsageError
-from astrid.core.events import Answer, Approval, Settled
+from astrid.core.events import Answer, Approval, Picked, Question, Settled
 from astrid.runtime.journal import Journal
 
 
@@ -12,23 +13,36 @@ class Approvals:
         self.attended = attended
         self.queue = asyncio.Lock()  # one question at a time, since an answer may settle those behind it
         self._journal = journal
-        self._open: dict[str, tuple[Approval, asyncio.Future[Answer]]] = {}
+        self._open: dict[str, tuple[Approval | Question, asyncio.Future[Any]]] = {}
 
-    async def ask(self, agent: str, approval: Approval) -> Answer:
-        answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
-        self._open[approval.id] = (approval, answer)
+    @overload
+    async def ask(self, agent: str, asked: Approval) -> Answer: ...
+    @overload
+    async def ask(self, agent: str, asked: Question) -> Picked: ...
+    async def ask(self, agent: str, asked: Approval | Question) -> Answer | Picked:
+        answer: asyncio.Future[Answer | Picked] = asyncio.get_running_loop().create_future()
+        self._open[asked.id] = (asked, answer)
         try:
-            self._journal.show(agent, approval)
+            self._journal.show(agent, asked)
             return await answer
         finally:
-            del self._open[approval.id]
-            self._journal.show(agent, Settled(approval.id))
+            del self._open[asked.id]
+            self._journal.show(agent, Settled(asked.id))
 
-    def answer(self, approval_id: str, answer: Answer) -> None:
+    def answer(self, asked_id: str, answer: Answer | Picked) -> None:
         """An answer that comes after its question was withdrawn is dropped."""
-        if approval_id in self._open:
-            approval, waiting = self._open[approval_id]
-            if answer.scope not in (None, *approval.scopes):
-                raise UsageError(f"This approval takes {', '.join(approval.scopes)} or a denial.")
+        if asked_id in self._open:
+            asked, waiting = self._open[asked_id]
+            _check(asked, answer)
             if not waiting.done():
                 waiting.set_result(answer)
+
+
+def _check(asked: Approval | Question, answer: Answer | Picked) -> None:
+    if isinstance(asked, Approval):
+        if not isinstance(answer, Answer) or answer.scope not in (None, *asked.scopes):
+            raise UsageError(f"This approval takes {', '.join(asked.scopes)} or a denial.")
+    elif not isinstance(answer, Picked) or not set(answer.options) <= set(range(len(asked.options))):
+        raise UsageError(f"This question takes one of its {len(asked.options)} options, or your own words.")
+    elif len(answer.options) > 1 and not asked.several:
+        raise UsageError("This question takes a single option.")

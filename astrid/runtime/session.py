@@ -7,7 +7,7 @@ from dataclasses import replace
 from astrid.config.home import astrid_home
 from astrid.core.effects import Confinement, Mode
 from astrid.core.errors import AstridError, UsageError
-from astrid.core.events import MAIN, Answer, Choices, Entry, Event, Granted, Outcome, Revoked, Status, Stored
+from astrid.core.events import MAIN, Answer, Choices, Entry, Event, Granted, Outcome, Picked, Revoked, Status, Stored
 from astrid.core.messages import Reply, UserMessage
 from astrid.core.text import valid
 from astrid.providers.connect import Model
@@ -122,8 +122,8 @@ class Session:
         self.announce()
         return texts
 
-    def answer(self, approval_id: str, answer: Answer) -> None:
-        self.services.approvals.answer(approval_id, answer)
+    def answer(self, asked_id: str, answer: Answer | Picked) -> None:
+        self.services.approvals.answer(asked_id, answer)
 
     def cancel(self) -> None:
         """Stop the turn and every sub-agent."""
