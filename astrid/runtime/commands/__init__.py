@@ -31,14 +31,22 @@ COMMANDS = (
 )
 
 
+def available(session: Session) -> list[Command]:
+    return list(COMMANDS)
+
+
 def is_command(text: str) -> bool:
-    return bool(_FORM.fullmatch(text.strip()))
+    return text.lstrip().startswith("!") or bool(_FORM.fullmatch(text.strip()))
 
 
 async def run_command(session: Session, text: str) -> Response:
-    form = _FORM.fullmatch(text.strip())
+    text = text.strip()
+    if text.startswith("!"):
+        await session.run_shell(text[1:])
+        return None
+    form = _FORM.fullmatch(text)
     name, argument = (form[1].lower(), form[2] or "") if form else (text, "")
-    known = {command.name: command for command in COMMANDS}
+    known = {name: command for command in available(session) for name in (command.name, *command.aliases)}
     if name not in known:
         hint = did_you_mean(f"/{name}", (f"/{other}" for other in known)) or " /help lists them."
         raise UsageError(f"There is no command /{name}.{hint}")

@@ -87,6 +87,15 @@ class Command:
     complete: Callable[[Session], Awaitable[Sequence[str]]] | None = None  # what its argument can be
 
 
+def one_of(*words: str) -> Callable[[Session], Awaitable[Sequence[str]]]:
+    """Completion for an argument whose choices are fixed."""
+
+    async def complete(_: Session) -> Sequence[str]:
+        return words
+
+    return complete
+
+
 def literal(text: str) -> str:
     """Outside text for a line of Markdown, where it must stay text."""
     return "".join(f"\\{char}" if char in "\\`*_[]<>|#&~!" else char for char in " ".join(text.split()))

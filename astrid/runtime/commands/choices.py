@@ -7,7 +7,7 @@ from astrid.context.spark import fields_of
 from astrid.core.effects import Mode
 from astrid.core.errors import UsageError
 from astrid.providers.listing import list_models
-from astrid.runtime.commands.base import Choice, Choose, Command, Response, Show, literal
+from astrid.runtime.commands.base import Choice, Choose, Command, Response, Show, literal, one_of
 from astrid.runtime.session import Session
 
 MODE_SUMMARIES: dict[Mode, str] = {
@@ -52,6 +52,6 @@ async def _spark(session: Session, argument: str) -> Response:
 
 COMMANDS = (
     Command("model", "[PROVIDER/ID]", "Change the model", _model),
-    Command("mode", "[MODE]", "Change what runs unasked", _mode),
+    Command("mode", "[MODE]", "Change what runs unasked", _mode, complete=one_of(*MODE_SUMMARIES)),
     Command("spark", "", "Show the agent's identity", _spark),
 )

@@ -1,6 +1,7 @@
 """A list to choose from, narrowed by typing."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Callable, Sequence
 
 from rich.cells import cell_len
 from textual.events import Key
@@ -20,12 +21,15 @@ class Picker(Dialog[int]):
 
     editor: Editor
 
-    def __init__(self, title: str, items: Sequence[tuple[str, str]]) -> None:
+    def __init__(
+        self, title: str, items: Sequence[tuple[str, str]], highlight: Callable[[int], None] | None = None, at: int = 0
+    ) -> None:
         super().__init__()
         self.editor = Editor("Type to filter")
         self._title, self._items = title, items
         self._query = ""
-        self._at = 0
+        self._at = self._highlighted = at
+        self._highlight = highlight
 
     def press(self, key: Key) -> bool:
         matches = self._matches()
@@ -35,6 +39,7 @@ class Picker(Dialog[int]):
             self.finish(None)
         elif key.key == "enter" and matches:
             self.finish(matches[self._at])
+        self._matches()
         return key.key in (*STEPS, "escape", "enter")
 
     def lines(self, width: int, height: int, palette: Palette) -> list[Strip]:
@@ -65,4 +70,8 @@ class Picker(Dialog[int]):
             self._query, self._at = self.editor.text, 0
         words = self._query.casefold().split()
         texts = (" ".join(item).casefold() for item in self._items)
-        return [index for index, text in enumerate(texts) if all(word in text for word in words)]
+        matches = [index for index, text in enumerate(texts) if all(word in text for word in words)]
+        if self._highlight and matches and matches[self._at] != self._highlighted:
+            self._highlighted = matches[self._at]
+            asyncio.get_running_loop().call_soon(self._highlight, self._highlighted)  # not while drawing
+        return matches
