@@ -33,6 +33,10 @@ class Bar(Widget):
         self.status = status
         self.update()
 
+    def set_palette(self, palette: Palette) -> None:
+        self.palette = palette
+        self.refresh()
+
     def update(self) -> None:
         if self.line(self.size.width) != self._drawn:
             self.refresh()

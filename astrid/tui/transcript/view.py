@@ -55,6 +55,12 @@ class Transcript(Widget, can_focus=False):
         """Whether the selected agent's transcript fills the screen."""
         return self._window.feed is not self.agents.feed
 
+    def set_palette(self, palette: Palette) -> None:
+        self._palette = palette
+        self._window.set_palette(palette)
+        self._paint()
+        self.refresh()  # the empty rows too
+
     def load(self, entries: list[Entry]) -> None:
         """Show these in place of everything."""
         self.agents = Tree()

@@ -39,6 +39,10 @@ class Window:
             self._cache.clear()
         self._width, self._height = width, height
 
+    def set_palette(self, palette: Palette) -> None:
+        self._palette = palette
+        self._cache.clear()
+
     def rows(self) -> list[Row]:
         """What to show. A window that reaches the end follows it from then on."""
         rows = list(islice(self._down(self.top), self._height + 1)) if self.top else []
