@@ -64,4 +64,8 @@ def instruction_files(sources: Iterable[str]) -> list[Path]:
 def news(told: Parts, parts: Parts) -> list[Notice]:
     """What brings a model that was told one thing up to date."""
     latest = dict.fromkeys(told, WITHDRAWN) | parts
-    return [Notice(source, text, authority=True) for source, text in latest.items() if told.get(source) != text]
+    return [
+        Notice(source, text, authority=True, verbatim=True)
+        for source, text in latest.items()
+        if told.get(source) != text
+    ]

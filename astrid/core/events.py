@@ -70,6 +70,15 @@ class Rewound(Tagged, frozen=True, tag="rewound"):
     restore: int | None = None  # the checkpoints' id for what it did to files
 
 
+class Ran(Tagged, frozen=True, tag="ran"):
+    """A command that the user ran themselves."""
+
+    call_id: str
+    command: str
+    output: str
+    code: int | None  # None where it was cut short
+
+
 class Remark(Tagged, frozen=True, tag="remark"):
     """A line from astrid to the user, which no model sees."""
 
@@ -89,7 +98,7 @@ class Spawned(Tagged, frozen=True, tag="spawned"):
     worktree: str = ""
 
 
-Stored = Spawned | Prefix | Message | Outcome | Choices | Granted | Revoked | Rewound | Remark
+Stored = Ran | Spawned | Prefix | Message | Outcome | Choices | Granted | Revoked | Rewound | Remark
 
 
 class Delta(Tagged, frozen=True, tag="delta"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -62,11 +63,12 @@ class Notice(Tagged, frozen=True, tag="notice"):
     source: str
     text: str
     authority: bool = False  # whether the model should obey it, or only know of it
+    verbatim: bool = False  # it is code, so only what could pass for a notice's tag is escaped
 
     def render(self) -> str:
         """The text as a model gets it. Neither the source nor the body can close the wrapper or forge another."""
         source = self.source.replace("<", "&lt;").replace('"', "&quot;")
-        body = self.text.replace("<", "&lt;")
+        body = re.sub(r"(?i)<(?=[\W_]{0,20}notice)" if self.verbatim else "<", "&lt;", self.text)
         return f'<notice source="{source}" authority="{"yes" if self.authority else "no"}">\n{body}\n</notice>'
 
 

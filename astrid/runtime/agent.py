@@ -183,11 +183,21 @@ class Agent:
     async def _deliver(self, events: list[Stored]) -> None:
         mail, self.mailbox = self.mailbox, []
         try:
-            if events or mail:
-                await self.record(*events, *mail)
+            for item in mail:
+                events += await self._opened(item)
+        except (AstridError, asyncio.CancelledError):
+            self.mailbox[:0] = mail
+            raise
+        try:
+            if events:
+                await self.record(*events)  # which a cancellation does not stop
         except AstridError:
             self.mailbox[:0] = mail
             raise
+
+    async def _opened(self, mail: Mail) -> list[Mail]:
+        """A piece of mail as it enters the history."""
+        return [mail]
 
     def _notify(self, source: str, text: str) -> None:
         self.post(Notice(source, self.services.results.clean(text)), wake=self.services.approvals.attended)

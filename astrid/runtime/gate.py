@@ -71,7 +71,7 @@ class Gate:
         await self._learn_secrets(call, decision)
         self._services.sandbox.approve(effect.path for effect in effects if isinstance(effect, Write))
         async with self._checkpoint(call, decision):
-            with self._live_output(call) as show:
+            with live_output(self._agent, call.id) as show:
                 outlive = partial(self._outlive, call)
                 running = Running(call.id, show, decision.read_only, decision.reveals, self._warn, outlive)
                 output = await call.action.run(running)
@@ -119,16 +119,18 @@ class Gate:
         paths = tuple(effect.path for effect in effects if isinstance(effect, Write)) if foreseen else None
         return services.checkpoints.step(services.turn, call.id, _label(call), paths)
 
-    @contextlib.contextmanager
-    def _live_output(self, call: Call) -> Iterator[Callable[[str], None]]:
-        stream = self._services.redactor.stream()
 
-        def show(text: str) -> None:
-            if text:
-                self._show(CallOutput(call.id, text))
+@contextlib.contextmanager
+def live_output(agent: Agent, call_id: str) -> Iterator[Callable[[str], None]]:
+    """A way to show a call's output as it comes, redacted."""
+    stream = agent.services.redactor.stream()
 
-        yield lambda text: show(stream.feed(valid(text)))
-        show(stream.flush())
+    def show(text: str) -> None:
+        if text:
+            agent.show(CallOutput(call_id, text))
+
+    yield lambda text: show(stream.feed(valid(text)))
+    show(stream.flush())
 
 
 def _label(call: Call) -> str:

@@ -14,6 +14,7 @@ from astrid.guard.repository import current_branch
 from astrid.kernel.turn import Ending, out_of_steps
 from astrid.providers.connect import Model
 from astrid.runtime.agent import Agent, Mail
+from astrid.runtime.attachments import with_attachments
 from astrid.runtime.receipt import make_receipt
 from astrid.runtime.services import Services
 from astrid.runtime.team.team import Team
@@ -75,6 +76,9 @@ class Lead(Agent):
             return out_of_steps(self._steps)
         self._steps += 1
         return await super()._before_step()
+
+    async def _opened(self, mail: Mail) -> list[Mail]:
+        return await with_attachments(self, mail) if isinstance(mail, UserMessage) else [mail]
 
     def _news(self, warn: Callable[[str], None]) -> list[Stored]:
         return [*([] if self.choices == self.conversation.choices else [self.choices]), *super()._news(warn)]

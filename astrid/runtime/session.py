@@ -1,14 +1,16 @@
 """A session: the small API that every front end drives."""
 
 import asyncio
+import base64
 import contextlib
+from collections.abc import Sequence
 from dataclasses import replace
 
 from astrid.config.home import astrid_home
 from astrid.core.effects import Confinement, Mode
 from astrid.core.errors import AstridError, UsageError
 from astrid.core.events import MAIN, Answer, Choices, Entry, Event, Granted, Outcome, Picked, Revoked, Status, Stored
-from astrid.core.messages import Reply, UserMessage
+from astrid.core.messages import Image, Reply, UserMessage
 from astrid.core.text import valid
 from astrid.providers.connect import Model
 from astrid.runtime.agent import Agent
@@ -20,6 +22,7 @@ from astrid.runtime.options import Options
 from astrid.runtime.services import Services
 from astrid.runtime.team.team import Team
 from astrid.runtime.timeline import in_force
+from astrid.runtime.user_shell import run_for_user
 from astrid.store.database import Database
 
 
@@ -31,6 +34,7 @@ class Session:
         self.main = self.team.lead = Lead(self.team, services, casting.model, casting.definition, casting.mode)
         self._journal = services.journal
         self._journal.build = self._apply
+        self._shells: set[asyncio.Task[None]] = set()
         self._window: int | None = None
         self._confinement: Confinement | None = None
         self._announced: Status | None = None
@@ -85,7 +89,7 @@ class Session:
             branch=self._journal.branch,
             callsign=spark.callsign,
             role=main.definition.name if main.definition else spark.role,
-            busy=main.busy,
+            busy=main.busy or bool(self._shells),
             usage=self.services.spending.usage,
             context_tokens=main.conversation.context_tokens,
             context_window=self._window,
@@ -111,9 +115,21 @@ class Session:
             raise UsageError(f"The prompt is over the limit of {limit:,} bytes. Save it as a file and name the file.")
         return UserMessage(text)
 
-    def send(self, text: str) -> None:
-        """Start a turn, or steer the one that is running."""
-        self.main.post(self.message(text))
+    def send(self, text: str, images: Sequence[bytes] = ()) -> None:
+        """Start a turn, or steer the one that is running. Each `@path` in the text attaches that file."""
+        attached = tuple(Image("", base64.b64encode(image).decode()) for image in images)
+        self.main.post(UserMessage(self.message(text or "See the image." * bool(images)).text, attached))
+
+    def run_shell(self, command: str) -> asyncio.Task[None]:
+        """Run a command of the user's own."""
+        if not command.strip():
+            raise UsageError("Put a command after the `!`.")
+        task = asyncio.create_task(run_for_user(self.main, valid(command.strip())))
+        self._shells.add(task)
+        task.add_done_callback(self._shells.discard)
+        task.add_done_callback(lambda _: self.announce())
+        self.announce()
+        return task
 
     def take_back(self) -> list[str]:
         """Withdraw the messages that the model has not read."""
@@ -126,7 +142,10 @@ class Session:
         self.services.approvals.answer(asked_id, answer)
 
     def cancel(self) -> None:
-        """Stop the turn and every sub-agent."""
+        """Stop the turn, every sub-agent and the user's own commands."""
+        for task in self._shells:
+            if not task.cancelling():
+                asyncio.get_running_loop().call_soon(task.cancel)
         self.main.cancel()
 
     async def wait(self) -> Outcome:
@@ -153,6 +172,8 @@ class Session:
 
     async def close(self) -> None:
         self._preparing.cancel()
+        self.cancel()
+        await asyncio.gather(*self._shells, return_exceptions=True)
         await self.main.close()
         await self.services.close()
 

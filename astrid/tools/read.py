@@ -9,11 +9,12 @@ from typing import Annotated, TextIO
 from msgspec import Meta
 
 from astrid.core.errors import ToolError
-from astrid.core.messages import FileVersion
+from astrid.core.messages import FileVersion, Image
 from astrid.core.text import valid
 from astrid.core.tools import Action, Arguments, Output, Running
 from astrid.guard.secret_shapes import CONTEXT, unbroken
 from astrid.tools.desk import Desk
+from astrid.tools.images import MAX_FILE_BYTES, SUFFIXES, fit_image
 from astrid.tools.textfile import SNIFF_BYTES, explained, numbered, open_regular, stamp, text_encoding
 
 _CHUNK = 1024 * 1024
@@ -21,7 +22,7 @@ _NOTE_BYTES = 120
 
 
 class ReadFile(Arguments, frozen=True):
-    """Read a text file. Each line comes as its number, a tab and its text. A long file comes in pages that say how
+    """Read a text file or an image. Each line comes as its number, a tab and its text. A long file comes in pages that say how
     to go on. Paths in all tools are absolute or relative to the workspace root."""
 
     file_path: str
@@ -34,10 +35,19 @@ def read_file(desk: Desk, call: ReadFile) -> Action:
     path = desk.resolve(call.file_path)
 
     async def run(_: Running) -> Output:
+        if path.suffix.lower() in SUFFIXES:
+            return Output(f"The image {desk.label(path)}.", images=(await asyncio.to_thread(_look, desk, path),))
         page, version = await asyncio.to_thread(_read, desk, path, call)
         return Output(page, seen=(FileVersion(valid(str(path)), version),))
 
     return Action(desk.label(path), desk.reading(path), run)
+
+
+def _look(desk: Desk, path: Path) -> Image:
+    label = desk.label(path)
+    desk.confirm(path)
+    with explained("read", label), open_regular(path, label) as file:
+        return fit_image(file.read(MAX_FILE_BYTES + 1))
 
 
 def _read(desk: Desk, path: Path, call: ReadFile) -> tuple[str, str]:
