@@ -19,9 +19,7 @@ _COMPLAINT_BYTES = 1000
 
 async def ripgrep(desk: Desk, folder: Path, arguments: list[str], take: Callable[[bytes], bool]) -> None:
     """Hand each line of output to `take` until it returns False. The path in `arguments` must start with ./"""
-    # Inside a repository the flag would also apply the ignore files of folders above it.
-    in_git = any(os.path.lexists(above / ".git") for above in (folder, *folder.parents))
-    argv = [_program(desk), *_ALWAYS, *([] if in_git else ["--no-require-git"]), *arguments]
+    argv = [*command_line(folder, desk.root), *arguments]
     seconds, opening, rest = desk.limits.command_seconds, b"", b""
     try:
         async with asyncio.timeout(seconds), desk.processes.start(argv, folder, desk.environment) as process:
@@ -42,7 +40,13 @@ async def ripgrep(desk: Desk, folder: Path, arguments: list[str], take: Callable
         raise ToolError(f"ripgrep broke off with exit code {process.code}. Give a narrower path.")
 
 
-def _program(desk: Desk) -> str:
-    if program := find_program("rg", desk.root) or shutil.which("rg", path=sysconfig.get_path("scripts")):
+def command_line(folder: Path, workspace: Path) -> list[str]:
+    # Inside a repository the flag would also apply the ignore files of folders above it.
+    in_git = any(os.path.lexists(above / ".git") for above in (folder, *folder.parents))
+    return [_program(workspace), *_ALWAYS, *([] if in_git else ["--no-require-git"])]
+
+
+def _program(workspace: Path) -> str:
+    if program := find_program("rg", workspace) or shutil.which("rg", path=sysconfig.get_path("scripts")):
         return program
     raise ToolError("ripgrep (rg) was not found. Ask the user to install it; until then search with bash.")

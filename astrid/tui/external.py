@@ -1,0 +1,48 @@
+"""Hands the terminal to the user's own editor."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from astrid.core.events import MAIN, Entry, Remark
+from astrid.core.text import readable
+
+if TYPE_CHECKING:
+    from astrid.tui.app import AstridApp
+
+
+async def edit_text(app: AstridApp, text: str) -> str | None:
+    """The text as it was saved, or None if the editor failed, which the transcript then says. Agents work on."""
+    editor = os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi"
+    try:
+        with tempfile.TemporaryDirectory(prefix="astrid-") as folder:
+            path = Path(folder, "message.md")
+            await asyncio.to_thread(path.write_text, text, "utf-8")
+            with app.batch_update(), contextlib.nullcontext() if app.is_headless else app.suspend():
+                fault = await _run(editor, path)
+            if not fault:
+                return readable(await asyncio.to_thread(path.read_bytes)).removesuffix("\n")
+    except OSError as error:
+        fault = f"failed: {error.strerror}"
+    message = f"The editor ({editor}) {fault}, so the text is unchanged. $VISUAL or $EDITOR chooses the editor."
+    app.transcript.apply(Entry(Remark(message, "error"), MAIN))
+    return None
+
+
+async def _run(editor: str, path: Path) -> str | None:
+    """What went wrong. An exception would leave the screen suspended."""
+    try:
+        process = await asyncio.create_subprocess_exec("/bin/sh", "-c", f'exec {editor} "$1"', "sh", path)
+    except OSError as error:
+        return f"did not start: {error.strerror}"
+    try:
+        code = await process.wait()
+    finally:
+        if process.returncode is None:
+            process.terminate()
+    return "was not found" if code == 127 else f"exited with code {code}" if code else None
