@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from astrid.core.effects import Confinement, Mode, Risk, Scope
-from astrid.core.messages import Diff, Message, Prefix, Tagged, Usage
+from astrid.core.messages import Diff, Message, Prefix, Tagged, Todo, Usage
 
 MAIN = "main"
 
@@ -205,6 +205,7 @@ class Status(Tagged, frozen=True, tag="status"):
     confinement: Confinement | None = None
     agents: int = 0  # sub-agents at work
     jobs: int = 0  # commands in the background
+    todos: tuple[Todo, ...] = ()
 
 
 Transient = Delta | Retrying | CallStarted | CallOutput | Approval | Question | Settled | AgentState | Status

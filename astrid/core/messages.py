@@ -111,7 +111,11 @@ class Todos(Tagged, frozen=True, tag="todos"):
     items: tuple[Todo, ...]
 
 
-Details = Diff | Exit | Todos
+class Plan(Tagged, frozen=True, tag="plan"):
+    text: str  # Markdown
+
+
+Details = Diff | Exit | Todos | Plan
 
 
 class FileVersion(Struct, frozen=True):

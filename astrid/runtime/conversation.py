@@ -2,8 +2,21 @@
 
 from astrid.context.briefing import Parts, is_briefing
 from astrid.core.events import Choices, Event
-from astrid.core.messages import History, Message, Notice, Prefix, Reasoning, Reply, ToolResult, UserMessage
+from astrid.core.messages import (
+    History,
+    Message,
+    Notice,
+    Plan,
+    Prefix,
+    Reasoning,
+    Reply,
+    Todo,
+    Todos,
+    ToolResult,
+    UserMessage,
+)
 
+APPROVAL = "plan approval"  # a notice's source. A plan that the user edited follows its first paragraph.
 INTERRUPTED = "Interrupted: astrid stopped before this call's result was saved. Check whether it took effect."
 
 
@@ -13,6 +26,9 @@ class Conversation:
         self.told: Parts = {}
         self.choices: Choices | None = None
         self.context_tokens = 0
+        self.todos: tuple[Todo, ...] = ()
+        self.plan = ""  # the one last approved
+        self.proposed = ""  # a plan that waits for the user
         self._unanswered: list[str] = []
 
     def apply(self, event: Event) -> None:
@@ -23,11 +39,19 @@ class Conversation:
                 self.history, self.told = History(event), dict(event.briefed)
             case Notice() if is_briefing(event):
                 self.told[event.source] = event.text
+            case Notice() if event.source == APPROVAL:
+                self.plan, self.proposed = event.text.partition("\n\n")[2] or self.proposed, ""
+            case UserMessage():
+                self.proposed = ""
             case Reply():
                 self._unanswered = [call.id for call in event.calls]
                 self.context_tokens = event.usage.tokens
             case ToolResult():
                 self._unanswered.remove(event.call_id)
+                if isinstance(event.details, Todos):
+                    self.todos = event.details.items
+                elif isinstance(event.details, Plan):
+                    self.proposed = event.details.text
         if isinstance(event, UserMessage | Notice | Reply | ToolResult):
             self.history.messages.append(event)
 

@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING
 from astrid.context.spark_tool import spark_tool
 from astrid.core.events import MAIN
 from astrid.core.tools import Tool
+from astrid.runtime.planning.asking import ask_user_tool
+from astrid.runtime.planning.plans import enter_plan_mode_tool, present_plan_tool
+from astrid.runtime.planning.todos import todo_tool
 from astrid.runtime.team.tasks import task_tool
 from astrid.runtime.toolbox import Toolbox
 from astrid.tools.builtin import builtin_tools
@@ -22,6 +25,7 @@ def equip(agent: Agent) -> Toolbox:
         listed.append(task_tool(agent))
     if agent.id == MAIN:
         listed.append(spark_tool(agent.services.spark, agent.desk))
+        listed += [todo_tool(agent.services.results.clean), ask_user_tool(agent), enter_plan_mode_tool(agent)]
     return Toolbox(listed, lambda: _rare(agent), agent.may_use)
 
 
@@ -39,4 +43,5 @@ def _rare(agent: Agent) -> Iterator[Tool]:
     yield from (*job_tools(agent.desk), *coordination_tools(agent), *checkpoint_tools(services))
     yield from (*metric_tools(services), *worktree_tools(services))
     if agent.id == MAIN:
+        yield present_plan_tool(agent)  # plan mode's notice names it
         yield from schedule_tools(agent)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from astrid.context.briefing import Parts
 from astrid.context.roster import Definition
 from astrid.core.effects import Mode
 from astrid.core.errors import AstridError, UsageError
@@ -15,6 +16,7 @@ from astrid.kernel.turn import Ending, out_of_steps
 from astrid.providers.connect import Model
 from astrid.runtime.agent import Agent, Mail
 from astrid.runtime.attachments import with_attachments
+from astrid.runtime.planning.plans import HOW_TO_PLAN, review
 from astrid.runtime.receipt import make_receipt
 from astrid.runtime.services import Services
 from astrid.runtime.team.team import Team
@@ -43,6 +45,13 @@ class Lead(Agent):
             self._start()
         self.team.update()
 
+    def reopen_plan(self) -> None:
+        """Ask again about a plan that was left waiting."""
+        if self.conversation.proposed and self.services.approvals.attended and not self.busy:
+            self._since = self.services.turn
+            self._start()
+            self.team.update()
+
     def cancel(self) -> None:
         self._cancelled = self.busy or bool(self.team.children_of(self))
         self.team.cancel_below(self)
@@ -70,6 +79,12 @@ class Lead(Agent):
         await self.desk.close()
 
     async def _before_step(self) -> History | Ending:
+        if self._awaits_approval and self.services.approvals.attended:
+            await review(self, self.conversation.proposed)
+            self._steps = 0
+        if self._awaits_approval:
+            await self._deliver([])  # or unread mail would start the next turn at once
+            return Ending("done")
         if any(isinstance(mail, UserMessage) or mail.source == WAKEUP for mail in self.mailbox):
             self._steps = 0
         if self._steps >= self.services.settings.limits.steps:
@@ -79,6 +94,16 @@ class Lead(Agent):
 
     async def _opened(self, mail: Mail) -> list[Mail]:
         return await with_attachments(self, mail) if isinstance(mail, UserMessage) else [mail]
+
+    @property
+    def _awaits_approval(self) -> bool:
+        return bool(self.conversation.proposed) and not any(isinstance(mail, UserMessage) for mail in self.mailbox)
+
+    def _parts(self, warn: Callable[[str], None]) -> Parts:
+        parts = super()._parts(warn)
+        if self.mode == "plan" and self.may_use("present_plan"):
+            parts["mode"] += f" {HOW_TO_PLAN}"
+        return parts
 
     def _news(self, warn: Callable[[str], None]) -> list[Stored]:
         return [*([] if self.choices == self.conversation.choices else [self.choices]), *super()._news(warn)]

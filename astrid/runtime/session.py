@@ -98,11 +98,13 @@ class Session:
             confinement=self._confinement,
             agents=len(self.team.live),
             jobs=sum(agent.desk.jobs.running for agent in self.agents),
+            todos=main.conversation.todos,
         )
 
     def subscribe(self, listener: Listener) -> None:
         """Hear every event from now on, and the warnings so far."""
         self._journal.subscribe(listener)
+        self.main.reopen_plan()  # only now is there someone to ask
 
     async def transcript(self) -> list[Entry]:
         return in_force(await self._journal.log.read())

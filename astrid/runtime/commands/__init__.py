@@ -4,7 +4,7 @@ import re
 
 from astrid.core.errors import UsageError
 from astrid.core.spelling import did_you_mean
-from astrid.runtime.commands import agents, choices, cost, jobs, permissions, rewind, sessions, trust, worktrees
+from astrid.runtime.commands import agents, choices, cost, jobs, permissions, plan, rewind, sessions, trust, worktrees
 from astrid.runtime.commands.base import Command, Response, Show, literal
 from astrid.runtime.session import Session
 
@@ -20,6 +20,7 @@ async def _help(session: Session, argument: str) -> Response:
 COMMANDS = (
     Command("help", "", "List the commands", _help),
     *choices.COMMANDS,
+    *plan.COMMANDS,
     *agents.COMMANDS,
     *rewind.COMMANDS,
     *permissions.COMMANDS,
