@@ -22,8 +22,8 @@ _NOTE_BYTES = 120
 
 
 class ReadFile(Arguments, frozen=True):
-    """Read a text file or an image. Each line comes as its number, a tab and its text. A long file comes in pages that say how
-    to go on. Paths in all tools are absolute or relative to the workspace root."""
+    """Read a text file or an image. Each line comes as its number, a tab and its text. A long file comes in pages
+    that say how to go on. Paths in all tools are absolute or relative to the workspace root."""
 
     file_path: str
     offset: Annotated[int, Meta(ge=0, description="First line, from 1")] | None = None

@@ -113,7 +113,7 @@ class Child(Agent):
             await self.desk.close()
             changes = await self._worktree.finish() if self._worktree else ""
             await self.record(outcome)
-            if self._worktree and await asyncio.to_thread(self.services.workspace.exists):
+            if member.spawned.worktree and self.services.workspace.exists():
                 left = (
                     f"The changes of {member.label} reach your files only when their worktree is applied (/worktrees)."
                 )
