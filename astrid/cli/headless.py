@@ -12,7 +12,7 @@ from astrid.cli.console import complain, say, write
 from astrid.config.home import astrid_home
 from astrid.core.errors import AstridError, UsageError
 from astrid.core.events import MAIN, Entry, Outcome, Remark, Retrying, Status
-from astrid.core.messages import Prefix, Reply, ToolResult, Usage
+from astrid.core.messages import Plan, Prefix, Reply, ToolResult, Usage
 from astrid.core.text import readable
 from astrid.runtime.changes import as_text
 from astrid.runtime.commands import is_command, run_command
@@ -96,6 +96,8 @@ class Report:
             case Outcome() if entry.agent == MAIN:
                 self._steps += event.steps
                 self._seconds += event.model_seconds
+            case ToolResult(details=Plan(text)):
+                self.answer = text
             case ToolResult(status="denied"):
                 self._denied.append({"title": event.title, "message": event.content})
                 complain(f"{event.title}: {event.content}")

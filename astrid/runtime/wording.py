@@ -2,6 +2,15 @@
 
 import time
 
+from astrid.core.effects import Mode
+
+MODE_SUMMARIES: dict[Mode, str] = {
+    "plan": "read only",
+    "safe": "ask before edits and commands",
+    "guided": "work freely in the workspace",
+    "autonomous": "ask only for what could do lasting harm",
+}
+
 
 def dollars(cost: float | None) -> str:
     if cost is None:

@@ -98,6 +98,7 @@ class AstridApp(App[None]):
         for bar in (self.header, self.activity, self.status_line):
             bar.show(status)
         self.dock.show_pending(status.pending)
+        self.dock.show_todos(status.todos)
 
     def show_address(self) -> None:
         panel = self.transcript.agents.selected

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import gc
+from functools import partial
 from typing import TYPE_CHECKING
 
 from astrid.core.errors import AstridError
-from astrid.core.events import MAIN, Approval, Entry, Outcome, Remark, Settled, Status
+from astrid.core.events import MAIN, Approval, Entry, Outcome, Question, Remark, Settled, Status
 from astrid.runtime.commands import is_command, run_command
 from astrid.runtime.commands.base import Choose, Preview, Quit, Reload, Response, Show, ShowFiles, Switch
 from astrid.runtime.schedules import serve
 from astrid.tui.dialogs.approval import decide
 from astrid.tui.dialogs.checklist import Checklist
 from astrid.tui.dialogs.picker import Picker
+from astrid.tui.dialogs.question import choose
+from astrid.tui.external import edit_text
 from astrid.tui.link import Link
 from astrid.tui.opening import ask_trust, open_link
 from astrid.tui.steering import Order
@@ -123,6 +126,8 @@ class Controller:
                 self._app.show_status(event)
             case Approval():
                 self._approvals[event.id] = asyncio.create_task(self._approve(event))
+            case Question():
+                self._approvals[event.id] = asyncio.create_task(self._choose(event))
             case Settled() if event.id in self._approvals:
                 self._approvals.pop(event.id).cancel()
             case Outcome() if event.stop != "done" and entry.agent == MAIN:
@@ -134,6 +139,9 @@ class Controller:
     async def _approve(self, approval: Approval) -> None:
         async with self._one_approval:
             self.link.session.answer(approval.id, await decide(self._app.dock, approval))
+
+    async def _choose(self, question: Question) -> None:
+        self.link.session.answer(question.id, await choose(self._app.dock, question, partial(edit_text, self._app)))
 
     def _say(self, remark: Remark) -> None:
         self._app.transcript.apply(Entry(remark, MAIN))

@@ -11,10 +11,12 @@ from textual.geometry import Offset
 from textual.strip import Strip
 from textual.widget import Widget
 
+from astrid.core.messages import Todo
 from astrid.tui.dialogs.base import Dialog, T, key_hints
 from astrid.tui.editor import Editor
 from astrid.tui.lines import flow, row, rule, spread
 from astrid.tui.palette import Palette
+from astrid.tui.progress import progress_rule
 
 # A key answers a question only after a pause in typing, and once there has been time to see the question.
 PAUSE_SECONDS = 1.0
@@ -46,6 +48,7 @@ class Dock(Widget):
         self._asking = asking
         self._dialogs: list[Dialog[Any]] = []
         self._pending: tuple[str, ...] = ()
+        self._todos: tuple[Todo, ...] = ()
         self._address: Address | None = None
         self._strips: list[Strip] = []
         self._held: tuple[Key, asyncio.TimerHandle] | None = None
@@ -120,6 +123,11 @@ class Dock(Widget):
             self._pending = pending
             self.redraw()
 
+    def show_todos(self, todos: tuple[Todo, ...]) -> None:
+        if todos != self._todos:
+            self._todos = todos
+            self.redraw()
+
     def show_address(self, address: Address | None) -> None:
         if address != self._address:
             self._address = address
@@ -185,6 +193,8 @@ class Dock(Widget):
             spread(row(("↳ ", palette.accent), (text[:width], palette.muted)), row((count, palette.muted)), width)
             for text in shown
         ]
+        if self._todos:
+            border = progress_rule(self._todos, width, palette)
         if self._address:
             border = rule(width, palette.accent, (f"To {self._address.name}", f"bold {palette.accent}"))
             foot = [*foot, *_buttons(self._address.hints, width, palette)]

@@ -9,13 +9,7 @@ from astrid.core.errors import UsageError
 from astrid.providers.listing import list_models
 from astrid.runtime.commands.base import Choice, Choose, Command, Response, Show, literal, one_of
 from astrid.runtime.session import Session
-
-MODE_SUMMARIES: dict[Mode, str] = {
-    "plan": "read only",
-    "safe": "ask before edits and commands",
-    "guided": "work freely in the workspace",
-    "autonomous": "ask only for what could do lasting harm",
-}
+from astrid.runtime.wording import MODE_SUMMARIES
 
 
 async def _mode(session: Session, argument: str) -> Response:

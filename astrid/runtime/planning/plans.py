@@ -13,6 +13,7 @@ from astrid.core.messages import Notice, Plan, UserMessage
 from astrid.core.tools import Action, Arguments, Output, Running, Tool
 from astrid.runtime.conversation import APPROVAL
 from astrid.runtime.planning.asking import ask
+from astrid.runtime.wording import MODE_SUMMARIES
 
 if TYPE_CHECKING:
     from astrid.runtime.agent import Agent
@@ -24,11 +25,7 @@ HOW_TO_PLAN = (
 )
 PRESENTED = "The user has the plan. It is not approved until a notice says so; after feedback, present it again."
 APPROVED = "The user approved the plan. Carry it out."
-WORKING_MODES: dict[Mode, str] = {
-    "safe": "ask before edits and commands",
-    "guided": "work freely in the workspace",
-    "autonomous": "ask only for what could do lasting harm",
-}
+WORKING_MODES: tuple[Mode, ...] = ("safe", "guided", "autonomous")
 ENTERING = (Option("Plan first", "read only, until you approve a plan"), Option("Carry on", "without a plan"))
 
 
@@ -82,11 +79,11 @@ def present_plan_tool(agent: Agent) -> Tool:
 
 async def review(lead: Lead, plan: str) -> None:
     """Put the plan to the user. It stays proposed if they dismiss it."""
-    options = tuple(Option(f"Approve, in {mode} mode", summary) for mode, summary in WORKING_MODES.items())
+    options = tuple(Option(f"Approve, in {mode} mode", MODE_SUMMARIES[mode]) for mode in WORKING_MODES)
     picked = await ask(lead, "Go ahead with this plan?", options, plan)
     edited = picked.document if picked.document != plan else None
     if picked.options:
-        mode = list(WORKING_MODES)[picked.options[0]]
+        mode = WORKING_MODES[picked.options[0]]
         text = f"{APPROVED} They edited it, so follow this version:\n\n{edited}" if edited else APPROVED
         await lead.record(replace(lead.choices, mode=mode), Notice(APPROVAL, text, authority=True))
         lead.mode = mode
