@@ -9,7 +9,7 @@ from typing import Any, get_args
 from astrid import __version__
 from astrid.cli.console import complain, workspace
 from astrid.core.effects import Mode
-from astrid.core.errors import UsageError
+from astrid.core.errors import DemoChosen, UsageError
 from astrid.runtime.options import Options
 
 
@@ -53,6 +53,10 @@ def run(given: Namespace) -> int:
     )
     try:
         return _talk(options, given)
+    except DemoChosen:
+        from astrid.cli import demo
+
+        return demo.run(given)
     finally:
         for name in worktrees:
             from astrid.runtime.worktrees.isolation import move_out

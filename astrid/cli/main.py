@@ -21,6 +21,7 @@ SUBCOMMANDS = {
     "audit": "read and verify the signed log of what ran",
     "doctor": "check the sandbox, the tools and the settings",
     "config": "check the settings, and show where each came from",
+    "demo": "watch a scripted session, with no key",
     "login": "check and store a provider's key",
 }
 INTERRUPTED = 130

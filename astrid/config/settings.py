@@ -1,14 +1,14 @@
 """Every setting, with its default."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from astrid.core.effects import Mode
+from astrid.core.messages import Effort
 from astrid.core.limits import BreakerSettings, Count, Limits, Seconds
 
 Api = Literal["anthropic", "openai-responses", "openai-chat"]
-Effort = Literal["low", "medium", "high", "xhigh", "max"]
 Dollars = Annotated[float, Meta(gt=0)]
 Line = Annotated[str, Meta(pattern=r"\A[^\n]*\Z", max_length=200)]
 
@@ -80,6 +80,12 @@ class ScheduleSettings(Section, frozen=True):
     wakeup_seconds: Seconds = 86_400  # the longest delay
 
 
+class AttentionSettings(Section, frozen=True):
+    notify: Literal["bell", "desktop", "off"] = "bell"
+    when_focused: bool = False
+    title: bool = True
+
+
 class Settings(Section, frozen=True):
     model: str | None = None  # None picks the default model of the first provider that has a key
     effort: Effort | None = None
@@ -95,5 +101,8 @@ class Settings(Section, frozen=True):
     agents: AgentSettings = AgentSettings()
     schedules: ScheduleSettings = ScheduleSettings()
     breaker: BreakerSettings = BreakerSettings()
+    attention: AttentionSettings = AttentionSettings()
     redact: bool = True
+    theme: str = "dark"
+    keys: dict[str, Any] = {}  # by action; the screen checks them, so that a fault stops nothing
     providers: dict[str, ProviderSettings] = {}

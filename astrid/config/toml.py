@@ -1,5 +1,6 @@
 """Reading a TOML file into a struct, with errors that name the file, the key and the cause."""
 
+import contextlib
 import re
 import tomllib
 from pathlib import Path
@@ -26,6 +27,13 @@ def read_text(path: Path) -> str:
         return readable(path.read_bytes())
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}. Make it readable or remove it.") from error
+
+
+def files_in(folder: Path) -> list[Path]:
+    """A folder that is missing, or cannot be read, has none."""
+    with contextlib.suppress(OSError):
+        return sorted(folder.glob("[!.]*.[tT][oO][mM][lL]"))
+    return []
 
 
 def parse(text: str, source: object) -> Table:

@@ -14,6 +14,7 @@ from astrid.core.errors import UsageError
 from astrid.core.files import write_atomically
 
 FILES = (f"{PROJECT_FOLDER}/config.toml", f"{PROJECT_FOLDER}/spark.toml")
+THEMES = f"{PROJECT_FOLDER}/themes"  # colours can hide text, so these need trust too
 AGENT_FOLDERS = (f"{CLAUDE_FOLDER}/agents", f"{PROJECT_FOLDER}/agents")
 FOLDERS = AGENT_FOLDERS  # of Markdown files, which may change while astrid runs
 
@@ -28,6 +29,10 @@ class Project:
         self._trust = trust
         self._home = home
         self._texts = {root / name: toml.read_text(root / name) for name in FILES if self.owns(name)}
+        self.themes = toml.files_in(root / THEMES) if self.owns(THEMES) else []
+        for path in self.themes:
+            with contextlib.suppress(UsageError):
+                self._texts[path] = self.read(path)
         self.unseen = self.pending()
         self.trusted = not self.unseen
 

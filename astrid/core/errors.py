@@ -17,6 +17,10 @@ class MissingKeyError(UsageError):
     """The chosen provider needs a key and none is at hand."""
 
 
+class DemoChosen(MissingKeyError):
+    """Asked for a key, the user chose to see the demo."""
+
+
 class SessionBusyError(UsageError):
     """Another astrid has this session open."""
 

@@ -8,9 +8,10 @@ from astrid.providers.connect import Model, connect
 
 
 class Models:
-    def __init__(self, settings: Settings, home: Path) -> None:
+    def __init__(self, settings: Settings, home: Path, scripted: Model | None = None) -> None:
         self._settings, self._home = settings, home
-        self._known: dict[str, Model] = {}
+        self._known: dict[str, Model] = {scripted.name: scripted} if scripted else {}
+        self.listed: dict[str, list[str]] = {}  # by provider, the names that it gave when asked
 
     async def get(self, name: str) -> Model:
         if name not in self._known:
@@ -18,5 +19,7 @@ class Models:
         return self._known[name]
 
     async def close(self) -> None:
+        """A model that is used again connects anew, with whatever key is then at hand."""
+        self.listed.clear()
         for model in self._known.values():
             await model.aclose()

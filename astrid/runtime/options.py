@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from astrid.providers.model import Model
 
 
 @dataclass(frozen=True)
@@ -20,3 +23,4 @@ class Options:
     schedule: str = ""  # the job or wake-up that opens it
     worktree: str | None = None  # the name of a git worktree to work in, which is made if need be
     entered: Callable[[str], None] = lambda _: None  # is told of the worktree that a session works in
+    scripted: "Model | None" = None  # the demo's model; its session is thrown away

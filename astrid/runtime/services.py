@@ -62,7 +62,7 @@ class Services:
         self.project = project
         self.spark = SparkFiles(home, project, settings.spark)
         self.roster = Roster(home, project, settings, TOOLS)
-        self.models = Models(settings, home)
+        self.models = Models(settings, home, options.scripted)
         self.worktree_name: str | None = None
         self._worktree = self._enter_worktree(options, log)
 

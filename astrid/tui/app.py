@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,8 @@ from astrid.core.events import Status
 from astrid.tui.bars import Activity, Header, StatusLine
 from astrid.tui.dock import Dock
 from astrid.tui.driver import LoopDriver
-from astrid.tui.palette import DEFAULT, textual_theme
+from astrid.tui.palette import Palette, textual_theme
+from astrid.tui.preferences import Preferences
 from astrid.tui.steering import Order, Steering, address
 from astrid.tui.transcript.view import Transcript
 
@@ -50,12 +52,13 @@ class AstridApp(App[None]):
     VERTICAL_BREAKPOINTS = [(0, "-short"), (20, "-tall")]  # noqa: RUF012
 
     def __init__(self, options: Options, link: Link | None = None) -> None:
-        super().__init__(driver_class=LoopDriver)
-        self.register_theme(theme := textual_theme(DEFAULT))
-        self.theme = theme.name
-        self.transcript = Transcript(DEFAULT, self.show_address)
-        self.header, self.activity, self.status_line = Header(DEFAULT), Activity(DEFAULT), StatusLine(DEFAULT)
-        self.dock = Dock(DEFAULT, self.activity.wait)
+        # With NO_COLOR, Textual then keeps to the terminal's two colours and does not paint in greys.
+        super().__init__(driver_class=LoopDriver, ansi_color="NO_COLOR" in os.environ or None)
+        self.preferences = Preferences(options, KEYS)
+        self._use_palette(palette := self.preferences.palette)
+        self.transcript = Transcript(palette, self.show_address)
+        self.header, self.activity, self.status_line = Header(palette), Activity(palette), StatusLine(palette)
+        self.dock = Dock(palette, self.activity.wait)
         self.entered: asyncio.Queue[str | Order] = asyncio.Queue()
         self._steering = Steering(self)
         self.session: Session | None = None
@@ -94,6 +97,18 @@ class AstridApp(App[None]):
             with contextlib.suppress(asyncio.CancelledError):
                 await self._controlling
 
+    def set_palette(self, palette: Palette) -> None:
+        self._use_palette(palette)
+        for widget in (self.transcript, self.header, self.activity, self.status_line):
+            widget.set_palette(palette)
+        self.dock.palette = palette
+        self.dock.redraw()
+
+    def _use_palette(self, palette: Palette) -> None:
+        self.palette = palette
+        self.register_theme(theme := textual_theme(palette))
+        self.theme = theme.name
+
     def show_status(self, status: Status) -> None:
         for bar in (self.header, self.activity, self.status_line):
             bar.show(status)
@@ -107,7 +122,7 @@ class AstridApp(App[None]):
     async def on_event(self, event: events.Event) -> None:
         """Keys are handled here and not passed from queue to queue, so each sees what the one before it did."""
         if isinstance(event, events.Key):
-            await self._press(event)
+            await self._press(event if self.dock.dialog else self.preferences.keymap.translate(event))
         elif isinstance(event, events.Paste):
             self.dock.editor.insert(event.text)
         else:

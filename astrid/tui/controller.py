@@ -11,14 +11,19 @@ from astrid.core.errors import AstridError
 from astrid.core.events import MAIN, Approval, Entry, Outcome, Question, Remark, Settled, Status
 from astrid.runtime.commands import is_command, run_command
 from astrid.runtime.commands.base import Choose, Preview, Quit, Reload, Response, Show, ShowFiles, Switch
+from astrid.runtime.commands.base import LogIn
+from astrid.runtime.commands.theme import ChooseTheme, Restyle
 from astrid.runtime.schedules import serve
+from astrid.tui.app import KEYS
 from astrid.tui.dialogs.approval import decide
+from astrid.tui.dialogs.browser import choose
 from astrid.tui.dialogs.checklist import Checklist
-from astrid.tui.dialogs.picker import Picker
 from astrid.tui.dialogs.question import choose
 from astrid.tui.external import edit_text
+from astrid.tui.dialogs.themes import pick_theme
 from astrid.tui.link import Link
-from astrid.tui.opening import ask_trust, open_link
+from astrid.tui.opening import ask_key, ask_trust, open_link
+from astrid.tui.preferences import Preferences
 from astrid.tui.steering import Order
 
 if TYPE_CHECKING:
@@ -39,10 +44,14 @@ class Controller:
         """Open the session unless that is done, and act on each thing entered, in order, until cancelled."""
         app = self._app
         if link is None:
-            await ask_trust(app.dock, options)
+            if await ask_trust(app.dock, options):
+                app.preferences = await asyncio.to_thread(Preferences, options, KEYS)
+                app.set_palette(app.preferences.palette)
             link = await open_link(app.dock, options, self._say)
         try:
             self._attach(link)
+            for problem in app.preferences.problems:
+                self._say(Remark(problem, "warning"))
             gc.freeze()  # what start-up made lives to the end, so no collection need look at it again
             gc.enable()
             while True:
@@ -80,6 +89,12 @@ class Controller:
     async def _respond(self, response: Response) -> None:
         app = self._app
         match response:
+            case ChooseTheme():
+                if command := await pick_theme(app, response):
+                    await self._command(command)
+            case Restyle():
+                app.set_palette(response.palette)
+                app.transcript.show_markdown(response.markdown)
             case Show() as shown:
                 app.transcript.show_markdown(shown.markdown)
             case ShowFiles(files):
@@ -92,15 +107,21 @@ class Controller:
                 app.transcript.load(await self.link.session.transcript())
                 app.dock.put_back([draft])
             case Choose() as menu:
-                index = await app.dock.ask(Picker(menu.title, [(item.label, item.detail) for item in menu.choices]))
-                if index is not None:
-                    await self._command(menu.choices[index].command)
+                if choice := await choose(app.dock, menu):
+                    await self._command(choice.command)
+            case LogIn():
+                if await ask_key(app.dock, self.link.session.options, self._say):
+                    await self.link.session.services.models.close()  # they connect again with the new key
             case Switch() as switch:
+                if switch.options.workspace != self.link.session.options.workspace:
+                    await ask_trust(app.dock, switch.options)
                 new, old = await open_link(app.dock, switch.options, self._say), self.link
                 app.dock.put_back(old.session.take_back())
                 self.link = new
                 await self._close(old)
                 self._attach(new)
+                if switch.note:
+                    self._say(Remark(switch.note))
             case Quit():
                 app.exit()
 

@@ -41,7 +41,7 @@ async def _run(options: Options, prompt: str | None, pick_session: bool) -> int:
         await link.close()
     if app.failure:
         raise app.failure
-    if (session := app.session) and session.saved:
+    if (session := app.session) and session.saved and not options.scripted:
         usage = session.status.usage
         write_to_terminal(
             f"{usage.tokens:,} tokens, {dollars(usage.cost_usd)}. To go on: astrid --resume {session.id}\n"

@@ -4,8 +4,9 @@ import re
 
 from astrid.core.errors import UsageError
 from astrid.core.spelling import did_you_mean
-from astrid.runtime.commands import agents, choices, cost, jobs, permissions, plan, rewind, sessions, trust, worktrees
-from astrid.runtime.commands.base import Command, Response, Show, literal
+from astrid.runtime.commands import agents, choices, cost, jobs, permissions, plan, rewind, sessions, theme, trust, worktrees
+from astrid.runtime.commands import config, context, model, prompts, reports
+from astrid.runtime.commands.base import Command, Help, Response, literal
 from astrid.runtime.session import Session
 
 # A path such as /usr/bin/env is a prompt, not a command.
@@ -13,19 +14,29 @@ _FORM = re.compile(r"/([a-z][\w:-]*)(?:\s+(.*))?", re.IGNORECASE | re.DOTALL)
 
 
 async def _help(session: Session, argument: str) -> Response:
-    rows = (f"| `/{command.name}` {literal(command.usage)} | {command.summary} |" for command in COMMANDS)
-    return Show("\n".join(["| command | what it does |", "|---|---|", *rows]))
+    rows = (f"| {_spelled(command)} | {literal(command.summary)} |" for command in available(session))
+    return Help("\n".join(["| command | what it does |", "|---|---|", *rows]))
+
+
+def _spelled(command: Command) -> str:
+    return ", ".join(f"`/{name}`" for name in (command.name, *command.aliases)) + f" {literal(command.usage)}"
 
 
 COMMANDS = (
-    Command("help", "", "List the commands", _help),
+    Command("help", "", "List the commands and keys", _help),
+    *prompts.COMMANDS,
+    *model.COMMANDS,
     *choices.COMMANDS,
     *plan.COMMANDS,
     *agents.COMMANDS,
     *rewind.COMMANDS,
     *permissions.COMMANDS,
+    *theme.COMMANDS,
     *trust.COMMANDS,
     *cost.COMMANDS,
+    *context.COMMANDS,
+    *reports.COMMANDS,
+    *config.COMMANDS,
     *jobs.COMMANDS,
     *sessions.COMMANDS,
     *worktrees.COMMANDS,

@@ -1,0 +1,1 @@
+"""`astrid demo`: a scripted model drives the real runtime in a scratch project."""

@@ -1,0 +1,114 @@
+"""The demo's project, and all that its agents say and do."""
+
+from dataclasses import dataclass
+
+FILES = {
+    "bill.py": '''\
+def split(cents, people):
+    """What each person pays, in cents."""
+    share = cents // people
+    return [share for seat in range(people)]
+''',
+    "dinner.py": """\
+from bill import split
+
+
+def settle(cents, guests):
+    return dict(zip(guests, split(cents, len(guests))))
+""",
+    "test_bill.py": """\
+import unittest
+
+from bill import split
+
+
+class SplitTest(unittest.TestCase):
+    def test_an_even_bill(self):
+        self.assertEqual(split(900, 3), [300, 300, 300])
+
+    def test_no_cent_is_lost(self):
+        self.assertEqual(sum(split(1000, 3)), 1000)
+""",
+}
+PROMPT = "Splitting a bill loses a cent. Find out why, and fix it."
+TEST = "python3 -B -m unittest"
+
+
+@dataclass(frozen=True)
+class Step:
+    text: str
+    calls: tuple[tuple[str, dict[str, str]], ...] = ()
+    fails: bool = False  # whether its calls are meant to
+    hint: str = ""  # what to press, for someone at a terminal
+
+
+def _call(tool: str, **arguments: str) -> tuple[str, dict[str, str]]:
+    return tool, arguments
+
+
+_TRACE = "Find where bill.py loses the cent."
+_IMPACT = "Would uneven shares break anything?"
+_CALLERS = "List the callers of split()."
+
+MAIN = (
+    Step(
+        "This is a demo: my words are a script, but the tools, approvals and checkpoints are real, in a scratch "
+        "folder. First, the tests.",
+        (_call("bash", command=TEST),),
+        fails=True,
+    ),
+    Step(
+        "Three shares of 1000 add up to 999. I'll have the cause and the callers looked into side by side.",
+        (
+            _call("task", description="Trace the lost cent", prompt=_TRACE, agent="explore"),
+            _call("task", description="Check what a fix would touch", prompt=_IMPACT),
+        ),
+        hint="Press **Tab** to look inside an agent, and **Esc** to come back.",
+    ),
+    Step("The remainder is dropped, and no caller needs equal shares.", (_call("read_file", file_path="bill.py"),)),
+    Step(
+        "The first few people can each pay one cent more.",
+        (
+            _call(
+                "edit_file",
+                file_path="bill.py",
+                old_string="    share = cents // people\n    return [share for seat in range(people)]",
+                new_string="    share, extra = divmod(cents, people)\n"
+                "    return [share + (seat < extra) for seat in range(people)]",
+            ),
+        ),
+        hint="Edits wait for you: press **y** to allow this one, or **n** to deny it.",
+    ),
+    Step("Now the tests again.", (_call("bash", command=TEST),)),
+    Step(
+        "Fixed: both tests pass. The receipt below is astrid's own record of what changed and how it was checked.",
+        hint="Now take it all back: press **Esc** twice, then **Enter** at each question. `/quit` ends the demo.",
+    ),
+)
+# By the prompt that starts each.
+SUB_AGENTS = {
+    _TRACE: (
+        Step(
+            "Reading the test and the function.",
+            tuple(_call("read_file", file_path=name) for name in ("test_bill.py", "bill.py")),
+        ),
+        Step("`bill.py:3` rounds each share down with `//`, and nobody pays the remainder."),
+    ),
+    _IMPACT: (
+        Step(
+            "That depends on who calls it.",
+            (_call("task", description="Find the callers", prompt=_CALLERS, agent="explore"),),
+        ),
+        Step("No. The one caller pairs each guest with a share, whatever its size."),
+    ),
+    _CALLERS: (
+        Step("Searching for the name.", (_call("grep", pattern=r"split\("),)),
+        Step("One call outside the tests.", (_call("read_file", file_path="dinner.py"),)),
+        Step("Only `settle()` in `dinner.py:5` calls it. It zips the shares with the guests and never compares them."),
+    ),
+}
+
+ASIDE = "I got your message, but a script cannot follow it, so I'll carry on."
+DENIED = "That was denied, so it did not run. Send any message and I'll ask again, or `/quit` to leave."
+ASTRAY = "That is not the result that my script expects. Send any message to try again, or `/quit` to leave."
+OVER = "My script has ended. Try `/rewind`, `/diff` or `/theme`. For a real model, `/quit` and run `astrid`."
