@@ -16,7 +16,7 @@ from astrid.core.messages import Plan, Prefix, Reply, ToolResult, Usage
 from astrid.core.text import readable
 from astrid.runtime.changes import as_text
 from astrid.runtime.commands import is_command, run_command
-from astrid.runtime.commands.base import Choose, Preview, Show, ShowFiles
+from astrid.runtime.commands.base import Choose, Copy, LogIn, Preview, Show, ShowFiles, Switch
 from astrid.runtime.opening import configure
 from astrid.runtime.options import Options
 from astrid.runtime.session import Session
@@ -41,8 +41,10 @@ async def _run(options: Options, text: str, report: "Report") -> Outcome:
         session.subscribe(report.hear)
         if is_command(text):
             report.answer = await _command_text(session, text)
-            return Outcome("done", Usage(), 0, 0)
-        session.send(text)
+            if not session.main.busy:
+                return Outcome("done", Usage(), 0, 0)
+        else:
+            session.send(text)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, session.cancel)
         return await session.wait()
@@ -65,8 +67,10 @@ def _whole_prompt(argument: str | None, options: Options) -> str:
 
 async def _command_text(session: Session, text: str) -> str:
     match await run_command(session, text):
-        case Show(markdown):
+        case Show(markdown) | Copy(markdown):
             return markdown
+        case LogIn() | Switch():
+            raise UsageError("That command needs a terminal. Use `astrid login`, --resume ID or --fork instead.")
         case Choose(_, choices):
             return "\n".join(f"{choice.command}\t{choice.label}\t{choice.detail}" for choice in choices)
         case ShowFiles(files):

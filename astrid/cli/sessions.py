@@ -15,6 +15,7 @@ from astrid.runtime.export import as_markdown
 from astrid.runtime.wording import age, dollars
 from astrid.store.database import Database
 from astrid.store.log import Log
+from astrid.store.search import purge, search
 from astrid.store.sessions import SessionInfo, delete_session, find_session, list_sessions
 
 
@@ -25,6 +26,18 @@ def arguments(parser: ArgumentParser) -> None:
     listing = actions.add_parser("list", help="list this folder's sessions, newest first")
     listing.add_argument("--all", action="store_true", help="of every folder")
     listing.add_argument("--json", action="store_true", help="as a JSON array")
+
+    finding = actions.add_parser("search", help="find words in every folder's sessions")
+    finding.add_argument("words", nargs="+", metavar="word")
+    finding.add_argument("--here", action="store_true", help="only in this folder's")
+    finding.add_argument("-n", type=int, default=50, help="how many sessions; 0 for all (default: 50)")
+    finding.add_argument("--json", action="store_true", help="as a JSON array")
+    finding.set_defaults(act=_search)
+
+    rename = actions.add_parser("rename", help="give a session a title")
+    rename.add_argument("id")
+    rename.add_argument("title", nargs="+")
+    rename.set_defaults(act=_rename)
 
     show = actions.add_parser("show", help="print a session's facts and transcript")
     show.add_argument("id")
@@ -72,6 +85,24 @@ async def _list(database: Database, given: Namespace) -> None:
         )
 
 
+async def _search(database: Database, given: Namespace) -> None:
+    folder = workspace() if given.here else None
+    hits = await search(database, " ".join(given.words), workspace=folder, limit=given.n or -1)
+    if given.json:
+        write(msgspec.json.encode(hits))
+    elif hits:
+        for hit in hits:
+            say("  ".join(_row(hit.session, hit.session.workspace)) + (f"\n    {hit.snippet}" if hit.event else ""))
+    else:
+        complain("No title or message has all of those words.")
+
+
+async def _rename(database: Database, given: Namespace) -> None:
+    info = await find_session(database, given.id)
+    title = await Log(database, info.id, Path(info.workspace)).rename(" ".join(given.title))
+    say(f"Renamed {info.id} to: {title}")
+
+
 def _row(info: SessionInfo, place: str) -> tuple[str, ...]:
     mark = f"[schedule {info.schedule}] " if info.schedule else ""
     return info.id, age(info.updated), dollars(info.cost_usd), place, mark + info.title
@@ -97,6 +128,7 @@ async def _delete(database: Database, given: Namespace) -> None:
     for info in [await find_session(database, start) for start in given.ids]:
         await delete_session(database, info)
         say(f"Deleted {info.id}.")
+    await purge(database)
 
 
 async def _cleanup(database: Database, given: Namespace) -> None:
@@ -113,4 +145,5 @@ async def _cleanup(database: Database, given: Namespace) -> None:
             deleted += 1
         except SessionBusyError:
             complain(f"Session {info.id} is open, so it stays.")
+    await purge(database)
     say(f"Deleted {deleted} of {len(old)} old sessions.")

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from astrid.core.effects import Mode
-from astrid.core.messages import Effort
 from astrid.core.limits import BreakerSettings, Count, Limits, Seconds
+from astrid.core.messages import Effort
 
 Api = Literal["anthropic", "openai-responses", "openai-chat"]
 Dollars = Annotated[float, Meta(gt=0)]

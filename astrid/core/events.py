@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from astrid.core.effects import Confinement, Mode, Risk, Scope
-from astrid.core.messages import Diff, Message, Prefix, Tagged, Todo, Usage
+from astrid.core.messages import Diff, Effort, Message, Prefix, Tagged, Todo, Usage
 
 MAIN = "main"
 
@@ -48,6 +48,7 @@ class Choices(Tagged, frozen=True, tag="choices"):
     mode: Mode
     budget_usd: float | None = None  # where a flag set it
     agent: str | None = None  # the named agent that runs as the main one
+    effort: Effort | None = None
 
 
 class Granted(Tagged, frozen=True, tag="granted"):

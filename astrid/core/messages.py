@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+Effort = Literal["low", "medium", "high", "xhigh", "max"]
+
 
 class Tagged(Struct, frozen=True, omit_defaults=True, tag_field="type"):
     """Base of everything that is stored or printed as JSON. Tags and field names are a stored format."""

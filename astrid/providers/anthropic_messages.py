@@ -9,9 +9,19 @@ from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 
-from astrid.config.settings import Effort
 from astrid.core.events import Delta
-from astrid.core.messages import Finish, Image, Prefix, Reasoning, Text, ToolCall, ToolResult, Usage, UserMessage
+from astrid.core.messages import (
+    Effort,
+    Finish,
+    Image,
+    Prefix,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+    Usage,
+    UserMessage,
+)
 from astrid.core.text import valid
 from astrid.providers.failures import Failure
 from astrid.providers.wire import Block, Item, Json, Reader, Wire, encode, sendable_arguments, sendable_name

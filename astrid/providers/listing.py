@@ -26,6 +26,17 @@ async def list_models(provider: str, settings: Settings, home: Path) -> list[str
         return [model.removeprefix("models/") if provider == "gemini" else model for model in await client.model_ids()]
 
 
+async def is_unknown(provider: str, model_id: str, settings: Settings, home: Path) -> bool:
+    """Whether the provider denies having this model. It may know an alias that it does not list."""
+    endpoint = usable_endpoint(provider, settings, home)
+    async with _client(endpoint, await asyncio.to_thread(read_key, endpoint, home)) as client:
+        try:
+            await client.look_up(model_id)
+        except Failure as failure:
+            return failure.status == 404
+    return False
+
+
 async def check_key(provider: str, key: str, settings: Settings) -> None:
     """Raises `ProviderSetupError` for a key that is refused, and `ProviderError` where nobody answered."""
     async with _client(find_endpoint(provider, settings), tidy_key(provider, key)) as client:

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from astrid.config.settings import Effort
 from astrid.core.events import Delta
-from astrid.core.messages import Finish, Prefix, Reasoning, Text, ToolCall, ToolResult, Usage, UserMessage
+from astrid.core.messages import Effort, Finish, Prefix, Reasoning, Text, ToolCall, ToolResult, Usage, UserMessage
 from astrid.core.text import valid
 from astrid.providers.failures import Failure
 from astrid.providers.wire import (

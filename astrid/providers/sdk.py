@@ -68,6 +68,10 @@ class Sdk:
         with self._translated():
             return [model.id async for model in self._client.models.list()]
 
+    async def look_up(self, model_id: str) -> None:
+        with self._translated():
+            await self._client.models.retrieve(model_id)
+
     async def get(self, path: str) -> None:
         with self._translated():
             await self._client.get(path, cast_to=object)

@@ -7,8 +7,18 @@ from collections.abc import Sequence
 import msgspec
 from msgspec.structs import replace
 
-from astrid.config.settings import Effort
-from astrid.core.messages import History, Image, Message, Notice, Prefix, Reply, ToolCall, ToolResult, UserMessage
+from astrid.core.messages import (
+    Effort,
+    History,
+    Image,
+    Message,
+    Notice,
+    Prefix,
+    Reply,
+    ToolCall,
+    ToolResult,
+    UserMessage,
+)
 from astrid.providers.wire import Item, Wire, encode, sendable_arguments, sendable_name
 
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")

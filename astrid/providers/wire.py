@@ -9,9 +9,20 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from astrid.config.settings import Effort
 from astrid.core.events import Delta
-from astrid.core.messages import Finish, Image, Prefix, Reasoning, Reply, Text, ToolCall, ToolResult, Usage, UserMessage
+from astrid.core.messages import (
+    Effort,
+    Finish,
+    Image,
+    Prefix,
+    Reasoning,
+    Reply,
+    Text,
+    ToolCall,
+    ToolResult,
+    Usage,
+    UserMessage,
+)
 from astrid.core.text import valid
 from astrid.providers.presets import Endpoint
 

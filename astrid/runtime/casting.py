@@ -34,9 +34,9 @@ async def cast(options: Options, last: Choices | None, services: Services) -> Ca
     model = model or ("" if options.offline else await asyncio.to_thread(default_model, settings, services.home))
     provider, _, model_id = model.partition("/")
     unconnected = options.offline and Model(Endpoint(provider, "openai-chat"), model_id, settings, services.home)
-    return Casting(
-        definition, unconnected or await services.models.get(model), flags.get("mode") or (last and last.mode) or mode
-    )
+    chosen = unconnected or await services.models.get(model)
+    chosen.effort = last.effort if last else chosen.effort
+    return Casting(definition, chosen, flags.get("mode") or (last and last.mode) or mode)
 
 
 def _definition(name: str, services: Services) -> Definition:

@@ -37,7 +37,7 @@ class Lead(Agent):
     @property
     def choices(self) -> Choices:
         agent = self.definition.name if self.definition else None
-        return Choices(self.model.name, self.mode, self.services.spending.chosen_usd, agent)
+        return Choices(self.model.name, self.mode, self.services.spending.chosen_usd, agent, self.model.effort)
 
     def post(self, mail: Mail, wake: bool = True) -> None:
         self.mailbox.append(mail)

@@ -52,6 +52,10 @@ class Toolbox:
     def _tools(self) -> dict[str, Tool]:
         return {tool.spec.name: tool for tool in self._rare() if self._allowed(tool.spec.name)} | self._listed
 
+    @property
+    def unlisted(self) -> list[ToolSpec]:
+        return [tool.spec for name, tool in self._tools.items() if name not in self._listed]
+
     def resolve(self, name: str, arguments: str) -> tuple[str, Action]:
         """The tool that is really meant, and what it would do."""
         tool = self._named(name)

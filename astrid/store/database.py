@@ -18,13 +18,20 @@ MIGRATIONS = (
     """
     CREATE TABLE sessions (
         id TEXT PRIMARY KEY, workspace TEXT NOT NULL, title TEXT NOT NULL, branch TEXT NOT NULL,
-        created REAL NOT NULL, updated REAL NOT NULL, cost_usd REAL, schedule TEXT NOT NULL DEFAULT ''
+        created REAL NOT NULL, updated REAL NOT NULL, cost_usd REAL, schedule TEXT NOT NULL DEFAULT '',
+        indexed INTEGER NOT NULL DEFAULT 0
     );
     CREATE INDEX sessions_by_workspace ON sessions (workspace, updated);
     CREATE TABLE events (
         session TEXT NOT NULL REFERENCES sessions ON DELETE CASCADE, id INTEGER NOT NULL, parent INTEGER,
         agent TEXT NOT NULL, time REAL NOT NULL, body BLOB NOT NULL, UNIQUE (session, id)
     );
+    CREATE TABLE passages (
+        id INTEGER PRIMARY KEY, session TEXT NOT NULL REFERENCES sessions ON DELETE CASCADE, event INTEGER NOT NULL,
+        UNIQUE (session, event)
+    );
+    CREATE VIRTUAL TABLE words USING fts5 (title, text, prefix = 2, columnsize = 0);
+    CREATE TRIGGER forget_words AFTER DELETE ON passages BEGIN DELETE FROM words WHERE rowid = old.id; END;
     CREATE TABLE spending (workspace TEXT PRIMARY KEY, usd REAL NOT NULL, tokens INTEGER NOT NULL);
     CREATE TABLE schedules (
         workspace TEXT NOT NULL, name TEXT NOT NULL, session TEXT REFERENCES sessions ON DELETE CASCADE,

@@ -1,5 +1,6 @@
 """One session's append-only log of events."""
 
+import contextlib
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,15 +9,15 @@ from typing import IO
 
 import msgspec
 
-from astrid.core.errors import AstridError
-from astrid.core.events import Entry, Stored
+from astrid.core.errors import AstridError, UsageError
+from astrid.core.events import MAIN, Entry, Outcome, Stored
 from astrid.core.messages import Reply, Usage, UserMessage
 from astrid.core.text import valid
 from astrid.store.database import Database
-from astrid.store.sessions import claim, new_id, session_folder
+from astrid.store.search import index
+from astrid.store.sessions import claim, decode, new_id, session_folder
 
 TITLE_LENGTH = 80
-_decode = msgspec.json.Decoder(Stored).decode
 
 
 class Log:
@@ -28,6 +29,7 @@ class Log:
         self.database = database
         self._workspace = valid(str(workspace))
         self._schedule = schedule
+        self._title = ""  # as the user gave it, perhaps before the first event
         self._lock: IO[str] | None = None
 
     async def claim(self) -> None:
@@ -42,7 +44,7 @@ class Log:
             rows = db.execute(
                 "SELECT body, agent, id, parent, time FROM events WHERE session = ? ORDER BY id", (self.id,)
             )
-            return [Entry(_decode(body), *rest) for body, *rest in rows]
+            return [Entry(decode(body), *rest) for body, *rest in rows]
 
         try:
             return await self.database.read(select)
@@ -66,9 +68,41 @@ class Log:
                 "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)",
                 [(self.id, entry.id, entry.parent, agent, now, msgspec.json.encode(entry.event)) for entry in entries],
             )
+            if agent == MAIN and any(isinstance(event, Outcome) for event in events):
+                index(db, self.id)
             return entries
 
         return await self.database.write(insert)
+
+    async def rename(self, text: str) -> str:
+        """Returns the title as it was kept: one short line."""
+        if not (title := _as_title(valid(text))):
+            raise UsageError("The title is empty. Say what to call the session.")
+        self._title = title
+
+        def update(db: Connection) -> None:
+            db.execute("UPDATE sessions SET title = ? WHERE id = ?", (title, self.id))
+            index(db, self.id)
+
+        await self.database.write(update)
+        return title
+
+    async def last_words(self) -> tuple[str, str]:
+        """The user's latest message and the latest answer to it, without reading the whole log."""
+
+        def select(db: Connection) -> tuple[str, str]:
+            answer = ""
+            query = "SELECT body FROM events WHERE session = ? AND agent = ? ORDER BY id DESC"
+            with contextlib.suppress(msgspec.DecodeError):  # `read` reports it
+                for (body,) in db.execute(query, (self.id, MAIN)):
+                    match event := decode(body):
+                        case Reply():
+                            answer = answer or event.text
+                        case UserMessage():
+                            return event.text, answer
+            return "", answer
+
+        return await self.database.read(select)
 
     async def workspace_total(self) -> tuple[float, int]:
         """Dollars and tokens of all this workspace's sessions, deleted ones included."""
@@ -81,7 +115,8 @@ class Log:
 
         def duplicate(db: Connection) -> None:
             db.execute(
-                "INSERT INTO sessions SELECT ?1, ?2, title, branch, ?3, ?3, cost_usd, '' FROM sessions WHERE id = ?4",
+                "INSERT INTO sessions SELECT ?1, ?2, title, branch, ?3, ?3, cost_usd, '', 0 "
+                "FROM sessions WHERE id = ?4",
                 (copy.id, self._workspace, time.time(), self.id),
             )
             db.execute(
@@ -107,7 +142,7 @@ class Log:
             )
         db.execute(
             """
-            INSERT INTO sessions VALUES (?1, ?2, ?3, ?4, ?5, ?5, ?6, ?7) ON CONFLICT (id) DO UPDATE
+            INSERT INTO sessions VALUES (?1, ?2, ?3, ?4, ?5, ?5, ?6, ?7, 0) ON CONFLICT (id) DO UPDATE
             SET title = coalesce(nullif(title, ''), ?3), branch = ?4, cost_usd = cost_usd + ?6,
                 -- Waking a user's old session must not make it the one that --continue picks.
                 updated = CASE WHEN ?7 != '' AND schedule = '' THEN updated ELSE ?5 END
@@ -115,10 +150,14 @@ class Log:
             (
                 self.id,
                 self._workspace,
-                " ".join(said[: 10 * TITLE_LENGTH].split())[:TITLE_LENGTH],
+                self._title or _as_title(said),
                 branch,
                 now,
                 usage.cost_usd,
                 self._schedule,
             ),
         )
+
+
+def _as_title(text: str) -> str:
+    return " ".join(text[: 10 * TITLE_LENGTH].split())[:TITLE_LENGTH]

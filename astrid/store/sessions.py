@@ -3,13 +3,15 @@
 import fcntl
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from sqlite3 import Connection
 from typing import IO
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from astrid.core.errors import SessionBusyError, UsageError
+from astrid.core.events import Stored
 from astrid.core.text import valid
 from astrid.store.database import Database
 
@@ -26,6 +28,7 @@ class SessionInfo(Struct, frozen=True):
 
 
 COLUMNS = ", ".join(SessionInfo.__struct_fields__)
+decode: Callable[[bytes], Stored] = json.Decoder(Stored).decode
 
 
 def new_id() -> str:

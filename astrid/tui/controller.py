@@ -10,17 +10,16 @@ from typing import TYPE_CHECKING
 from astrid.core.errors import AstridError
 from astrid.core.events import MAIN, Approval, Entry, Outcome, Question, Remark, Settled, Status
 from astrid.runtime.commands import is_command, run_command
-from astrid.runtime.commands.base import Choose, Preview, Quit, Reload, Response, Show, ShowFiles, Switch
-from astrid.runtime.commands.base import LogIn
+from astrid.runtime.commands.base import Choose, LogIn, Preview, Quit, Reload, Response, Show, ShowFiles, Switch
 from astrid.runtime.commands.theme import ChooseTheme, Restyle
 from astrid.runtime.schedules import serve
 from astrid.tui.app import KEYS
 from astrid.tui.dialogs.approval import decide
-from astrid.tui.dialogs.browser import choose
+from astrid.tui.dialogs.browser import browse
 from astrid.tui.dialogs.checklist import Checklist
 from astrid.tui.dialogs.question import choose
-from astrid.tui.external import edit_text
 from astrid.tui.dialogs.themes import pick_theme
+from astrid.tui.external import edit_text
 from astrid.tui.link import Link
 from astrid.tui.opening import ask_key, ask_trust, open_link
 from astrid.tui.preferences import Preferences
@@ -107,7 +106,7 @@ class Controller:
                 app.transcript.load(await self.link.session.transcript())
                 app.dock.put_back([draft])
             case Choose() as menu:
-                if choice := await choose(app.dock, menu):
+                if choice := await browse(app.dock, menu):
                     await self._command(choice.command)
             case LogIn():
                 if await ask_key(app.dock, self.link.session.options, self._say):

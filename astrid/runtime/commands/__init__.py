@@ -4,8 +4,24 @@ import re
 
 from astrid.core.errors import UsageError
 from astrid.core.spelling import did_you_mean
-from astrid.runtime.commands import agents, choices, cost, jobs, permissions, plan, rewind, sessions, theme, trust, worktrees
-from astrid.runtime.commands import config, context, model, prompts, reports
+from astrid.runtime.commands import (
+    agents,
+    choices,
+    config,
+    context,
+    cost,
+    jobs,
+    model,
+    permissions,
+    plan,
+    prompts,
+    reports,
+    rewind,
+    sessions,
+    theme,
+    trust,
+    worktrees,
+)
 from astrid.runtime.commands.base import Command, Help, Response, literal
 from astrid.runtime.session import Session
 

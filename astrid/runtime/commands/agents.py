@@ -2,9 +2,10 @@
 
 from astrid.core.errors import UsageError
 from astrid.kernel.turn import Ending
-from astrid.runtime.commands.base import Command, Response, Show, literal
+from astrid.runtime.commands.base import Command, Response, Show, literal, one_of
 from astrid.runtime.session import Session
 
+VERBS = ("cancel", "pause", "resume", "send")
 USAGE = "[cancel|pause|resume ID | send ID TEXT]"
 
 
@@ -15,7 +16,7 @@ async def _agents(session: Session, argument: str) -> Response:
         names = ", ".join(f"`{name}`" for name in session.services.roster.current)
         return Show("\n".join(rows) or f"No sub-agent has run yet. Named agents: {names}.")
     verb, name, text = [*argument.split(maxsplit=2), "", ""][:3]
-    if verb not in ("cancel", "pause", "resume", "send") or not name:
+    if verb not in VERBS or not name:
         raise UsageError(f"Write it as /agents {USAGE}.")
     child = team.live.get(team.at_work(team.canonical(name, session.main)).id)
     if child is None:
@@ -30,4 +31,4 @@ async def _agents(session: Session, argument: str) -> Response:
     return None
 
 
-COMMANDS = (Command("agents", USAGE, "Show the tree of sub-agents, or steer one", _agents),)
+COMMANDS = (Command("agents", USAGE, "Show the tree of sub-agents, or steer one", _agents, complete=one_of(*VERBS)),)

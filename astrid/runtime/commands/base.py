@@ -1,6 +1,6 @@
 """What a slash command is, and the few things that it can ask of a front end."""
 
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from astrid.runtime.changes import FileView
@@ -11,6 +11,11 @@ from astrid.runtime.session import Session
 @dataclass(frozen=True)
 class Show:
     markdown: str
+
+
+@dataclass(frozen=True)
+class Help(Show):
+    """The list of commands, to which a front end may add its keys."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,7 @@ class Switch:
     """Open another session in place of this one."""
 
     options: Options
+    note: str = ""  # to tell the user once it is open
 
 
 @dataclass(frozen=True)
@@ -99,3 +105,9 @@ def one_of(*words: str) -> Callable[[Session], Awaitable[Sequence[str]]]:
 def literal(text: str) -> str:
     """Outside text for a line of Markdown, where it must stay text."""
     return "".join(f"\\{char}" if char in "\\`*_[]<>|#&~!" else char for char in " ".join(text.split()))
+
+
+def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """A Markdown table of outside text."""
+    lines = [" | ".join(literal(str(cell)) for cell in row) for row in (head, ["---"] * len(head), *rows)]
+    return "\n".join(f"| {line} |" for line in lines)

@@ -6,7 +6,6 @@ from typing import get_args
 from astrid.context.spark import fields_of
 from astrid.core.effects import Mode
 from astrid.core.errors import UsageError
-from astrid.providers.listing import list_models
 from astrid.runtime.commands.base import Choice, Choose, Command, Response, Show, literal, one_of
 from astrid.runtime.session import Session
 from astrid.runtime.wording import MODE_SUMMARIES
@@ -24,16 +23,6 @@ async def _mode(session: Session, argument: str) -> Response:
     return None
 
 
-async def _model(session: Session, argument: str) -> Response:
-    if "/" in argument:
-        await session.set_model(argument)
-        return None
-    current, services = session.status.model, session.services
-    provider = argument or current.partition("/")[0]
-    names = [f"{provider}/{model}" for model in await list_models(provider, services.settings, services.home)]
-    return Choose("Model", tuple(Choice(name, "in use" if name == current else "", f"/model {name}") for name in names))
-
-
 async def _spark(session: Session, argument: str) -> Response:
     files = session.services.spark
     problems: list[str] = []
@@ -45,7 +34,6 @@ async def _spark(session: Session, argument: str) -> Response:
 
 
 COMMANDS = (
-    Command("model", "[PROVIDER/ID]", "Change the model", _model),
     Command("mode", "[MODE]", "Change what runs unasked", _mode, complete=one_of(*MODE_SUMMARIES)),
     Command("spark", "", "Show the agent's identity", _spark),
 )

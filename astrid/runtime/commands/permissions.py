@@ -4,11 +4,10 @@ import asyncio
 import math
 import re
 import time
-from collections.abc import Sequence
 
 from astrid.core.effects import Scope
 from astrid.core.errors import UsageError
-from astrid.runtime.commands.base import Choice, Choose, Command, Response, Show, literal
+from astrid.runtime.commands.base import Choice, Choose, Command, Response, Show, literal, one_of, table
 from astrid.runtime.grants import SCOPES, Grant, Grants
 from astrid.runtime.session import Session
 
@@ -42,8 +41,8 @@ def _overview(session: Session) -> Show:
     ]
     granted = [(grant.rule, scope, _expiry(grant), _uses(grant)) for scope, grant in grants.standing]
     parts = [
-        _table(("rule", "verdict", "source"), rules) if rules else "No rules are set.",
-        _table(("grant", "scope", "expires", "uses"), granted) if granted else "There are no grants.",
+        table(("rule", "verdict", "source"), rules) if rules else "No rules are set.",
+        table(("grant", "scope", "expires", "uses"), granted) if granted else "There are no grants.",
         *map(literal, grants.problems),
         f"`{_ALLOW}` adds a grant, and `/permissions revoke` takes one back.",
     ]
@@ -104,9 +103,12 @@ def _uses(grant: Grant) -> str:
     return "one" if grant.once else "any"
 
 
-def _table(heads: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> str:
-    lines = [heads, ("---",) * len(heads), *rows]
-    return "\n".join(f"| {' | '.join(map(literal, line))} |" for line in lines)
-
-
-COMMANDS = (Command("permissions", "[allow RULE | revoke]", "List rules; add or revoke a grant", _permissions),)
+COMMANDS = (
+    Command(
+        "permissions",
+        "[allow RULE | revoke]",
+        "List rules; add or revoke a grant",
+        _permissions,
+        complete=one_of("allow", "revoke"),
+    ),
+)

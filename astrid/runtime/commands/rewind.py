@@ -7,7 +7,7 @@ from collections.abc import Collection
 from astrid.core.errors import UsageError
 from astrid.core.events import Rewound
 from astrid.runtime.changes import view_change
-from astrid.runtime.commands.base import Choice, Choose, Command, Preview, Reload, Response, Show, ShowFiles
+from astrid.runtime.commands.base import Choice, Choose, Command, Preview, Reload, Response, Show, ShowFiles, one_of
 from astrid.runtime.rewind import Part, Point, Rewind, plan_rewind, plan_undo, points
 from astrid.runtime.session import Session
 from astrid.runtime.wording import age, counted, excerpt
@@ -63,6 +63,6 @@ async def _diff(session: Session, argument: str) -> Response:
 
 
 COMMANDS = (
-    Command("rewind", "[TURN|undo]", "Take back code, conversation or both", _rewind),
+    Command("rewind", "[TURN|undo]", "Take back code, conversation or both", _rewind, ("undo",), one_of("undo")),
     Command("diff", "", "Show what this session has changed", _diff),
 )

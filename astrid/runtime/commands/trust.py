@@ -5,7 +5,7 @@ import re
 
 from astrid.core.errors import UsageError
 from astrid.core.text import printable
-from astrid.runtime.commands.base import Command, Response, Show, literal
+from astrid.runtime.commands.base import Command, Response, Show, literal, one_of
 from astrid.runtime.session import Session
 from astrid.runtime.trust import Untrusted
 
@@ -33,4 +33,8 @@ def _fenced(text: str) -> str:
     return f"{fence}\n{printable(text).rstrip()}\n{fence}"
 
 
-COMMANDS = (Command("trust", "[accept]", "Read and accept the project's new or changed files", _trust),)
+COMMANDS = (
+    Command(
+        "trust", "[accept]", "Read and accept the project's new or changed files", _trust, complete=one_of("accept")
+    ),
+)

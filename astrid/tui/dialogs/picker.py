@@ -27,6 +27,7 @@ class Picker(Dialog[int]):
         super().__init__()
         self.editor = Editor("Type to filter")
         self._title, self._items = title, items
+        self._rows = min(ROWS, len(items))  # fixed, so that the dialog keeps its height as the list narrows
         self._query = ""
         self._at = self._highlighted = at
         self._highlight = highlight
@@ -45,9 +46,11 @@ class Picker(Dialog[int]):
     def lines(self, width: int, height: int, palette: Palette) -> list[Strip]:
         matches = self._matches()
         hints = key_hints({"↑↓": "move", "enter": "choose", "esc": "cancel"}, width, palette)
-        count = max(1, min(ROWS, len(self._items), height - 2 - len(hints)))
+        below = self._below(width, height, palette)
+        count = max(1, min(self._rows, height - 2 - len(hints) - len(below)))
         top = max(0, min(self._at - count // 2, len(matches) - count))
-        column = min(max((cell_len(label) for label, _ in self._items), default=0), width * 3 // 5) + 2
+        labels, details = (max((cell_len(item[side]) for item in self._items), default=0) for side in (0, 1))
+        column = min(labels, max(width // 2, width - details - 4)) + 2
         rows = []
         for index in matches[top : top + count]:
             label, detail = self._items[index]
@@ -62,8 +65,12 @@ class Picker(Dialog[int]):
             *self.editor.lines(width, 1, palette),
             *rows,
             *[row()] * (count - len(rows)),
+            *below,
             *hints,
         ]
+
+    def _below(self, width: int, height: int, palette: Palette) -> list[Strip]:
+        return []
 
     def _matches(self) -> list[int]:
         if self._query != self.editor.text:

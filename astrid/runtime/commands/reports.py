@@ -1,0 +1,69 @@
+"""Commands that report on the session and on astrid's health."""
+
+import asyncio
+import time
+from dataclasses import astuple, replace
+
+from astrid import __version__
+from astrid.context.briefing import instruction_files
+from astrid.runtime.commands.base import Command, Response, Show, table
+from astrid.runtime.session import Session
+from astrid.runtime.wording import dollars, excerpt
+from astrid.store.sessions import find_session
+
+AUDIT_ENTRIES = 40
+
+
+async def _status(session: Session, argument: str) -> Response:
+    status, log = session.status, session.services.journal.log
+    title = (await find_session(log.database, session.id)).title if session.saved else "not saved yet"
+    window = f" of {status.context_window:,}" if status.context_window else ""
+    facts = {
+        "session": f"{session.id} · {title}",
+        "folder": status.workspace,
+        "branch": status.branch,
+        "model": f"{status.model}, {session.main.model.effort or 'default'} effort",
+        "mode": status.mode,
+        "sandbox": status.confinement and f"{status.sandbox} ({status.confinement})",
+        "instructions": ", ".join(map(str, instruction_files(session.main.conversation.told))),
+        "context": f"{status.context_tokens:,}{window} tokens",
+        "cost": dollars(status.usage.cost_usd),
+    }
+    return Show(table(("astrid", __version__), [(name, fact) for name, fact in facts.items() if fact]))
+
+
+async def _tools(session: Session, argument: str) -> Response:
+    toolbox = session.main.toolbox
+    rows = [(spec.name, excerpt(spec.description.partition(". ")[0], 100)) for spec in toolbox.listed]
+    rare = ", ".join(f"`{spec.name}`" for spec in toolbox.unlisted)
+    return Show(table(("tool", "what it does"), rows) + (f"\n\nFound when needed: {rare}." if rare else ""))
+
+
+async def _audit(session: Session, argument: str) -> Response:
+    from astrid.guard.audit.reading import read_entries
+
+    entries = await asyncio.to_thread(read_entries, session.services.home, session=session.id, last=AUDIT_ENTRIES)
+    rows = [
+        (entry.number, time.strftime("%T", time.localtime(entry.time)), entry.summary)
+        for entry in entries
+        if entry.kind != "outcome"
+    ]
+    if not rows:
+        return Show("This session has no audit entries yet.")
+    more = f"`astrid audit list --session {session.id}` has them all, and `astrid audit verify` checks the log."
+    return Show(f"{table(('entry', 'time', 'decision'), rows)}\n\n{more}")
+
+
+async def _doctor(session: Session, argument: str) -> Response:
+    from astrid.runtime.doctor import examine
+
+    options = replace(session.options, flags=session.options.flags | {"model": session.status.model})
+    return Show(table(("check", "state", "detail"), map(astuple, await examine(options))))
+
+
+COMMANDS = (
+    Command("status", "", "Show the session, model and sandbox", _status),
+    Command("tools", "", "List the agent's tools", _tools),
+    Command("audit", "", "Show what was allowed and refused lately", _audit),
+    Command("doctor", "", "Check all that astrid needs", _doctor),
+)

@@ -1,0 +1,111 @@
+"""Full-text search over every session. A session is indexed as its turn ends, or else before the next search."""
+
+import contextlib
+import re
+from functools import partial
+from pathlib import Path
+from sqlite3 import Connection
+
+import msgspec
+
+from astrid.core.messages import Reply, ToolResult, UserMessage
+from astrid.core.text import valid
+from astrid.store.database import Database
+from astrid.store.sessions import COLUMNS, SessionInfo, decode
+
+TITLE = 0  # in place of an event's id
+QUERY_LENGTH = 500
+# Chinese and Japanese have no spaces, so an invisible one makes each character a word.
+_UNSPACED, _GAP = "[\u3040-\u30ff\u3400-\u9fff]", "\u200b"
+_BEHIND = "SELECT id FROM sessions WHERE indexed < (SELECT max(id) FROM events WHERE session = sessions.id)"
+_MATCHES = """
+    SELECT passages.id, session, event FROM words
+    CROSS JOIN passages ON passages.id = words.rowid CROSS JOIN sessions ON sessions.id = session
+    WHERE words MATCH ?1 AND (?2 IS NULL OR workspace = ?2) AND (?3 IS NULL OR session = ?3) ORDER BY words.rowid DESC
+"""
+
+
+class Hit(msgspec.Struct, frozen=True):
+    session: SessionInfo
+    event: int  # its id, or TITLE
+    snippet: str
+
+
+async def search(
+    database: Database,
+    query: str,
+    *,
+    workspace: Path | None = None,
+    session: str | None = None,
+    one_each: bool = True,
+    limit: int = 50,
+) -> list[Hit]:
+    """The titles, and then the messages, that hold every word; newest first. `one_each` is one hit a session."""
+    words = [word for word in valid(query[:QUERY_LENGTH]).replace("\0", " ").split() if any(map(str.isalnum, word))]
+    if not words:
+        return []
+    scope = (workspace and valid(str(workspace)), session)
+
+    def find(db: Connection) -> list[Hit]:
+        hits: dict[str | int, Hit] = {}
+        for column in ("title", "text"):
+            for passage, owner, event in db.execute(_MATCHES, (f"{column}: ({_expression(words)})", *scope)):
+                if len(hits) == limit:
+                    break
+                if (key := owner if one_each else passage) not in hits:
+                    info = db.execute(f"SELECT {COLUMNS} FROM sessions WHERE id = ?", (owner,)).fetchone()
+                    (text,) = db.execute(f"SELECT {column} FROM words WHERE rowid = ?", (passage,)).fetchone()
+                    hits[key] = Hit(SessionInfo(*info), event, _snippet(text.replace(_GAP, ""), words))
+        return list(hits.values())
+
+    for (behind,) in await database.read(lambda db: db.execute(_BEHIND).fetchall()):
+        await database.write(partial(index, session=behind))
+    return await database.read(find)
+
+
+def index(db: Connection, session: str) -> None:
+    """Take in a session's title as it is now, and its events since the last time."""
+    for title, done in db.execute("SELECT title, indexed FROM sessions WHERE id = ?", (session,)).fetchall():
+        db.execute("DELETE FROM passages WHERE session = ? AND event = ?", (session, TITLE))
+        _add(db, session, TITLE, title, "")
+        last = done
+        for last, body in db.execute("SELECT id, body FROM events WHERE session = ? AND id > ?", (session, done)):
+            if text := _text(body):
+                _add(db, session, last, "", text)
+        db.execute("UPDATE sessions SET indexed = ? WHERE id = ?", (last, session))
+
+
+async def purge(database: Database) -> None:
+    """Rewrite the index, which until then keeps the words of deleted sessions, though it never finds them."""
+    await database.write(lambda db: db.execute("INSERT INTO words (words) VALUES ('optimize')").close())
+
+
+def _add(db: Connection, session: str, event: int, title: str, text: str) -> None:
+    passage = db.execute("INSERT INTO passages (session, event) VALUES (?, ?)", (session, event)).lastrowid
+    db.execute("INSERT INTO words (rowid, title, text) VALUES (?, ?, ?)", (passage, _spaced(title), _spaced(text)))
+
+
+def _text(body: bytes) -> str:
+    with contextlib.suppress(msgspec.DecodeError):  # one damaged session must not stop every search
+        match event := decode(body):
+            case UserMessage() | Reply():
+                return event.text
+            case ToolResult():
+                return f"{event.title}\n{event.content}"
+    return ""
+
+
+def _spaced(text: str) -> str:
+    return text if text.isascii() else re.sub(_UNSPACED, rf"{_GAP}\g<0>{_GAP}", text)
+
+
+def _expression(words: list[str]) -> str:
+    """In quotes, nothing is an operator. The last word may be unfinished."""
+    phrases = " ".join('"' + _spaced(word).replace('"', '""') + '"' for word in words)
+    return f"{phrases}*" if re.search(r"[^\W_]{2}$", words[-1]) else phrases
+
+
+def _snippet(text: str, words: list[str]) -> str:
+    found = re.search("|".join(map(re.escape, words)), text, re.IGNORECASE)
+    start = max(0, found.start() - 40) if found else 0
+    return "…" * (start > 0) + " ".join(text[start : start + 160].split()) + "…" * (len(text) > start + 160)
