@@ -79,8 +79,8 @@ def present_plan_tool(agent: Agent) -> Tool:
 
 async def review(lead: Lead, plan: str) -> None:
     """Put the plan to the user. It stays proposed if they dismiss it."""
-    options = tuple(Option(f"Approve, in {mode} mode", MODE_SUMMARIES[mode]) for mode in WORKING_MODES)
-    picked = await ask(lead, "Go ahead with this plan?", options, plan)
+    options = tuple(Option(mode, MODE_SUMMARIES[mode]) for mode in WORKING_MODES)
+    picked = await ask(lead, "Approve this plan? Pick a mode", options, plan)
     edited = picked.document if picked.document != plan else None
     if picked.options:
         mode = WORKING_MODES[picked.options[0]]

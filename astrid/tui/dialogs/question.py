@@ -9,7 +9,7 @@ from astrid.core.events import Picked, Question
 from astrid.tui.dialogs import base
 from astrid.tui.dialogs.review import Review
 from astrid.tui.dock import Dock
-from astrid.tui.lines import paragraph, row, shorten
+from astrid.tui.lines import flow, paragraph, row
 from astrid.tui.palette import Palette
 from astrid.tui.transcript.markdown import Markdown
 
@@ -54,20 +54,24 @@ class PlanReview(_Asking):
         return [Strip(line) for block in markdown.blocks() for line in block.lines(width, palette)]
 
     def notes(self, width: int, palette: Palette) -> list[Strip]:
-        column = max(len(option.label) for option in self._question.options)
-        rows = []
-        for digit, option in zip(self._digits, self._question.options, strict=True):
-            name = row((digit, f"bold {palette.accent}"), (f" {option.label:{column}}", palette.text))
-            whole = name + row((f"  {option.detail}", palette.muted))
-            rows.append(whole if width >= 2 * column + 16 else shorten(name, width))
-        return rows
+        options = self._question.options
+        names = [
+            row((f"{number} ", f"bold {palette.accent}"), (option.label, palette.text))
+            for number, option in enumerate(options, 1)
+        ]
+        column = max(name.cell_length for name in names) + 2
+        rows = [
+            name + row((" " * (column - name.cell_length) + option.detail, palette.muted))
+            for name, option in zip(names, options, strict=True)
+        ]
+        return rows if all(line.cell_length <= width for line in rows) else flow(names, width)
 
 
 class OptionList(_Asking):
     def __init__(self, question: Question) -> None:
         keys = f"1-{len(question.options)}"
         hints = {keys: "tick", "↵": "confirm"} if question.several else {keys: "choose"}
-        hints |= {"r": "your own words", "esc": "skip"}
+        hints |= {"r": "own words", "esc": "skip"}
         super().__init__("Question", question, {key: (text, WRITE) for key, text in hints.items()})
         self._at: int | None = None
         self._starts: list[int] = []  # the row of each option
@@ -109,7 +113,7 @@ class OptionList(_Asking):
         return []
 
     def _move(self, index: int) -> None:
-        self._at, self._top = index, self._starts[index] if self._starts else 0
+        self._at, self._top = index, self._starts[index] - 2 if self._starts else 0
         self._rendered = (0, [], [])
 
 
