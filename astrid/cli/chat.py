@@ -18,6 +18,7 @@ def arguments(parser: ArgumentParser) -> None:
     add("prompt", nargs="?", metavar="PROMPT", help="the first message")
     add("-p", "--print", action="store_true", help="run headless on PROMPT, standard input or both")
     add("--output-format", choices=("text", "json", "stream-json"), help="with --print (default: text)")
+    add("--plain", action="store_true", help="use plain lines, for screen readers and simple terminals")
     earlier = parser.add_mutually_exclusive_group().add_argument
     earlier("-c", "--continue", dest="latest", action="store_true", help="resume this folder's latest session")
     earlier("-r", "--resume", nargs="?", const="", metavar="ID", help="resume a session, or pick one")
@@ -76,9 +77,17 @@ def _talk(options: Options, given: Namespace) -> int:
         raise UsageError("--output-format is for headless runs. Add --print.")
     if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
         raise UsageError("There is no terminal to draw on. To run without one, use `astrid --print PROMPT`.")
+    return converse(options, given.prompt, given.plain, pick_session=given.resume == "")
+
+
+def converse(options: Options, prompt: str | None, plain: bool, pick_session: bool = False) -> int:
+    if plain or os.environ.get("TERM") == "dumb":
+        from astrid.plain.launch import run_plain
+
+        return run_plain(options, prompt, pick_session)
     from astrid.tui.launch import run_tui
 
-    return run_tui(options, given.prompt, pick_session=given.resume == "")
+    return run_tui(options, prompt, pick_session)
 
 
 def _flags(given: Namespace) -> dict[str, Any]:

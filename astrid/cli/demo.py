@@ -4,6 +4,7 @@ import asyncio
 import sys
 from argparse import ArgumentParser, Namespace
 
+from astrid.cli.chat import converse
 from astrid.cli.console import say
 from astrid.demo.script import PROMPT
 from astrid.demo.stage import stage
@@ -11,6 +12,7 @@ from astrid.demo.stage import stage
 
 def arguments(parser: ArgumentParser) -> None:
     parser.epilog = "It plays in a scratch folder, which is then deleted. Without a terminal, it prints each step."
+    parser.add_argument("--plain", action="store_true", help="use plain lines")
 
 
 def run(given: Namespace) -> int:
@@ -18,9 +20,7 @@ def run(given: Namespace) -> int:
     code = 0
     with stage(watched) as options:
         if watched:
-            from astrid.tui.launch import run_tui
-
-            code = run_tui(options, PROMPT, pick_session=False)
+            code = converse(options, PROMPT, given.plain)
         else:
             from astrid.demo.narration import narrate
 

@@ -23,6 +23,7 @@ SUBCOMMANDS = {
     "config": "check the settings, and show where each came from",
     "demo": "watch a scripted session, with no key",
     "login": "check and store a provider's key",
+    "completion": "print a completion script for bash, zsh or fish",
 }
 INTERRUPTED = 130
 

@@ -1,5 +1,7 @@
 import asyncio
 import json
+import sys
+from subprocess import PIPE
 
 import pytest
 
@@ -13,6 +15,21 @@ PRESENT = Call("use_tool", name="present_plan", arguments={"plan": PLAN})
 WRITE = Call("write_file", file_path="made", content="x")
 ASK = Call("ask_user", question="Which?", options=["SQLite: one file", "Postgres", "Redis"], several=True)
 GUIDED = Picked((1,))
+DIES_WHEN_ASKED = """
+import asyncio, os, pathlib
+from astrid.core.events import Question
+from astrid.runtime.options import Options
+from astrid.runtime.session import Session
+
+async def main():
+    session = await Session.open(Options(pathlib.Path.cwd(), flags={"mode": "plan"}))
+    print(session.id, flush=True)
+    session.subscribe(lambda entry: isinstance(entry.event, Question) and os.kill(os.getpid(), 9))
+    session.send("add a file")
+    await session.wait()
+
+asyncio.run(main())
+"""
 
 
 async def answer(driver, picked, count=1):
@@ -121,3 +138,22 @@ async def test_the_todo_list_follows_a_resume_and_a_rewind(server, start):
     assert driver.session.status.todos == (Todo("Test", "done"),)
     await (await driver.command("/rewind 2 conversation")).accept(())
     assert driver.session.status.todos == (Todo("Test", "in_progress"),)
+
+
+async def test_a_waiting_plan_survives_a_kill(server, start, project):
+    server.script(Say("", PRESENT), Say("", WRITE), Say("Done."))
+    process = await asyncio.create_subprocess_exec(sys.executable, "-c", DIES_WHEN_ASKED, cwd=project, stdout=PIPE)
+    session_id = (await process.communicate())[0].decode().strip()
+    driver = await start(resume=session_id)
+    assert process.returncode == -9 and driver.session.status.mode == "plan"
+    await answer(driver, GUIDED)
+    await driver.session.wait()
+    assert (project / "made").exists()
+
+
+async def test_a_deny_rule_turns_questions_off(server, start, configure):
+    configure('permissions.deny = ["ask_user"]')
+    server.script(Say("", ASK), Say("Done."))
+    driver = await start()
+    await driver.turn()
+    assert driver.statuses == ["denied"]

@@ -29,7 +29,7 @@ class Screen(pyte.Screen):
 class Terminal:
     """Use it in a `with`. It runs in this process's environment, so use the `home` fixture too."""
 
-    def __init__(self, *arguments, cwd, columns=100, rows=30):
+    def __init__(self, *arguments, cwd, columns=100, rows=30, term="xterm-256color"):
         self.fd, child = pty.openpty()
         self.screen = Screen(columns, rows)
         self.stream = pyte.ByteStream(self.screen)
@@ -40,7 +40,7 @@ class Terminal:
             [sys.executable, "-S", "-c", LOGIN, ASTRID, *arguments],
             stdin=child,
             cwd=cwd,
-            env=environment | {"TERM": "xterm-256color"},
+            env=environment | {"TERM": term},
         )
         os.close(child)
 

@@ -1,0 +1,163 @@
+"""Carries typed lines to the session, and what the session does to the console."""
+
+import asyncio
+import contextlib
+
+from prompt_toolkit.history import InMemoryHistory
+
+from astrid.config.home import astrid_home
+from astrid.core.errors import AstridError
+from astrid.core.events import MAIN, Approval, Entry, Outcome, Question, Remark, Settled, Status
+from astrid.plain.completer import Completer
+from astrid.plain.console import Console, InterruptedLineError
+from astrid.plain.dialogs import Dialogs
+from astrid.plain.markdown import unmarked
+from astrid.plain.narrator import Narrator
+from astrid.runtime.commands import is_command, run_command
+from astrid.runtime.commands.base import Choose, Copy, LogIn, Preview, Quit, Reload, Response, Show, ShowFiles, Switch
+from astrid.runtime.prompt_history import PromptHistory
+from astrid.runtime.schedules import serve
+from astrid.runtime.session import Session
+from astrid.runtime.threshold import change_key, switch_asking
+
+
+class Chat:
+    """One session, for as long as it is the open one."""
+
+    def __init__(self, session: Session, console: Console) -> None:
+        self._session = session
+        self._console = console
+        self._narrator = Narrator(console)
+        self._dialogs = Dialogs(console, self._narrator)
+        self._history = PromptHistory(astrid_home(), session.options.workspace, session.services.redactor.redact)
+        self._completer = Completer(session)
+        self._asked: dict[str, Approval | Question] = {}
+        self._asking: dict[str, asyncio.Task[None]] = {}
+        self._setting = ""
+        self._busy = False
+        self._next: Session | None = None
+
+    async def run(self, first: str | None) -> Session:
+        """Returns the session to go on in. Leaving raises EOFError."""
+        self._follow(self._session.status)
+        self._narrator.replay(await self._session.transcript())
+        self._session.subscribe(self._hear)
+        scheduler = asyncio.create_task(serve(self._session))
+        try:
+            while not self._next:
+                text, first = first, None
+                try:
+                    await (self._enter(text) if text else self._step())
+                except InterruptedLineError:
+                    self._interrupt()
+            self._take_back()
+            return self._next
+        finally:
+            scheduler.cancel()
+            await asyncio.wait([scheduler])
+
+    async def _step(self) -> None:
+        console, status = self._console, self._session.status
+        console.news.clear()
+        busy = status.busy or status.agents > 0
+        if self._asked:
+            await self._ask(next(iter(self._asked.values())))
+        elif busy and await console.wait_for_keys():
+            self._interrupt()
+        elif not busy or console.typed_ahead:
+            history = InMemoryHistory(await self._history.load())
+            label = "Steer: " if self._session.status.busy else "You: "
+            if (text := await console.read_message(label, history, self._completer)).strip():
+                await self._history.add(text)
+                await self._enter(text)
+
+    def _interrupt(self) -> None:
+        status = self._session.status
+        if status.busy or status.agents:
+            self._session.cancel()
+        else:
+            self._console.line("To leave, press Ctrl+D or type /exit.")
+
+    async def _enter(self, text: str) -> None:
+        try:
+            if is_command(text):
+                await self._respond(await run_command(self._session, text))
+            else:
+                self._session.send(text)
+        except AstridError as error:
+            self._dialogs.say(Remark(str(error), "error"))
+            if not is_command(text):
+                self._console.draft = text
+
+    async def _respond(self, response: Response) -> None:
+        match response:
+            case Show():
+                self._console.line(unmarked(response.markdown))
+            case ShowFiles(files):
+                self._dialogs.show_files(files)
+            case Preview() if (paths := await self._dialogs.review(response)) is not None:
+                await self._respond(await response.accept(paths))
+            case Choose() if command := await self._dialogs.choose(response):
+                await self._enter(command)
+            case Reload(draft):
+                self._console.line("The conversation now ends like this:")
+                self._narrator.replay(await self._session.transcript())
+                self._console.draft = draft
+            case Switch():
+                self._next = await switch_asking(self._dialogs, self._session, response, Session.open)
+                if response.note:
+                    self._dialogs.say(Remark(response.note))
+            case Copy() if self._console.dumb:
+                self._console.line("This terminal has no clipboard. /export saves the conversation to a file.")
+            case Copy():
+                self._console.copy(response.text)
+                self._console.line("Sent to the terminal's clipboard.")
+            case LogIn():
+                await change_key(self._dialogs, self._session)
+            case Quit():
+                raise EOFError
+
+    async def _ask(self, asked: Approval | Question) -> None:
+        async def put() -> None:
+            dialogs = self._dialogs
+            answer = await (dialogs.approve(asked) if isinstance(asked, Approval) else dialogs.question(asked))
+            del self._asking[asked.id]
+            self._session.answer(asked.id, answer)
+
+        task = self._asking[asked.id] = asyncio.create_task(put())
+        try:
+            await asyncio.wait([task])
+        finally:
+            task.cancel()
+            self._asking.pop(asked.id, None)
+            self._asked.pop(asked.id, None)
+        if task.cancelled():
+            self._console.line("That question was withdrawn.")
+        else:
+            task.result()
+
+    def _hear(self, entry: Entry) -> None:
+        self._narrator.tell(entry)
+        match event := entry.event:
+            case Approval() | Question():
+                self._asked[event.id] = event
+                self._console.news.set()
+            case Settled():
+                self._asked.pop(event.id, None)
+                with contextlib.suppress(KeyError):
+                    self._asking[event.id].cancel()
+            case Status():
+                self._follow(event)
+            case Outcome() if event.stop != "done" and entry.agent == MAIN:
+                self._take_back()
+
+    def _follow(self, status: Status) -> None:
+        if (setting := f"Model {status.model}, mode {status.mode}, in {status.workspace}.") != self._setting:
+            self._setting = setting
+            self._console.line(setting)
+        if (busy := status.busy or status.agents > 0) != self._busy:
+            self._busy = busy
+            self._console.news.set()
+
+    def _take_back(self) -> None:
+        self._console.draft = "\n".join(filter(None, [*self._session.take_back(), self._console.draft]))
