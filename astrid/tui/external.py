@@ -15,10 +15,12 @@ from astrid.core.text import readable
 if TYPE_CHECKING:
     from astrid.tui.app import AstridApp
 
+_TAKE_A_LINE = ("vi", "vim", "nvim", "nano", "emacs", "emacsclient", "micro", "kak")  # as `+12`
+
 
 async def edit_text(app: AstridApp, text: str) -> str | None:
     """The text as it was saved, or None if the editor failed, which the transcript then says. Agents work on."""
-    editor = os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi"
+    editor = _editor()
     try:
         with tempfile.TemporaryDirectory(prefix="astrid-") as folder:
             path = Path(folder, "message.md")
@@ -32,6 +34,20 @@ async def edit_text(app: AstridApp, text: str) -> str | None:
     message = f"The editor ({editor}) {fault}, so the text is unchanged. $VISUAL or $EDITOR chooses the editor."
     app.transcript.apply(Entry(Remark(message, "error"), MAIN))
     return None
+
+
+async def open_file(app: AstridApp, path: Path, line: int) -> None:
+    editor = _editor()
+    jumps = Path(editor.partition(" ")[0]).name in _TAKE_A_LINE
+    with app.batch_update(), contextlib.nullcontext() if app.is_headless else app.suspend():
+        fault = await _run(f"{editor} +{line}" if jumps else editor, path)
+    if fault:
+        message = f"The editor ({editor}) {fault}. $VISUAL or $EDITOR chooses the editor."
+        app.transcript.apply(Entry(Remark(message, "error"), MAIN))
+
+
+def _editor() -> str:
+    return os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi"
 
 
 async def _run(editor: str, path: Path) -> str | None:

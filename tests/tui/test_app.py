@@ -77,7 +77,7 @@ async def test_a_picker_filters_and_runs_the_choice(project):
 
 
 async def test_commands_show_their_answers_and_errors(project):
-    async with using(project, size=(80, 50)) as user:
+    async with using(project, size=(80, 120)) as user:
         user.send("/help")
         await user.sees("/resume", "/spark")
         user.send("/mode reckless")

@@ -5,6 +5,7 @@ from typing import Literal
 
 from rich.segment import Segment
 
+from astrid.runtime.wording import counted
 from astrid.tui.palette import Palette
 from astrid.tui.transcript.lines import Line, clean, fill, hang, ink, shorten, wrap_text
 
@@ -30,10 +31,13 @@ class Said:
 
     text: str
     first: bool
+    images: int = 0
 
     def lines(self, width: int, palette: Palette) -> list[Line]:
         mark = Segment("❯ " if self.first else "  ", ink(palette.accent, bold=True))
-        lines = hang(mark, wrap_text(self.text, ink(), width - MARGIN))
+        lines = wrap_text(self.text, ink(), width - MARGIN) if self.text or not self.images else []
+        tag = [[Segment(f"▣ {counted(self.images, 'image')}", ink(palette.muted))]] if self.images else []
+        lines = hang(mark, lines + tag)
         return [fill(line, width, ink(on=palette.surface)) for line in lines]
 
 

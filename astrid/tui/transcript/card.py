@@ -6,13 +6,13 @@ from typing import Literal
 
 from rich.segment import Segment
 
-from astrid.core.messages import NUDGE, CallStatus, Diff, Exit
+from astrid.core.messages import NUDGE, CallStatus, Details, Diff, Exit, Plan, Todo, Todos
 from astrid.tui.palette import Palette
 from astrid.tui.transcript.blocks import MARGIN
 from astrid.tui.transcript.diff import draw_diff, tally
-from astrid.tui.transcript.lines import Line, cells, clean, fold, hang, ink, more, plain, shorten
+from astrid.tui.transcript.lines import Line, cells, clean, fold, hang, ink, more, plain, shorten, wrap_text
 
-State = CallStatus | Literal["running", "waiting"]
+State = CallStatus | Literal["running", "waiting", "asking"]
 
 _TAIL = 5  # rows of output on a folded card
 _FOLDED_DIFF = 16
@@ -30,12 +30,17 @@ _VERBS = {
     "spark": "Spark",
     "find_tools": "Find tools",
     "use_tool": "Use",
+    "todo": "To do",
+    "ask_user": "Question",
+    "present_plan": "Plan",
+    "enter_plan_mode": "Plan first?",
 }
 
 # The mark, the palette's colour for it, and the word after the title.
 _STATES: dict[State, tuple[str, str, str]] = {
     "running": ("●", "accent", ""),
     "waiting": ("?", "warning", "needs approval"),
+    "asking": ("?", "warning", "waiting for you"),
     "ok": ("✓", "success", ""),
     "failed": ("✗", "error", "failed"),
     "invalid": ("✗", "error", "invalid"),
@@ -44,6 +49,9 @@ _STATES: dict[State, tuple[str, str, str]] = {
     "cancelled": ("○", "muted", "cancelled"),
 }
 
+# The mark, and the palette's colours for it and for the text.
+_TODOS = {"done": ("✓", "muted", "muted"), "in_progress": ("▸", "accent", "text"), "pending": ("○", "muted", "muted")}
+
 
 @dataclass(frozen=True)
 class Card:
@@ -51,8 +59,9 @@ class Card:
     title: str = ""
     state: State = "running"
     output: str = ""
-    details: Diff | Exit | None = None
+    details: Details | None = None
     expanded: bool = False
+    summary: bool = False  # it stands for several calls
 
     def lines(self, width: int, palette: Palette) -> list[Line]:
         mark, colour, _ = _STATES[self.state]
@@ -61,8 +70,12 @@ class Card:
         return hang(Segment(f"{mark} ", ink(getattr(palette, colour))), lines)
 
     def _head(self, width: int, palette: Palette) -> list[Line]:
-        verb = Segment(clean(_VERBS.get(self.tool, self.tool)).replace("\n", " ") + " ", ink(bold=True))
-        first, *others = ([Segment(title, ink(palette.muted))] for title in clean(self.title).strip().split("\n"))
+        tool = "present_plan" if isinstance(self.details, Plan) else self.tool  # a resumed card knows only `use_tool`
+        verb = Segment(clean(_VERBS.get(tool, tool)).replace("\n", " ") + " ", ink(bold=True))
+        title = self.title.rstrip()
+        if isinstance(self.details, Todos):
+            title = f"{sum(todo.status == 'done' for todo in self.details.items)} of {len(self.details.items)} done"
+        first, *others = ([Segment(part, ink(palette.muted))] for part in clean(title).strip("\n").split("\n"))
         ending = self._ending(palette)
         if self.expanded:
             titles = [[verb, *first], *others]
@@ -84,11 +97,19 @@ class Card:
     def _body(self, width: int, palette: Palette) -> list[Line]:
         if isinstance(self.details, Diff) and self.state == "ok":
             return draw_diff(self.details, width, palette, None if self.expanded else _FOLDED_DIFF)
-        if not self.output.strip() or not (self.expanded or self.state in ("running", "failed", "invalid", "denied")):
+        if isinstance(self.details, Todos):
+            return [line for todo in self.details.items for line in _todo(todo, width, palette)]
+        if isinstance(self.details, Plan) and self.expanded:
+            return [row for line in self.details.text.split("\n") for row in wrap_text(line, ink(), width)]
+        worth_a_look = self.tool == "ask_user" or self.state in ("running", "failed", "invalid", "denied")
+        if not self.output.strip() or not (self.expanded or worth_a_look):
             return []
         sources = self.output.removesuffix(NUDGE).rstrip().lstrip("\n").split("\n")
         shown = sources if self.expanded else sources[-_TAIL:]
-        folded = [fold([Segment(_as_on_a_terminal(source), ink(palette.muted))], width - 2) for source in shown]
+        texts, style = map(_as_on_a_terminal, shown), ink(palette.muted)
+        prose = self.tool == "ask_user" or (self.tool != "bash" and self.state in ("failed", "invalid", "denied"))
+        width -= 2  # the bar
+        folded = [wrap_text(text, style, width) if prose else fold([Segment(text, style)], width) for text in texts]
         rows = [row for line in folded for row in line]
         if not self.expanded:
             hidden = len(sources) - len(shown) + max(len(rows) - _TAIL, 0)
@@ -97,6 +118,12 @@ class Card:
                 rows.insert(0, more(hidden, palette, "earlier"))
         bar = Segment("│ ", ink(palette.border))
         return hang(bar, rows, bar)
+
+
+def _todo(todo: Todo, width: int, palette: Palette) -> list[Line]:
+    mark, tone, colour = _TODOS[todo.status]
+    lines = wrap_text(todo.text, ink(getattr(palette, colour)), width - 2)
+    return hang(Segment(f"{mark} ", ink(getattr(palette, tone))), lines)
 
 
 def _as_on_a_terminal(line: str) -> str:

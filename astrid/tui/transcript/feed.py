@@ -10,17 +10,22 @@ from astrid.core.events import (
     Delta,
     Event,
     Outcome,
+    Question,
+    Ran,
     Remark,
     Retrying,
     Rewound,
     Settled,
 )
-from astrid.core.messages import Notice, Prefix, Reasoning, Reply, ToolCall, ToolResult, UserMessage
+from astrid.core.messages import Exit, Notice, Prefix, Reasoning, Reply, ToolCall, ToolResult, UserMessage
 from astrid.tui.transcript.blocks import GAP, Level, Note
 from astrid.tui.transcript.card import Card, State
 from astrid.tui.transcript.items import Answer, Call, Fixed, Item, News, Request, Thinking
 from astrid.tui.transcript.lines import Block
+from astrid.tui.transcript.looks import LOOKS, Look
 
+_ATTACHMENT = "attachment "
+_SHOWN_OTHERWISE = ("a command that the user ran", "rewind")  # sources of notices
 _LIVE_OUTPUT = 8000  # characters kept of a running command's output
 
 
@@ -65,12 +70,29 @@ class Feed:
                 self._draft(event)
             case Reply():
                 self._reply(event)
+            case Question():
+                self._ask(event)
             case CallStarted() | CallOutput() | Approval() | Settled() | ToolResult():
                 self._call(event)
+            case Ran():
+                self._ran(event)
             case UserMessage():
                 self.add(Request(event))
             case Notice():
-                self.add(News(event))
+                self._notice(event)
+            case Outcome():
+                self._end(event)
+            case _:
+                self._aside(event)
+
+    def _notice(self, notice: Notice) -> None:
+        if notice.source.startswith(_ATTACHMENT):
+            self.add(Fixed(Note(f"Attached {notice.source.removeprefix(_ATTACHMENT)}", brief=True)))
+        elif not notice.authority and notice.source not in _SHOWN_OTHERWISE:  # orders are for the model
+            self.add(News(notice))
+
+    def _aside(self, event: Event) -> None:
+        match event:
             case Remark():
                 self._note(event.text, event.level)
             case Rewound():
@@ -78,8 +100,6 @@ class Feed:
             case Retrying(reason, attempt, attempts, delay):
                 self._replace_drafts([])
                 self._note(f"{reason.rstrip('.')} · retrying in {delay:.0f} s ({attempt} of {attempts})", "warning")
-            case Outcome():
-                self._end(event)
             case Prefix():
                 if self._model not in (None, event.model):
                     self._note(f"Model changed to {event.model}")
@@ -98,7 +118,7 @@ class Feed:
         self.add(self._drafts[-1])
 
     def _reply(self, reply: Reply) -> None:
-        self._tools = {call.id: call.name for call in reply.calls}
+        self._tools = {call.id: call.meant for call in reply.calls}
         texts = [block for block in reply.blocks if not isinstance(block, ToolCall) and block.text]
         self._replace_drafts([(Thinking if isinstance(text, Reasoning) else Answer)(text.text) for text in texts])
 
@@ -119,8 +139,7 @@ class Feed:
     def _call(self, event: CallStarted | CallOutput | Approval | Settled | ToolResult) -> None:
         match event:
             case CallStarted():
-                self._running[event.call_id] = Call(Card(event.tool, event.title))
-                self.add(self._running[event.call_id])
+                self._running[event.call_id] = self._add_call(event.tool, event.title)
             case CallOutput() if call := self._running.get(event.call_id):
                 call.card = replace(call.card, output=(call.card.output + event.text)[-_LIVE_OUTPUT:])
             case Approval():
@@ -131,11 +150,28 @@ class Feed:
             case ToolResult() if event.call_id in self._replaced and not event.details:
                 self._replaced.remove(event.call_id)
             case ToolResult():
-                if not (call := self._running.pop(event.call_id, None)):
-                    self.add(call := Call(Card(self._tools.get(event.call_id, "Tool"))))
+                call = self._running.pop(event.call_id, None) or self._add_call(self._tools.get(event.call_id, "Tool"))
                 call.card = Card(
                     call.card.tool, event.title or call.card.title, event.status, event.content, event.details
                 )
+
+    def _add_call(self, tool: str, title: str = "") -> Call:
+        card = Card(tool, title)
+        self.add(call := Look(card, self.items[-1] if self.items else None) if tool in LOOKS else Call(card))
+        return call
+
+    def _ask(self, question: Question) -> None:
+        """The call that asks is taken to be the latest one that is running."""
+        running = [call_id for call_id, call in self._running.items() if call.card.state == "running"]
+        if running:
+            self._asking[question.id] = running[-1]
+            call = self._running[running[-1]]
+            call.card = replace(call.card, title=question.title, state="asking")
+
+    def _ran(self, ran: Ran) -> None:
+        call = self._running.pop(ran.call_id, None) or self._add_call("bash")
+        call.card = Card("bash", ran.command, "ok" if ran.code == 0 else "failed", ran.output, Exit(ran.code))
+        call.expanded = True
 
     def _set_state(self, call_id: str, state: State) -> None:
         if call := self._running.get(call_id):

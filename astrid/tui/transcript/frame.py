@@ -9,7 +9,7 @@ from astrid.core.messages import Usage
 from astrid.runtime.wording import dollars
 from astrid.tui.lines import DOT
 from astrid.tui.palette import Palette
-from astrid.tui.transcript.lines import Block, Line, cells, clean, fill, ink, plain, shorten
+from astrid.tui.transcript.lines import START, Block, Line, cells, clean, fill, ink, plain, shorten
 
 # The mark, and the palette's colour for it. Any other state is a way to fail.
 _STATES = {
@@ -107,7 +107,8 @@ class Inside:
     def lines(self, width: int, palette: Palette) -> list[Line]:
         side, padding = self.edge.draw("│", "┃", palette), Segment(" " * (width >= _NARROW))
         width = max(width - 2 - 2 * len(padding.text), 8)
-        return [[side, padding, *fill(line, width, ink()), padding, side] for line in self.block.lines(width, palette)]
+        lines = self.block.lines(width, palette)
+        return [[side, padding, START, *fill(line, width, ink()), padding, side] for line in lines]
 
 
 @dataclass(frozen=True)

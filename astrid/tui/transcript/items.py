@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from astrid.core.messages import Exit, Notice, UserMessage
+from astrid.core.messages import Diff, Exit, Notice, Todos, UserMessage
 from astrid.tui.transcript.blocks import Murmur, Note, Said, Thought
 from astrid.tui.transcript.card import Card
 from astrid.tui.transcript.lines import Block
@@ -13,6 +13,7 @@ from astrid.tui.transcript.markdown import Markdown
 
 # Whole lines where they fit. A long text is many blocks, so that it is drawn only where it is seen.
 _RUN = re.compile(r"(.{1,4000})(?:\n|\Z)|(.{4000})", re.DOTALL)
+_SIGN = re.compile(r"^[-+ ]", re.MULTILINE)
 _SHORT_THOUGHT = 500  # characters
 _SHORT_THOUGHT_LINES = 6
 _GLIMPSE = 600  # characters
@@ -23,8 +24,21 @@ class Item:
     expanded = False
     close = False  # whether it stands without a gap below another such item
 
+    @property
+    def text(self) -> str:
+        """All that it can show, as it was written."""
+        raise NotImplementedError
+
+    @property
+    def parts(self) -> Sequence["Item"]:
+        """The items that it shows when expanded."""
+        return ()
+
     def blocks(self) -> Sequence[Block]:
         raise NotImplementedError
+
+    def click(self, block: Block) -> None:
+        self.expanded = not self.expanded
 
     def glimpse(self) -> Block:
         """What stands for it in the tail of a panel."""
@@ -32,8 +46,12 @@ class Item:
 
 
 class Fixed(Item):
-    def __init__(self, block: Block) -> None:
+    def __init__(self, block: Note) -> None:
         self._block = block
+
+    @property
+    def text(self) -> str:
+        return self._block.text
 
     def blocks(self) -> Sequence[Block]:
         return [self._block]
@@ -43,6 +61,10 @@ class Request(Item):
     def __init__(self, message: UserMessage) -> None:
         self._message = message
 
+    @property
+    def text(self) -> str:
+        return self._message.text
+
     def blocks(self) -> Sequence[Block]:
         return self._blocks
 
@@ -51,27 +73,39 @@ class Request(Item):
 
     @cached_property
     def _blocks(self) -> list[Block]:
-        text = self._message.text.strip("\r\n") + "\n[image]" * len(self._message.images)
-        return [Said(run, first=not index) for index, run in enumerate(_runs(text))]
+        blocks: list[Block] = [Said(run, first=not index) for index, run in enumerate(_runs(self.text.strip("\r\n")))]
+        if images := len(self._message.images):
+            blocks.append(Said("", first=not blocks, images=images))
+        return blocks
 
 
 class News(Item):
     folds = True
 
     def __init__(self, notice: Notice) -> None:
-        self._text = f"{notice.source}: {notice.text.strip()}"
+        self._notice = notice
+
+    @property
+    def text(self) -> str:
+        return f"{self._notice.source}: {self._notice.text.strip()}"
 
     def blocks(self) -> Sequence[Block]:
-        return [Note(self._text, brief=not self.expanded)]
+        return [Note(self.text, brief=not self.expanded)]
 
 
 class Answer(Item):
     def __init__(self, text: str) -> None:
         self._markdown = Markdown()
+        self._pieces: list[str] = []
         self._end = ""
         self.write(text)
 
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
     def write(self, text: str) -> None:
+        self._pieces.append(text)
         self._markdown.write(text)
         self._end = _end_of(self._end + text)
 
@@ -89,6 +123,10 @@ class Thinking(Item):
         self._pieces = [text]
         self._end = _end_of(text)
 
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
     def write(self, text: str) -> None:
         self._pieces.append(text)
         self._end = _end_of(self._end + text)
@@ -97,7 +135,7 @@ class Thinking(Item):
         return Murmur(self._end, italic=True)
 
     def blocks(self) -> Sequence[Block]:
-        self._pieces = ["".join(self._pieces)]
+        self._pieces = [self.text]
         text = self._pieces[0].strip()
         if self.expanded or (len(text) <= _SHORT_THOUGHT and text.count("\n") < _SHORT_THOUGHT_LINES):
             return [Thought(run) for run in _runs(text)]
@@ -110,6 +148,17 @@ class Call(Item):
 
     def __init__(self, card: Card) -> None:
         self.card = card
+
+    @property
+    def text(self) -> str:
+        match self.card.details:
+            case Diff(hunks=hunks):
+                body = _SIGN.sub("", hunks)
+            case Todos(todos):
+                body = "\n".join(todo.text for todo in todos)
+            case _:
+                body = self.card.output
+        return f"{self.card.title}\n{body}"
 
     def blocks(self) -> Sequence[Block]:
         return [replace(self.card, expanded=True) if self.expanded else self.card]

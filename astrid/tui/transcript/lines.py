@@ -15,6 +15,10 @@ from astrid.tui.palette import Palette
 
 Line = list[Segment]
 
+# Marks of no width, told apart by identity. They say where in a row its own text starts and ends, and that it goes
+# on from the row above: in the middle of a word, or after a space.
+START, END, CUT, WRAPPED = (Segment("") for _ in range(4))
+
 _WORD = re.compile(r"[^ ]+ *| +")
 
 
@@ -69,7 +73,10 @@ def divide(line: Line, lengths: Iterable[int]) -> list[Line]:
 def fold(line: Line, width: int) -> list[Line]:
     """Break at the edge and keep every character, as code needs."""
     text = plain(line)
-    return [line] if cells(text) <= width else divide(line, map(len, _chop(text, max(width, 1))))
+    if cells(text) <= width:
+        return [line]
+    first, *others = divide(line, map(len, _chop(text, max(width, 1))))
+    return [first, *([CUT, *row] for row in others)]
 
 
 def wrap(line: Line, width: int) -> list[Line]:
@@ -88,7 +95,9 @@ def wrap(line: Line, width: int) -> list[Line]:
         used = cells(rows[-1])
     kept = [len(row.rstrip(" ")) for row in rows]
     lengths = [length for row, keep in zip(rows, kept, strict=True) for length in (keep, len(row) - keep)]
-    return divide(line, lengths)[::2]
+    pieces = divide(line, lengths)
+    joints = [WRAPPED if space else CUT for space in pieces[1::2]]
+    return [pieces[0], *([joint, *row] for joint, row in zip(joints, pieces[2::2], strict=False))]
 
 
 def wrap_text(text: str, style: Style, width: int) -> list[Line]:
@@ -103,21 +112,22 @@ def shorten(line: Line, width: int) -> Line:
     return [*kept, Segment("…", kept[-1].style)]
 
 
-def hang(first: Segment, lines: Sequence[Line], rest: Segment | None = None) -> list[Line]:
-    """Put `first` before the first line, and `rest` (by default as much space) before the others."""
+def hang(first: Segment, lines: Sequence[Line], rest: Segment | None = None, *, gutter: bool = True) -> list[Line]:
+    """Put `first` before the first line, and `rest` (or as much space) before the others. Gutters are not copied."""
     rest = rest or Segment(" " * cells(first.text))
-    return [[rest if index else first, *line] for index, line in enumerate(lines)]
+    start = [START] if gutter else []
+    return [[rest if index else first, *start, *line] for index, line in enumerate(lines)]
 
 
 def fill(line: Line, width: int, base: Style) -> Line:
     """Exactly `width` cells, with `base` under the line's own styles."""
     room = width - cells(plain(line))
-    fitted = [*line, Segment(" " * room)] if room >= 0 else Segment.adjust_line_length(line, width)
-    return [Segment(text, base + style) for text, style, _ in fitted if text]
+    fitted = [*line, END, Segment(" " * room)] if room >= 0 else Segment.adjust_line_length(line, width)
+    return [Segment(part.text, base + part.style) if part.text else part for part in fitted]
 
 
 def strips(lines: Iterable[Line], width: int, base: Style) -> list[Strip]:
-    return [Strip(fill(line, width, base), width) for line in lines]
+    return [Strip([part for part in fill(line, width, base) if part.text], width) for line in lines]
 
 
 def more(count: int, palette: Palette, where: str = "more") -> Line:

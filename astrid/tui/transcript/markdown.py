@@ -24,7 +24,7 @@ _LONGEST_BLOCK = 8000  # characters
 
 
 @dataclass(frozen=True)
-class _Prose:
+class Prose:
     source: str
     indent: int
 
@@ -38,7 +38,7 @@ class _Prose:
 
 
 @dataclass(frozen=True)
-class _Code:
+class Code:
     source: str
     indent: int
     language: str
@@ -59,7 +59,7 @@ class Markdown:
     def __init__(self) -> None:
         self._unread: list[str] = []
         self._closed: list[Block] = []
-        self._open: _Prose | _Code | None = None
+        self._open: Prose | Code | None = None
         self._fence: re.Match[str] | None = None
         self._gap = False  # one is owed before the next block
         self._in_list = False
@@ -105,9 +105,9 @@ class Markdown:
             self._close(gap=True)
             self._fence = None
             return
-        if isinstance(self._open, _Code) and self._open.source.count("\n") >= _CODE_RUN and self._open.at_rest():
+        if isinstance(self._open, Code) and self._open.source.count("\n") >= _CODE_RUN and self._open.at_rest():
             self._close()
-        self._add(line, _Code("", indent, fence[2]))
+        self._add(line, Code("", indent, fence[2]))
 
     def _take_prose(self, line: str) -> None:
         indent, item, heading = _indent(line), _ITEM.match(line), _HEADING.match(line)
@@ -118,15 +118,15 @@ class Markdown:
             self._in_list = True
         if not self._open and not item and not indent:
             self._in_list = False
-        self._add(line, _Prose("", indent if self._in_list else 0))
+        self._add(line, Prose("", indent if self._in_list else 0))
         if heading:
             self._close(gap=True)
 
-    def _add(self, line: str, fresh: _Prose | _Code) -> None:
+    def _add(self, line: str, fresh: Prose | Code) -> None:
         """Put the line in the open block, or else in `fresh`."""
         block, before = self._open or fresh, f"{self._open.source}\n" if self._open else ""
         if before.count("\n") >= _LONGEST_RUN or len(before) > _LONGEST_BLOCK:
-            head = _TABLE_HEAD.match(before) if isinstance(block, _Prose) else None
+            head = _TABLE_HEAD.match(before) if isinstance(block, Prose) else None
             self._close(gap=bool(head))
             before = head[0] if head else ""
         self._open = replace(block, source=before + line[min(block.indent, _indent(line)) :])

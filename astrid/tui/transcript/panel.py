@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from time import time
 
-from astrid.core.events import MAIN, AgentState, Delta, Entry, Outcome, Spawned
+from astrid.core.events import MAIN, AgentState, Delta, Entry, Outcome, Spawned, Spent
 from astrid.core.messages import Reply, Usage, UserMessage
 from astrid.tui.lines import DOT, clock
 from astrid.tui.transcript.feed import Feed
@@ -37,6 +37,14 @@ class Panel(Item):
     def live(self) -> bool:
         return self.ended is None
 
+    @property
+    def text(self) -> str:
+        return "\n".join([self.spawned.name, self.spawned.task, *(item.text for item in self.parts)])
+
+    @property
+    def parts(self) -> Sequence[Item]:
+        return self.feed.items
+
     def lineage(self) -> Iterator[Panel]:
         """This one, its parent, and so on up."""
         yield self
@@ -52,7 +60,7 @@ class Panel(Item):
                 if self._prompted:
                     del self.unread[:1]
                 self._prompted = True
-            case Reply():
+            case Reply() | Spent():
                 for panel in self.lineage():
                     panel.usage += event.usage
             case Outcome():
@@ -88,7 +96,7 @@ class Panel(Item):
         if self.state == "waiting":  # its agents are the news
             rows //= 2
         recent = [item for item in self.feed.items[-rows - len(self.children) :] if not isinstance(item, Panel)]
-        recent.sort(key=lambda item: isinstance(item, Call) and item.card.state in ("running", "waiting"))
+        recent.sort(key=lambda item: isinstance(item, Call) and item.card.state in ("running", "waiting", "asking"))
         tail = [Tail(tuple(item.glimpse() for item in recent[-rows:]), rows)] if rows else []
         return [*tail, *panels] if any(child.live for child in self.children) else [*panels, *tail]
 

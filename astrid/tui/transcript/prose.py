@@ -11,7 +11,7 @@ from rich.style import Style
 
 from astrid.tui.palette import Palette
 from astrid.tui.transcript.code import highlight
-from astrid.tui.transcript.lines import Line, clean, fill, fold, hang, ink, plain, wrap
+from astrid.tui.transcript.lines import START, Line, clean, fill, fold, hang, ink, plain, wrap
 from astrid.tui.transcript.table import draw_table
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def draw_prose(source: str, width: int, palette: Palette) -> list[Line]:
 
 def draw_code(source: str, language: str, width: int, palette: Palette) -> list[Line]:
     rows = [row for line in highlight(source, language, palette) for row in fold(line, width - 2)]
-    return [fill([Segment(" "), *row], width, ink(on=palette.surface)) for row in rows]
+    return [fill([Segment(" "), START, *row], width, ink(on=palette.surface)) for row in rows]
 
 
 def _children(parent: Node, width: int, palette: Palette) -> list[Line]:
@@ -61,7 +61,8 @@ def _block(node: Node, width: int, palette: Palette) -> list[Line]:
             return _paragraph(node, ink(palette.accent if node.tag <= "h2" else None, bold=True), width, palette)
         case "list_item":
             marker = f"{node.info}{node.markup} " if node.info else "• "
-            return hang(Segment(marker, ink(palette.muted)), _children(node, width - len(marker), palette))
+            lines = _children(node, width - len(marker), palette)
+            return hang(Segment(marker, ink(palette.muted)), lines, gutter=False)
         case "blockquote":
             bar = Segment("▎ ", ink(palette.border))
             quoted = [fill(line, width - 2, ink(palette.muted)) for line in _children(node, width - 2, palette)]

@@ -44,7 +44,7 @@ def _row(row: list[Line], widths: list[int], aligns: list[str]) -> list[Line]:
             spare = width - cells(plain(piece or []))
             left = {"right": spare, "center": spare // 2}.get(align, 0)
             line += [Segment(" " * left), *(piece or []), Segment(" " * (spare - left + _GUTTER))]
-        lines.append(line[:-1])
+        lines.append([part for part in line[:-1] if part.text])  # a cell's wraps are not the row's
     return lines
 
 

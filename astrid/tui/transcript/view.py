@@ -18,9 +18,13 @@ from astrid.tui.palette import Palette
 from astrid.tui.transcript.blocks import Note
 from astrid.tui.transcript.card import Card
 from astrid.tui.transcript.diff import tally
+from astrid.tui.transcript.feed import Feed
 from astrid.tui.transcript.items import Answer, Call, Fixed
 from astrid.tui.transcript.lines import ink, strips
+from astrid.tui.transcript.marking import marked, search_bar
+from astrid.tui.transcript.mouse import Mouse
 from astrid.tui.transcript.panel import Panel, Tree
+from astrid.tui.transcript.search import Search
 from astrid.tui.transcript.window import Place, Window
 
 if TYPE_CHECKING:
@@ -44,7 +48,9 @@ class Transcript(Widget, can_focus=False):
         self._palette = palette
         self._painted = painted
         self.agents = Tree()
-        self._window = Window(self.agents.feed, palette)
+        self.window = Window(self.agents.feed, palette)
+        self.mouse = Mouse(self)
+        self.search: Search | None = None
         self._tick: asyncio.TimerHandle | None = None
         self._shown: list[Strip] = []
         self._frame: asyncio.TimerHandle | None = None
@@ -53,18 +59,18 @@ class Transcript(Widget, can_focus=False):
     @property
     def opened(self) -> bool:
         """Whether the selected agent's transcript fills the screen."""
-        return self._window.feed is not self.agents.feed
+        return self.window.feed is not self.agents.feed
 
     def set_palette(self, palette: Palette) -> None:
         self._palette = palette
-        self._window.set_palette(palette)
+        self.window.set_palette(palette)
         self._paint()
         self.refresh()  # the empty rows too
 
     def load(self, entries: list[Entry]) -> None:
         """Show these in place of everything."""
         self.agents = Tree()
-        self._window = Window(self.agents.feed, self._palette)
+        self._turn_to(self.agents.feed)
         for entry in entries:
             self.agents.apply(entry)
         self._paint()
@@ -79,16 +85,16 @@ class Transcript(Widget, can_focus=False):
     def select(self, panel: Panel | None, opened: bool = False) -> None:
         self.agents.selected = panel
         feed = panel.feed if panel and opened else self.agents.feed
-        if feed is not self._window.feed or not panel:
-            self._window = Window(feed, self._palette)
+        if feed is not self.window.feed or not panel:
+            self._turn_to(feed)
         if panel and not opened:
             self._fit()
-            self._window.reveal(self._place_of(panel), _PANEL_ROWS if panel.live else 1)
+            self.window.reveal(self._place_of(panel), _PANEL_ROWS if panel.live else 1)
         self._paint()
 
     def toggle(self, panel: Panel) -> None:
         panel.expanded = not panel.expanded
-        self._window.top = self._window.rows()[0].place
+        self.window.top = self.window.rows()[0].place
         self.select(panel)
 
     def show_markdown(self, text: str) -> None:
@@ -106,7 +112,25 @@ class Transcript(Widget, can_focus=False):
         self.follow()
 
     def toggle_details(self) -> None:
-        self._window.feed.toggle_details()
+        self.window.feed.toggle_details()
+        self.mouse.forget()
+        self._paint()
+
+    def find(self, query: str) -> None:
+        self.search = self.search or Search()
+        self._fit()
+        if query != self.search.query:
+            self.search.start(query, self.window)
+        self._paint()
+
+    def find_next(self, direction: int) -> None:
+        if self.search:
+            self.search.step(direction, self.window)
+            self._paint()
+
+    def end_search(self) -> None:
+        """The match stays in sight."""
+        self.search = None
         self._paint()
 
     def page(self, direction: int) -> None:
@@ -114,7 +138,8 @@ class Transcript(Widget, can_focus=False):
         self._scroll(direction * max(self.size.height - 2, 1))
 
     def follow(self) -> None:
-        self._window.top = None
+        self.window.top = None
+        self.mouse.forget()
         self._paint()
 
     def render_lines(self, crop: Region) -> list[Strip]:
@@ -141,22 +166,37 @@ class Transcript(Widget, can_focus=False):
     def on_mouse_scroll_down(self) -> None:
         self._scroll(_WHEEL_LINES)
 
+    def on_mouse_down(self, event: events.MouseDown) -> None:
+        self.mouse.down(event)
+        self._paint()
+
+    def on_mouse_move(self, event: events.MouseMove) -> None:
+        if self.mouse.move(event):
+            self._paint()
+
+    def on_mouse_up(self) -> None:
+        self.mouse.up()
+
     def on_click(self, click: events.Click) -> None:
-        rows, offset = self._window.rows(), click.get_content_offset(self)
+        rows, offset = self.window.rows(), click.get_content_offset(self)
         if offset is None or not 0 <= (y := offset.y - self.opened) < len(rows):
             return
-        if self._window.top and y == len(rows) - 1:
+        if self.window.top and y == len(rows) - 1 and not self.mouse.selection:
             self.follow()
             return
+        if self.mouse.click(click):
+            self._paint()
+            return
         place = rows[y].place
-        item = self._window.feed.items[place.item]
-        if agent := getattr(self._window.feed.blocks(place.item)[place.block], "agent", None):
+        block = self.window.feed.blocks(place.item)[place.block]
+        item = self.window.feed.items[place.item]
+        if agent := getattr(block, "agent", None):
             self._click_panel(self.agents.panels[agent])
         elif self.agents.selected and not self.opened:
             self.select(None)
         elif item.folds:
-            item.expanded = not item.expanded
-            self._window.top = rows[0].place  # so that it opens downwards, under the pointer
+            item.click(block)
+            self.window.top = rows[0].place  # so that it opens downwards, under the pointer
             self._paint()
 
     def _click_panel(self, panel: Panel) -> None:
@@ -165,6 +205,10 @@ class Transcript(Widget, can_focus=False):
         else:
             self.select(panel, self.opened)
 
+    def _turn_to(self, feed: Feed) -> None:
+        self.window, self.search = Window(feed, self._palette), None
+        self.mouse.forget()
+
     def _place_of(self, panel: Panel) -> Place:
         """Where its title is."""
         feed = self.agents.feed
@@ -172,7 +216,7 @@ class Transcript(Widget, can_focus=False):
         return Place(item, [getattr(block, "agent", None) for block in feed.blocks(item)].index(panel.id), 0)
 
     def _scroll(self, lines: int) -> None:
-        self._window.scroll(lines)
+        self.window.scroll(lines)
         self._paint()
 
     def _ask_for_frame(self) -> None:
@@ -187,7 +231,7 @@ class Transcript(Widget, can_focus=False):
     def _fit(self) -> None:
         width, height = self.size
         self.agents.fit(height)
-        self._window.resize(width, max(1, height - self.opened))
+        self.window.resize(width, max(1, height - self.opened - bool(self.search)))
 
     def _paint(self) -> None:
         self._cancel_frame()
@@ -196,11 +240,17 @@ class Transcript(Widget, can_focus=False):
             return
         self._fit()
         self.agents.advance()
-        before, self._shown = self._shown, [row.strip for row in self._window.rows()]
-        if self._window.top:
+        before, self._shown = (
+            self._shown,
+            marked(self.window.rows(), self.window, self.mouse, self.search, self._palette),
+        )
+        if self.window.top:
             self._shown[-1] = self._centred(_MORE_BELOW)
         if self.opened and (panel := self.agents.selected):
-            self._shown[:0] = self._window.draw(panel.title(boxed=False))
+            self._shown[:0] = self.window.draw(panel.title(boxed=False))
+        if self.search:
+            self._shown += [self._centred("")] * (height - 1 - len(self._shown))
+            self._shown.append(search_bar(self.search, width, self._palette))
         self._painted()
         changed = [y for y, (old, new) in enumerate(zip_longest(before, self._shown)) if old is not new]
         for _, run in groupby(enumerate(changed), lambda pair: pair[1] - pair[0]):  # rows next to each other

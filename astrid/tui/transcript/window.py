@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -10,7 +11,8 @@ from textual.strip import Strip
 
 from astrid.tui.palette import Palette
 from astrid.tui.transcript.feed import Feed
-from astrid.tui.transcript.lines import Block, ink, strips
+from astrid.tui.transcript.lines import Block, Line, ink, strips
+from astrid.tui.transcript.source import Point, Source
 
 _SPARE_LINES = 300  # kept drawn, besides the blocks in sight
 
@@ -33,10 +35,12 @@ class Window:
         self._palette = palette
         self._width = self._height = 0
         self._cache: OrderedDict[Block, list[Strip]] = OrderedDict()
+        self.source = lru_cache(_SPARE_LINES)(self._source)
 
     def resize(self, width: int, height: int) -> None:
         if width != self._width:
             self._cache.clear()
+            self.source.cache_clear()
         self._width, self._height = width, height
 
     def set_palette(self, palette: Palette) -> None:
@@ -65,9 +69,35 @@ class Window:
         if place not in [row.place for row in self.rows()[: max(1, self._height - rows_below)]]:
             self.top = place
 
+    def show(self, point: Point) -> None:
+        """Bring it into sight, with some rows above it."""
+        place = Place(point.item, point.block, self._source_at(point.item, point.block).line_of(point.offset))
+        if place not in [row.place for row in self.rows()[: self._height - bool(self.top)]]:
+            self.top = [place, *(row.place for row in islice(self._up(place), self._height // 3))][-1]
+
+    def point_at(self, x: int, y: int, exact: bool = False) -> Point | None:
+        """The character in this cell. Unless `exact`, the nearest one will do."""
+        if not (rows := self.rows()):
+            return None
+        item, block, line = rows[min(max(y, 0), len(rows) - 1)].place
+        source = self._source_at(item, block)
+        left, right = source.columns(line, *source.extent(line))
+        if exact and not (left <= x < right and 0 <= y < len(rows)):
+            return None
+        return Point(item, block, source.offset_at(line, x if y < len(rows) else right))
+
     def draw(self, block: Block) -> list[Strip]:
-        lines = ([Segment(" "), *line] for line in block.lines(max(self._width - 2, 8), self._palette))
+        lines = ([Segment(" "), *line] for line in self._lines(block))
         return strips(lines, self._width, ink(self._palette.text, self._palette.background))
+
+    def _lines(self, block: Block) -> list[Line]:
+        return block.lines(max(self._width - 2, 8), self._palette)
+
+    def _source(self, block: Block) -> Source:
+        return Source(self._lines(block), x=1)
+
+    def _source_at(self, item: int, block: int) -> Source:
+        return self.source(self.feed.blocks(item)[block])
 
     def _down(self, start: Place) -> Iterator[Row]:
         """Rows from `start` on. If its block has shrunk, from that block's last line."""
