@@ -59,8 +59,8 @@ class Themes:
         if path in project.themes:
             project.read(path)  # names what is wrong with a file that was left out of the trusted texts
         text = project.text(path) if path in project.themes else toml.read_text(path)
-        table = toml.parse(text, path)
-        base, bases = table.pop("base", "dark"), list(_files_in(BUILT_IN))
+        table = {key.lower(): value for key, value in toml.parse(text, path).items()}
+        base, bases = str(table.pop("base", "dark")).lower(), list(_files_in(BUILT_IN))
         if base not in bases:
             raise UsageError(f"{path}: `base` must be one of: {', '.join(bases)}.")
         return replace(built_in(base), **{"description": ""} | _checked(table, path))

@@ -32,6 +32,8 @@ async def _model(session: Session, argument: str) -> Response:
             return await _picker(session, argument or current.partition("/")[0])
         case _:
             raise UsageError(f"Use /model {USAGE}. The effort is one of: {', '.join(EFFORTS)}.")
+    if "/" not in name:
+        name = f"{current.partition('/')[0]}/{name}"
     model = await session.services.models.get(name)
     if name != current:
         await _check(session, name)
