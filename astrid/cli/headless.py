@@ -11,7 +11,7 @@ import msgspec
 from astrid.cli.console import complain, say, write
 from astrid.config.home import astrid_home
 from astrid.core.errors import AstridError, UsageError
-from astrid.core.events import MAIN, Entry, Outcome, Remark, Retrying, Status
+from astrid.core.events import MAIN, Entry, Outcome, Remark, Retrying, Spent, Status
 from astrid.core.messages import Plan, Prefix, Reply, ToolResult, Usage
 from astrid.core.text import readable
 from astrid.runtime.changes import as_text
@@ -97,6 +97,8 @@ class Report:
             case Reply():
                 self._usage += event.usage
                 self.answer = event.text if entry.agent == MAIN else self.answer
+            case Spent():
+                self._usage += event.usage
             case Outcome() if entry.agent == MAIN:
                 self._steps += event.steps
                 self._seconds += event.model_seconds

@@ -92,6 +92,6 @@ def _loosens(key: Key, value: Any, current: Any) -> bool:
             return key[1] != "enabled" or not value
         case "limits" | "budget":
             return current is not None and value > current
-        case "model" | "effort" | "system_prompt" | "spark" | "theme" | "permissions":
+        case "model" | "effort" | "system_prompt" | "spark" | "theme" | "permissions" | "compaction":
             return False
     return True

@@ -80,6 +80,10 @@ class ScheduleSettings(Section, frozen=True):
     wakeup_seconds: Seconds = 86_400  # the longest delay
 
 
+class CompactionSettings(Section, frozen=True):
+    percent: Annotated[int, Meta(ge=30, le=100)] = 85  # of the window
+
+
 class AttentionSettings(Section, frozen=True):
     notify: Literal["bell", "desktop", "off"] = "bell"
     when_focused: bool = False
@@ -100,6 +104,7 @@ class Settings(Section, frozen=True):
     checkpoints: CheckpointSettings = CheckpointSettings()
     agents: AgentSettings = AgentSettings()
     schedules: ScheduleSettings = ScheduleSettings()
+    compaction: CompactionSettings = CompactionSettings()
     breaker: BreakerSettings = BreakerSettings()
     attention: AttentionSettings = AttentionSettings()
     redact: bool = True

@@ -38,6 +38,8 @@ class ProviderSetupError(ProviderError):
 class ContextOverflowError(ProviderError):
     """The history no longer fits the model's window."""
 
+    exit_code = 3
+
 
 class ToolError(Exception):
     """A call failed. The model reads the message and the turn goes on."""

@@ -9,7 +9,9 @@ from astrid.core.messages import Diff, Effort, Message, Prefix, Tagged, Todo, Us
 
 MAIN = "main"
 
-Stop = Literal["done", "output_limit", "refusal", "step_limit", "budget", "stuck", "timeout", "cancelled", "error"]
+Stop = Literal[
+    "done", "output_limit", "refusal", "step_limit", "budget", "context_full", "stuck", "timeout", "cancelled", "error"
+]
 
 
 class Check(Struct, frozen=True):
@@ -99,7 +101,14 @@ class Spawned(Tagged, frozen=True, tag="spawned"):
     worktree: str = ""
 
 
-Stored = Ran | Spawned | Prefix | Message | Outcome | Choices | Granted | Revoked | Rewound | Remark
+class Spent(Tagged, frozen=True, tag="spent"):
+    """What a model call cost whose reply is no part of the history."""
+
+    purpose: str
+    usage: Usage
+
+
+Stored = Spent | Ran | Spawned | Prefix | Message | Outcome | Choices | Granted | Revoked | Rewound | Remark
 
 
 class Delta(Tagged, frozen=True, tag="delta"):

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from astrid.core.errors import AstridError
+from astrid.core.errors import AstridError, ContextOverflowError
 from astrid.core.events import Delta, Outcome, Retrying, Stop
 from astrid.core.limits import Limits
 from astrid.core.messages import History, Reply, ToolResult, Usage
@@ -42,6 +42,8 @@ async def run_turn(turn: Turn) -> Outcome:
         return tally.outcome(await _take_steps(turn, tally))
     except asyncio.CancelledError:
         return tally.outcome(Ending("cancelled", "Interrupted."))
+    except ContextOverflowError as error:
+        return tally.outcome(Ending("context_full", str(error)))
     except AstridError as error:
         return tally.outcome(Ending("error", str(error)), error.exit_code)
     except Exception as error:  # a fault of our own must not cost the user their session

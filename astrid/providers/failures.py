@@ -90,7 +90,7 @@ class Failure(Exception):
     def explain(self, endpoint: Endpoint, key: str) -> ProviderError:
         name, said = endpoint.name, self.line(key)
         if self.overflowed:
-            return ContextOverflowError(f"The conversation no longer fits the model: {said}. {MAKE_ROOM}")
+            return ContextOverflowError(f"The conversation no longer fits the model: {said}.")
         if self.status == 402 or self.says(_SPENT):
             return ProviderError(f"The {name} account has reached a limit: {said}. Raise it, or change the model.")
         if self.status in (401, 403) or self.says(_WRONG_KEY):
@@ -104,9 +104,6 @@ class Failure(Exception):
         if 400 <= self.status < 500 and self.status not in (408, 409, 429):
             return ProviderError(f"{name} rejected the request: {said}. Try another model, or a new session.")
         return ProviderError(f"{name} failed: {said}. Try again later, or change the model.")
-
-
-MAKE_ROOM = "Start afresh with /clear, or choose a model with a larger window."
 
 
 class Unreachable(Failure):

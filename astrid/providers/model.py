@@ -20,7 +20,7 @@ from astrid.core.events import Delta, Retrying
 from astrid.core.messages import History, Reply, Usage
 from astrid.providers.anthropic_messages import Messages
 from astrid.providers.catalogue import Listing, look_up
-from astrid.providers.failures import MAKE_ROOM, Failure, Unreachable
+from astrid.providers.failures import Failure, Unreachable
 from astrid.providers.keys import read_key
 from astrid.providers.openai_chat import Chat
 from astrid.providers.openai_responses import Responses
@@ -186,7 +186,7 @@ class Model:
         name, window = self._endpoint.name, facts.context_window
         if window and tokens > window and not self._endpoint.vendor and (name == "ollama" or not facts.note):
             raise ContextOverflowError(
-                f"The conversation has over {tokens:,} tokens, and {self.name} holds {window:,}. {MAKE_ROOM}"
+                f"The conversation has over {tokens:,} tokens, and {self.name} holds {window:,}."
             )
 
     def _adapt(self, failure: Failure, history: History) -> bool:

@@ -13,12 +13,13 @@ from astrid.context.briefing import Briefing, Parts, instruction_files, news
 from astrid.context.instructions import Instructions
 from astrid.context.roster import Definition, describe
 from astrid.core.effects import Mode
-from astrid.core.errors import AstridError, UsageError
+from astrid.core.errors import AstridError, ContextOverflowError, UsageError
 from astrid.core.events import Delta, Event, Outcome, Remark, Retrying, Stored
-from astrid.core.messages import Exit, FileVersion, History, Notice, Reply, ToolResult, UserMessage
+from astrid.core.messages import Exit, FileVersion, History, Message, Notice, Prefix, Reply, ToolResult, UserMessage
 from astrid.core.text import valid
 from astrid.kernel.turn import Ending, Turn, run_turn
 from astrid.providers.connect import Model
+from astrid.runtime.compactor import WAY_OUT, Compactor
 from astrid.runtime.conversation import Conversation
 from astrid.runtime.equipment import equip
 from astrid.runtime.gate import Gate
@@ -46,7 +47,7 @@ class Agent:
     ) -> None:
         self.id, self.team, self.services, self.definition = name, team, services, definition
         self.lineage: tuple[Agent, ...] = (*(parent.lineage if parent else ()), self)  # from the main agent down
-        self.model = self._serving = model  # a newly chosen model serves from the next step on
+        self.model = self.serving = model  # a newly chosen model serves from the next step on
         self.mailbox: list[Mail] = []
         self.conversation = Conversation()
         self.questions = 0  # calls that wait for the user
@@ -57,6 +58,7 @@ class Agent:
         instructions = Instructions(services.home, root, may_read, limits.instruction_bytes)
         self.briefing = Briefing(root, services.settings.system_prompt, services.spark, instructions)
         self.toolbox = equip(self)
+        self.compactor = Compactor(self)
         self._gate = Gate(self)
         self._unread: list[FileVersion] = []
 
@@ -118,12 +120,33 @@ class Agent:
 
     async def take_turn(self) -> Outcome:
         self.briefing.instructions.rescan()
+        self.compactor.failed = False
         limits = self.services.settings.limits
         return await run_turn(
             Turn(self, limits, self._gate.prepare, self.record, self.show, self._before_step, self._may_end)
         )
 
+    async def window(self) -> int | None:
+        return (await self.serving.prepare()).context_window
+
+    async def objection(self) -> str | None:
+        """Why a budget allows no further model call, if that is so."""
+        return self.team.over_budget(self) or await self.services.spending.objection(self.serving.paid)
+
+    async def prefix_carrying(self, carried: tuple[Message, ...]) -> Prefix:
+        return await asyncio.to_thread(lambda: self._prefix(self._parts(lambda _: None), carried))
+
     async def reply(self, history: History, show: Callable[[Delta | Retrying], None]) -> Reply:
+        try:
+            return await self._reply(history, show)
+        except ContextOverflowError as overflow:
+            await self.compactor.recover(overflow)
+        try:
+            return await self._reply(self.conversation.history, show)
+        except ContextOverflowError as overflow:
+            raise ContextOverflowError(f"{overflow} {WAY_OUT}") from overflow
+
+    async def _reply(self, history: History, show: Callable[[Delta | Retrying], None]) -> Reply:
         written: list[str] = []
 
         def watch(event: Delta | Retrying) -> None:
@@ -134,7 +157,7 @@ class Agent:
             show(event)
 
         try:
-            reply = await self._serving.reply(history, watch)
+            reply = await self.serving.reply(history, watch)
         except asyncio.CancelledError:
             if written:
                 await self.record(Notice("interruption", valid(f"{INTERRUPTED}\n{''.join(written)}")))
@@ -152,13 +175,15 @@ class Agent:
 
     async def _before_step(self) -> History | Ending:
         await self.answer_open_calls()
-        self._serving = self.model
+        self.serving = self.model
         warnings: list[str] = []
         events = await asyncio.to_thread(self._news, warnings.append)
         self.services.journal.warn_once(*warnings)
         await self._deliver(events)
         self.team.update()
-        if objection := self.team.over_budget(self) or await self.services.spending.objection(self._serving.paid):
+        self.desk.fit_window(await self.window())
+        await self.compactor.keep_room()
+        if objection := await self.objection():
             return Ending("budget", objection)
         return self.conversation.history
 
@@ -176,9 +201,12 @@ class Agent:
     def _news(self, warn: Callable[[str], None]) -> list[Stored]:
         """All that has changed since the last step."""
         parts, conversation = self._parts(warn), self.conversation
-        if conversation.history.prefix.model == self._serving.name:
+        if conversation.history.prefix.model == self.serving.name:
             return [*news(conversation.told, parts)]
-        return [self.briefing.prefix(self._serving.name, self.toolbox.listed, parts, conversation.portable())]
+        return [self._prefix(parts, conversation.portable())]
+
+    def _prefix(self, parts: Parts, carried: tuple[Message, ...]) -> Prefix:
+        return self.briefing.prefix(self.serving.name, self.toolbox.listed, parts, carried)
 
     async def _deliver(self, events: list[Stored]) -> None:
         mail, self.mailbox = self.mailbox, []

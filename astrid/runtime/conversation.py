@@ -1,6 +1,7 @@
 """What one agent's stored events add up to."""
 
 from astrid.context.briefing import Parts, is_briefing
+from astrid.context.size import fixed_tokens, tokens
 from astrid.core.events import Choices, Event
 from astrid.core.messages import (
     History,
@@ -25,7 +26,7 @@ class Conversation:
         self.history = History(Prefix("", "", ()))
         self.told: Parts = {}
         self.choices: Choices | None = None
-        self.context_tokens = 0
+        self.context_tokens = 0  # the provider's last count, and an estimate of what came since
         self.todos: tuple[Todo, ...] = ()
         self.plan = ""  # the one last approved
         self.proposed = ""  # a plan that waits for the user
@@ -37,6 +38,7 @@ class Conversation:
                 self.choices = event
             case Prefix():
                 self.history, self.told = History(event), dict(event.briefed)
+                self.context_tokens = fixed_tokens(event) + tokens(*event.carried)
             case Notice() if is_briefing(event):
                 self.told[event.source] = event.text
             case Notice() if event.source == APPROVAL:
@@ -45,7 +47,6 @@ class Conversation:
                 self.proposed = ""
             case Reply():
                 self._unanswered = [call.id for call in event.calls]
-                self.context_tokens = event.usage.tokens
             case ToolResult():
                 self._unanswered.remove(event.call_id)
                 if isinstance(event.details, Todos):
@@ -53,7 +54,12 @@ class Conversation:
                 elif isinstance(event.details, Plan):
                     self.proposed = event.details.text
         if isinstance(event, UserMessage | Notice | Reply | ToolResult):
-            self.history.messages.append(event)
+            self._append(event)
+
+    def _append(self, message: Message) -> None:
+        self.history.messages.append(message)
+        counted = isinstance(message, Reply) and message.usage.input_tokens and message.usage.tokens
+        self.context_tokens = counted or self.context_tokens + tokens(message)
 
     def missing_results(self) -> list[ToolResult]:
         """For the calls that a crash or a full disk left open. They are never run again."""

@@ -63,7 +63,7 @@ class Gate:
         finally:
             services.audit.outcome(self._agent.id, call.id, status, detail)
         of_secret = status != "denied" and bool(services.results.secrets_in(call.action.effects))
-        return await services.results.make(call.id, call.title, status, output, of_secret)
+        return await services.results.make(call.id, call.title, status, output, of_secret, self._agent.desk.limits)
 
     async def _perform(self, call: Call, decision: Decision | None) -> Output:
         effects = call.action.effects

@@ -1,15 +1,15 @@
 """The main agent, which takes a turn whenever mail wakes it."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
 from astrid.context.briefing import Parts
 from astrid.context.roster import Definition
 from astrid.core.effects import Mode
-from astrid.core.errors import AstridError, UsageError
-from astrid.core.events import MAIN, Choices, Outcome, Stored
+from astrid.core.errors import AstridError, ProviderError, UsageError
+from astrid.core.events import MAIN, Choices, Outcome, Remark, Stored
 from astrid.core.messages import History, UserMessage
 from astrid.guard.repository import current_branch
 from astrid.kernel.turn import Ending, out_of_steps
@@ -22,6 +22,7 @@ from astrid.runtime.services import Services
 from astrid.runtime.team.team import Team
 
 WAKEUP = "wake-up"  # the source of a scheduled reminder, which starts afresh as the user's word does
+Errand = Callable[[], Awaitable[None]]
 
 
 class Lead(Agent):
@@ -31,6 +32,8 @@ class Lead(Agent):
         self.busy = False
         self._turn: asyncio.Task[Outcome] | None = None
         self._cancellable = self._cancelled = self._closed = False
+        self._errands: list[Errand] = []
+        self._errands_only = False  # the turn was started for them, and ends with them
         self._steps = 0  # since the user last spoke, so that being woken does not renew the step limit
         self._since = 0  # the receipt covers all from the user's last word on, however many turns that takes
 
@@ -42,7 +45,14 @@ class Lead(Agent):
     def post(self, mail: Mail, wake: bool = True) -> None:
         self.mailbox.append(mail)
         if wake:
+            self._errands_only = False
             self._start()
+        self.team.update()
+
+    def between_steps(self, errand: Errand) -> None:
+        """Do something to the history when no call is open: now if idle, else before the next step."""
+        self._errands.append(errand)
+        self._start(errands_only=True)
         self.team.update()
 
     def reopen_plan(self) -> None:
@@ -54,6 +64,7 @@ class Lead(Agent):
 
     def cancel(self) -> None:
         self._cancelled = self.busy or bool(self.team.children_of(self))
+        self._errands.clear()
         self.team.cancel_below(self)
         # Deferred, so that a turn which was only just created has begun, and can report its outcome.
         asyncio.get_running_loop().call_soon(self._cancel_turn)
@@ -79,10 +90,11 @@ class Lead(Agent):
         await self.desk.close()
 
     async def _before_step(self) -> History | Ending:
-        if self._awaits_approval and self.services.approvals.attended:
+        await self._run_errands()
+        if self._awaits_approval and self.services.approvals.attended and not self._errands_only:
             await review(self, self.conversation.proposed)
             self._steps = 0
-        if self._awaits_approval:
+        if self._awaits_approval or self._errands_only:
             await self._deliver([])  # or unread mail would start the next turn at once
             return Ending("done")
         if any(isinstance(mail, UserMessage) or mail.source == WAKEUP for mail in self.mailbox):
@@ -91,6 +103,17 @@ class Lead(Agent):
             return out_of_steps(self._steps)
         self._steps += 1
         return await super()._before_step()
+
+    async def _run_errands(self) -> None:
+        while self._errands:
+            self.serving = self.model
+            await self.answer_open_calls()
+            try:
+                await self._errands.pop(0)()
+            except ProviderError as error:
+                if self._errands_only:
+                    raise
+                self.show(Remark(str(error), "warning"))
 
     async def _opened(self, mail: Mail) -> list[Mail]:
         return await with_attachments(self, mail) if isinstance(mail, UserMessage) else [mail]
@@ -108,14 +131,14 @@ class Lead(Agent):
     def _news(self, warn: Callable[[str], None]) -> list[Stored]:
         return [*([] if self.choices == self.conversation.choices else [self.choices]), *super()._news(warn)]
 
-    def _start(self) -> None:
+    def _start(self, errands_only: bool = False) -> None:
         if not self.busy and not self._closed:
-            self.busy, self._cancelled = True, False
+            self.busy, self._cancelled, self._errands_only = True, False, errands_only
             self._turn = asyncio.create_task(self._work())
             self._turn.add_done_callback(self._rest)
 
     async def _work(self) -> Outcome:
-        if any(isinstance(mail, UserMessage) for mail in self.mailbox):
+        if self._errands_only or any(isinstance(mail, UserMessage) for mail in self.mailbox):
             self._since = self.services.turn + 1
             self.team.results.clear()
         self._cancellable = True
@@ -128,6 +151,8 @@ class Lead(Agent):
         # Mail may have come while the outcome was being stored.
         if self.mailbox and not self._cancelled and not turn.cancelled() and turn.result().stop == "done":
             self._start()
+        elif self._errands:
+            self._start(errands_only=True)
         self.team.update()
 
     async def _conclude(self, outcome: Outcome) -> Outcome:

@@ -17,11 +17,10 @@ from msgspec import Meta
 
 from astrid.core.breaker import BREAKERS
 from astrid.core.errors import ToolError
-from astrid.core.events import MAIN, Entry, Spawned
-from astrid.core.messages import CallStatus, Reply, ToolCall, ToolResult, Usage
+from astrid.core.events import MAIN, Entry, Spawned, Spent
+from astrid.core.messages import CallStatus, Reply, ToolResult, Usage
 from astrid.core.tools import Action, Arguments, Output, Running, Tool
 from astrid.runtime.services import Services
-from astrid.runtime.toolbox import UseTool
 from astrid.runtime.wording import excerpt
 
 
@@ -76,6 +75,7 @@ class _Work:
 
     name: str = MAIN
     replies: list[Reply] = field(default_factory=list)
+    aside: Usage = field(default_factory=Usage)  # such as for compaction
     results: list[tuple[str, CallStatus]] = field(default_factory=list)  # each with its tool
 
 
@@ -89,7 +89,9 @@ def _metrics(entries: list[Entry], wanted: str) -> dict[str, object]:
                 work.name = name
             case Reply() as reply:
                 work.replies.append(reply)
-                tools |= {(entry.agent, call.id): _tool_meant(call) for call in reply.calls}
+                tools |= {(entry.agent, call.id): excerpt(call.meant, 80) for call in reply.calls}
+            case Spent(usage=usage):
+                work.aside += usage
             case ToolResult(call_id=call_id, status=status):
                 work.results.append((tools.get((entry.agent, call_id), "unknown"), status))
     chosen = {agent: work for agent, work in agents.items() if wanted in ("", agent, work.name.lower())}
@@ -100,17 +102,9 @@ def _metrics(entries: list[Entry], wanted: str) -> dict[str, object]:
     return {"total": _figures(list(chosen.values())), "agents": by_agent}
 
 
-def _tool_meant(call: ToolCall) -> str:
-    try:
-        name = msgspec.json.decode(call.arguments, type=UseTool).name if call.name == "use_tool" else call.name
-    except (msgspec.DecodeError, RecursionError):
-        name = call.name
-    return excerpt(name, 80)
-
-
 def _figures(works: list[_Work]) -> dict[str, object]:
     replies = [reply for work in works for reply in work.replies]
-    usage = sum((reply.usage for reply in replies), Usage())
+    usage = sum([*(reply.usage for reply in replies), *(work.aside for work in works)], Usage())
     return {
         **msgspec.structs.asdict(usage),
         "cost_usd": "unknown" if usage.cost_usd is None else round(usage.cost_usd, 6),

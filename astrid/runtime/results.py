@@ -30,18 +30,26 @@ class Results:
         return [e.path for e in effects if isinstance(e, Read) and self._boundary.classify(e.path) == "secret"]
 
     async def make(
-        self, call_id: str, title: str, status: CallStatus, output: Output, of_secret: bool = False
+        self,
+        call_id: str,
+        title: str,
+        status: CallStatus,
+        output: Output,
+        of_secret: bool = False,
+        limits: Limits | None = None,
     ) -> ToolResult:
+        limits = limits or self._limits
+
         def make() -> ToolResult:
             content, details = self.clean(output.content), output.details
             if of_secret:
                 content = self._redactor.redact_secret_file(content)
-            if len(content.encode()) > self._limits.result_bytes:
-                content = clip(content, self._spill, self._limits)
+            if len(content.encode()) > limits.result_bytes:
+                content = clip(content, self._spill, limits)
             if isinstance(details, Diff):
                 details = Diff(details.path, "" if of_secret else self.clean(details.hunks))
             content = content if content.strip() else "(empty)"
             return ToolResult(call_id, status, content, title, details, output.images, output.seen)
 
-        quick = len(output.content) < min(QUICK_CHARACTERS, self._limits.result_bytes // 4)
+        quick = len(output.content) < min(QUICK_CHARACTERS, limits.result_bytes // 4)
         return make() if quick and not isinstance(output.details, Diff) else await asyncio.to_thread(make)

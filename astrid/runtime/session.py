@@ -9,7 +9,20 @@ from dataclasses import replace
 from astrid.config.home import astrid_home
 from astrid.core.effects import Confinement, Mode
 from astrid.core.errors import AstridError, UsageError
-from astrid.core.events import MAIN, Answer, Choices, Entry, Event, Granted, Outcome, Picked, Revoked, Status, Stored
+from astrid.core.events import (
+    MAIN,
+    Answer,
+    Choices,
+    Entry,
+    Event,
+    Granted,
+    Outcome,
+    Picked,
+    Revoked,
+    Spent,
+    Status,
+    Stored,
+)
 from astrid.core.messages import Image, Reply, UserMessage
 from astrid.core.text import valid
 from astrid.providers.connect import Model
@@ -223,7 +236,7 @@ class Session:
     def _count(self, event: Event) -> None:
         """Spending and grants hold for the whole session, whichever events are in force."""
         match event:
-            case Reply(usage=usage):
+            case Reply(usage=usage) | Spent(usage=usage):
                 self.services.spending.add(usage)
             case Granted() | Revoked():
                 self.services.grants.apply(event)

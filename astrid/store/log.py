@@ -10,7 +10,7 @@ from typing import IO
 import msgspec
 
 from astrid.core.errors import AstridError, UsageError
-from astrid.core.events import MAIN, Entry, Outcome, Stored
+from astrid.core.events import MAIN, Entry, Outcome, Spent, Stored
 from astrid.core.messages import Reply, Usage, UserMessage
 from astrid.core.text import valid
 from astrid.store.database import Database
@@ -133,7 +133,7 @@ class Log:
     def _summarise(self, db: Connection, events: Sequence[Stored], branch: str, now: float) -> None:
         """Keep the session's row current, so that listing sessions reads no events."""
         said = next((event.text for event in events if isinstance(event, UserMessage)), "")
-        usage = sum((event.usage for event in events if isinstance(event, Reply)), Usage())
+        usage = sum((event.usage for event in events if isinstance(event, Reply | Spent)), Usage())
         if usage.tokens:
             db.execute(
                 "INSERT INTO spending VALUES (?1, ?2, ?3) "

@@ -7,6 +7,8 @@ import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from astrid.core.effects import Effect, Read
 from astrid.core.errors import ToolError
 from astrid.core.limits import Limits
@@ -34,7 +36,7 @@ class Desk:
     ) -> None:
         self.root = _real(root)
         self.spill = _real(spill)
-        self.limits = limits
+        self.limits = self._set_limits = limits
         self.sandbox = sandbox
         self.environment = sandbox.environment
         self.cwd = self.root
@@ -44,6 +46,11 @@ class Desk:
         self.jobs = Jobs(self.spill.parent / "jobs", limits.jobs, notify)
         self.leftovers: dict[asyncio.Task[None], Launch] = {}  # each watches what a command left running
         self._may_read = may_read
+
+    def fit_window(self, tokens: int | None) -> None:
+        """In a small window, no one result may take more than about a sixth."""
+        most = self._set_limits.result_bytes
+        self.limits = replace(self._set_limits, result_bytes=min(most, max(1000, tokens // 2)) if tokens else most)
 
     def resolve(self, path_text: str) -> Path:
         """The real path that the model means, whether or not it exists."""

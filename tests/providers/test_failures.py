@@ -74,8 +74,8 @@ def test_the_forms_of_retry_after(headers, low, high):
         (Fail(429, "You exceeded your quota", code="insufficient_quota"), ProviderError, "reached a limit"),
         (Fail(429, "You have reached your spend limit"), ProviderError, "reached a limit"),
         (Fail(429, "Come back tomorrow", retry_after=86400), ProviderError, "Try again later"),
-        (Fail(413, "Too big"), ContextOverflowError, "/clear"),
-        (Fail(500, "the request exceeds the available context size"), ContextOverflowError, "/clear"),
+        (Fail(413, "Too big"), ContextOverflowError, "no longer fits"),
+        (Fail(500, "the request exceeds the available context size"), ContextOverflowError, "no longer fits"),
     ],
 )
 async def test_what_waiting_cannot_mend_is_not_retried(server, talk_to, name, fail, kind, advice):

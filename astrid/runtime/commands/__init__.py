@@ -7,6 +7,7 @@ from astrid.core.spelling import did_you_mean
 from astrid.runtime.commands import (
     agents,
     choices,
+    compact,
     config,
     context,
     cost,
@@ -51,6 +52,7 @@ COMMANDS = (
     *trust.COMMANDS,
     *cost.COMMANDS,
     *context.COMMANDS,
+    *compact.COMMANDS,
     *reports.COMMANDS,
     *config.COMMANDS,
     *jobs.COMMANDS,

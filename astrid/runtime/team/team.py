@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from astrid.core.errors import UsageError
-from astrid.core.events import MAIN, AgentState, Entry, Outcome, Spawned
+from astrid.core.events import MAIN, AgentState, Entry, Outcome, Spawned, Spent
 from astrid.core.messages import Notice, Reply, ToolResult
 from astrid.runtime.conversation import Conversation
 from astrid.runtime.services import Services
@@ -153,7 +153,7 @@ class Team:
         member = self.members.get(entry.agent)
         if member:
             member.apply(entry)
-        while member and isinstance(entry.event, Reply):
+        while member and isinstance(entry.event, Reply | Spent):
             member.usage += entry.event.usage
             member.priced_usd += entry.event.usage.cost_usd or 0
             member = self.members.get(member.spawned.parent_agent)

@@ -1,0 +1,52 @@
+"""`/compact` and `/summary`."""
+
+from functools import partial
+
+from astrid.context.handoff import summary_in
+from astrid.core.errors import UsageError
+from astrid.core.events import Option
+from astrid.core.messages import Reply
+from astrid.core.text import valid
+from astrid.runtime.commands.base import Command, Response, Show, one_of
+from astrid.runtime.lead import Lead
+from astrid.runtime.planning.asking import ask
+from astrid.runtime.session import Session
+
+
+async def _compact(session: Session, focus: str) -> Response:
+    lead = session.main
+    messages = lead.conversation.history.messages
+    if focus.lower() == "drop" and messages:
+        lead.between_steps(lead.compactor.drop_oldest)
+    elif any(isinstance(message, Reply) for message in messages):
+        lead.between_steps(partial(lead.compactor.compact, valid(focus)))
+    else:
+        raise UsageError("There is nothing to compact yet.")
+    return None
+
+
+async def _summary(session: Session, argument: str) -> Response:
+    if argument.lower() not in ("", "edit"):
+        raise UsageError("/summary shows the summary, and /summary edit changes it.")
+    if not (summary := summary_in(session.main.conversation.history.messages)):
+        raise UsageError("There is no summary yet. /compact makes one.")
+    if not argument:
+        return Show(f"{summary}\n\n*`/summary edit` changes it.*")
+    if not session.options.attended:
+        raise UsageError("Editing the summary needs a terminal. Resume the session without --print.")
+    session.main.between_steps(partial(_edit, session.main))
+    return None
+
+
+async def _edit(lead: Lead) -> None:
+    summary = summary_in(lead.conversation.history.messages)
+    picked = await ask(lead, "Edit the summary, or type what to add", (Option("Go on from this summary"),), summary)
+    edited = "\n\n".join(filter(None, [picked.document or summary, picked.words]))
+    if (picked.options or picked.words) and edited != summary:
+        await lead.compactor.reword(edited)
+
+
+COMMANDS = (
+    Command("compact", "[focus | drop]", "Replace the history with a summary", _compact, complete=one_of("drop")),
+    Command("summary", "[edit]", "Show or edit the last compaction's summary", _summary, complete=one_of("edit")),
+)
