@@ -63,12 +63,12 @@ class Unsent(msgspec.Struct, frozen=True):
 
 
 class DraftFile:
-    """Each running astrid locks a file of its own, and prefers one that an earlier astrid left. Blocks."""
+    """Each running astrid locks a file of its own: with `restore`, one that was left, if there is one. Blocks."""
 
-    def __init__(self, home: Path, workspace: Path) -> None:
+    def __init__(self, home: Path, workspace: Path, restore: bool) -> None:
         folder = _folder(home, workspace)
         left, numbered = sorted(folder.glob("*.draft")), (folder / f"{number}.draft" for number in count())
-        for path in chain(left, numbered):
+        for path in chain(left if restore else (), (path for path in numbered if path not in left)):
             self._path, self._lock = path, _open_lock(path)
             with contextlib.suppress(BlockingIOError):
                 fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

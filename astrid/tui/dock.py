@@ -1,10 +1,12 @@
 """The foot of the screen: unread messages, a dialog if one is open, and the prompt."""
 
+from __future__ import annotations
+
 import asyncio
 from collections.abc import Callable
 from functools import lru_cache
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from textual.events import Click, Key
 from textual.geometry import Offset
@@ -17,6 +19,10 @@ from astrid.tui.editor import Editor
 from astrid.tui.lines import flow, row, rule, spread
 from astrid.tui.palette import Palette
 from astrid.tui.progress import progress_rule
+from astrid.tui.prompt.draft import Draft
+
+if TYPE_CHECKING:
+    from astrid.tui.prompt.assistant import Assistant
 
 # A key answers a question only after a pause in typing, and once there has been time to see the question.
 PAUSE_SECONDS = 1.0
@@ -44,7 +50,8 @@ class Dock(Widget):
     def __init__(self, palette: Palette, asking: Callable[[bool], None]) -> None:
         super().__init__()
         self.palette = palette
-        self.draft = Editor(PLACEHOLDER)
+        self.draft = Draft(PLACEHOLDER)
+        self.assistant: Assistant | None = None  # it comes with the session, after the first paint
         self._asking = asking
         self._dialogs: list[Dialog[Any]] = []
         self._pending: tuple[str, ...] = ()
@@ -73,14 +80,14 @@ class Dock(Widget):
             self._dismiss(dialog)
 
     def offer(self, key: Key) -> bool:
-        """Whether the open dialog took the key."""
+        """Whether the open dialog, or else the prompt's assistant, took the key."""
         dialog, held = self.dialog, self._release()
         if held and dialog and key.key in ("enter", held.key):
             return self._press(dialog, held)
         if held and key.is_printable:
             self.edit(held)
         if dialog is None:
-            return False
+            return bool(self.assistant and self.assistant.press(key.key))
         if dialog.editor is None and key.is_printable:
             if key.time - self._typed_at < PAUSE_SECONDS:
                 return False
@@ -111,7 +118,15 @@ class Dock(Widget):
 
     def take_draft(self) -> str:
         self._typed_at = float("-inf")
-        return self.draft.take()
+        text = self.draft.take()
+        if self.assistant:
+            self.assistant.remember(text)
+        return text
+
+    def clear(self) -> None:
+        self.editor.take()
+        if self.assistant and self.editor is self.draft:
+            self.assistant.remember("")
 
     def put_back(self, texts: list[str]) -> None:
         if texts:
@@ -136,6 +151,8 @@ class Dock(Widget):
 
     def redraw(self) -> None:
         """Lay the screen out again only if the number of rows has changed."""
+        if self.assistant:
+            self.assistant.follow()
         width, height = self.app.size
         strips = self._lines(max(8, width - 2 * MARGIN), height - RESERVED_ROWS)
         if len(strips) != len(self._strips):
@@ -158,12 +175,15 @@ class Dock(Widget):
             self.app.post_message(Key(key, None))
 
     def on_mouse_scroll_up(self) -> None:
-        self.offer(Key("up", None))
-        self.redraw()
+        self._wheel("up")
 
     def on_mouse_scroll_down(self) -> None:
-        self.offer(Key("down", None))
-        self.redraw()
+        self._wheel("down")
+
+    def _wheel(self, key: str) -> None:
+        if self.dialog or (self.assistant and self.assistant.menu):
+            self.offer(Key(key, None))
+            self.redraw()
 
     def _dismiss(self, dialog: Dialog[Any]) -> None:
         if dialog in self._dialogs:
@@ -186,19 +206,29 @@ class Dock(Widget):
             if self.draft.text and self.editor is self.draft:
                 foot = [*foot, *self.draft.lines(width, 1, palette, active=False), *foot]
             return [*self.dialog.lines(width, max(height * 5 // 6, min(height, 12)) - len(foot), palette), *foot]
-        unread = self._address.pending if self._address else self._pending
-        shown = unread[-max(1, min(PENDING_ROWS, height // 6)) :]
-        count = f"{len(unread)} pending" if len(shown) < len(unread) else "pending"
-        pending = [
-            spread(row(("↳ ", palette.accent), (text[:width], palette.muted)), row((count, palette.muted)), width)
-            for text in shown
-        ]
         if self._todos:
             border = progress_rule(self._todos, width, palette)
-        if self._address:
+        if self.draft.is_shell:
+            border = rule(width, palette.warning, ("Shell, outside the sandbox", palette.warning))
+        elif self._address:
             border = rule(width, palette.accent, (f"To {self._address.name}", f"bold {palette.accent}"))
             foot = [*foot, *_buttons(self._address.hints, width, palette)]
-        return [*pending, border, *self.draft.lines(width, max(1, min(DRAFT_ROWS, height // 3)), palette), *foot]
+        prompt = [border, *self.draft.lines(width, max(1, min(DRAFT_ROWS, height // 3)), palette), *foot]
+        if self.assistant and self.assistant.menu:
+            return [*self.assistant.menu.lines(width, height - len(prompt), palette), *prompt]
+        return [*self._unread(width, height), *prompt]
+
+    def _unread(self, width: int, height: int) -> list[Strip]:
+        muted = self.palette.muted
+        unread = self._address.pending if self._address else self._pending
+        shown = unread[-max(1, min(PENDING_ROWS, height // 6)) :]
+        note = f"{len(unread)} pending" if len(shown) < len(unread) else "pending"
+        if not self._address and not self.draft.text and width >= 60:
+            note += " · ↑ takes back"
+        return [
+            spread(row(("↳ ", self.palette.accent), (text[:width], muted)), row((label, muted)), width)
+            for text, label in zip(shown, [*[""] * (len(shown) - 1), note], strict=False)
+        ]
 
 
 @lru_cache(maxsize=1)

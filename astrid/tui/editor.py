@@ -2,19 +2,26 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 
 from rich.cells import cell_len, set_cell_size, split_graphemes
 from textual.events import Key
 from textual.strip import Strip
 
 from astrid.core.text import printable, valid
-from astrid.tui.lines import row, shorten, wrap
+from astrid.tui.lines import Span, row, shorten, wrap
 from astrid.tui.palette import Palette
 
 MARK = "❯ "
 NEAR = 4096  # only this many characters or so around the cursor are laid out, however long the text
 GRAPHEME = 32  # more characters than any one symbol is made of
+UNDO_STEPS = 100
+UNDO_KEYS = ("ctrl+underscore", "ctrl+minus", "ctrl+slash")  # terminals differ in how they report the one key
+
+
+def clean(text: str) -> str:
+    return valid(text).replace("\r\n", "\n").replace("\r", "\n")
 
 
 class Editor:
@@ -25,30 +32,69 @@ class Editor:
         self._hidden = hidden
         self._width = 80
         self._top = 0
+        self._past: deque[tuple[str, int]] = deque(maxlen=UNDO_STEPS)
+        self._killed = ""
+        self._run = ""  # the kind of the last edit: a word typed is undone as one, and kills in a row are yanked as one
+
+    def replace(self, start: int, end: int, text: str, run: str = "") -> None:
+        if start == end and not text:
+            return
+        if not run or run != self._run:
+            self._past.append((self.text, self.cursor))
+        self.text, self.cursor, self._run = self.text[:start] + text + self.text[end:], start + len(text), run
 
     def insert(self, text: str) -> None:
-        text = re.sub(r"\r\n?", "\n", valid(text))
-        self.text = self.text[: self.cursor] + text + self.text[self.cursor :]
-        self.cursor += len(text)
+        self.replace(self.cursor, self.cursor, clean(text))
+
+    def paste(self, text: str) -> None:
+        self.insert(text)
 
     def take(self) -> str:
-        text, self.text, self.cursor = self.text, "", 0
+        text = self.text
+        self.replace(0, len(text), "")
         return text
-
-    def put_back(self, texts: list[str]) -> None:
-        """Unsent messages go before whatever has been typed since."""
-        self.insert("\n".join(filter(None, [*texts, self.take()])))
 
     def press(self, key: Key) -> None:
         if key.key in MOVES:
-            self.cursor = MOVES[key.key](self)
+            self.cursor, self._run = self.reach(MOVES[key.key]), ""
         elif key.key in DELETES:
-            start, end = sorted((self.cursor, DELETES[key.key](self)))
-            self.text, self.cursor = self.text[:start] + self.text[end:], start
-        elif key.key in ("shift+enter", "ctrl+j"):
+            start, end = sorted((self.cursor, self.reach(DELETES[key.key])))
+            self.replace(start, end, "", "delete")
+        elif key.key in KILLS:
+            self._kill(self.reach(KILLS[key.key]))
+        elif key.key == "ctrl+y":
+            self.insert(self._killed)
+        elif key.key in UNDO_KEYS and self._past:
+            (self.text, self.cursor), self._run = self._past.pop(), ""
+        elif key.key in ("shift+enter", "alt+enter", "ctrl+j"):
             self.insert("\n")
         elif key.character and key.character >= " " and not key.key.startswith("alt+"):
-            self.insert(key.character)
+            if key.character == " ":
+                self._run = ""
+            self.replace(self.cursor, self.cursor, valid(key.character), "type")
+
+    def _kill(self, place: int) -> None:
+        start, end = sorted((self.cursor, place))
+        if cut := self.text[start:end]:
+            earlier = self._killed if self._run == "kill" else ""
+            self._killed = cut + earlier if place < self.cursor else earlier + cut
+            self.replace(start, end, "")
+            self._run = "kill"
+
+    def reach(self, move: Callable[["Editor"], int]) -> int:
+        """Where a move ends."""
+        return move(self)
+
+    def mark(self, palette: Palette) -> Span:
+        return MARK, f"bold {palette.accent}"
+
+    def spans(self, text: str, palette: Palette) -> list[Span]:
+        return [(text, palette.text)]
+
+    def at_edge(self, top: bool) -> bool:
+        """Whether the cursor is in the first row, or the last."""
+        _, rows, at = self._layout()
+        return at == (0 if top else len(rows) - 1)
 
     def left(self) -> int:
         spans, _ = split_graphemes(self.text[max(0, self.cursor - GRAPHEME) : self.cursor].rpartition("\n")[2])
@@ -82,7 +128,7 @@ class Editor:
     def lines(self, width: int, height: int, palette: Palette, active: bool = True) -> list[Strip]:
         """The rows around the cursor, which is drawn in reverse and does not blink."""
         self._width = width - len(MARK)
-        mark = (MARK, f"bold {palette.accent if active else palette.muted}")
+        mark = self.mark(palette) if active else (MARK, f"bold {palette.muted}")
         caret = f"reverse {palette.text}" if active else palette.text
         if not self.text:
             return [shorten(row(mark, (" ", caret), (self.placeholder, palette.muted)), width)]
@@ -90,11 +136,11 @@ class Editor:
         self._top = max(0, at - height + 1, min(self._top, at, len(rows) - height))
         strips = []
         for index, text in enumerate(rows[self._top : self._top + height], self._top):
-            spans = [(text, palette.text)]
+            spans = self.spans(text, palette)
             if index == at:
                 start = self.cursor - starts[at]
                 end = max(start + 1, self.right() - starts[at])
-                spans = [(text[:start], palette.text), (text[start:end], caret), (text[end:], palette.text)]
+                spans = list(_with_caret(spans, start, end, caret))
             strips.append(row(("  ", "none") if starts[index] else mark, *spans))
         return strips
 
@@ -109,6 +155,15 @@ class Editor:
             starts.append(offset)
             offset += len(text)
         return starts, rows, bisect_right(starts, self.cursor) - 1
+
+
+def _with_caret(spans: list[Span], start: int, end: int, caret: str) -> Iterator[Span]:
+    for text, style in spans:
+        if 0 <= start < len(text):
+            yield from ((text[:start], style), (text[start:end], caret), (text[end:], style))
+        else:
+            yield text, style
+        start, end = start - len(text), end - len(text)
 
 
 def _word_length(text: str) -> int:
@@ -131,13 +186,12 @@ MOVES = _keys(
         "down": lambda editor: editor.vertical(1),
     }
 )
-DELETES = _keys(
+DELETES = _keys({"backspace shift+backspace ctrl+h": Editor.left, "delete ctrl+d": Editor.right})
+KILLS = _keys(
     {
-        "backspace shift+backspace ctrl+h": Editor.left,
-        "delete ctrl+d": Editor.right,
         "ctrl+w alt+backspace ctrl+backspace": Editor.word_left,
         "alt+d": Editor.word_right,
         "ctrl+u": Editor.line_start,
-        "ctrl+k": Editor.line_end,
+        "ctrl+k": lambda editor: max(editor.line_end(), editor.right()),  # at a line's end, it joins the next
     }
 )

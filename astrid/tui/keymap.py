@@ -8,6 +8,40 @@ from textual.events import Key
 from astrid.core.spelling import did_you_mean
 
 _NAMES = {"page(-1)": "page_up", "page(1)": "page_down"}
+# The prompt can do without any of these, so their keys may be given to other actions.
+_PROMPT = {
+    "search_history": "ctrl+r",
+    "open_editor": "ctrl+g",
+    "paste_image": "ctrl+v",
+    "complete": "tab",
+    "up": "up",
+    "down": "down",
+    "left": "left",
+    "right": "right",
+    "word_left": "alt+b",
+    "word_right": "alt+f",
+    "line_start": "ctrl+a",
+    "line_end": "ctrl+e",
+    "kill_word_left": "ctrl+w",
+    "kill_word_right": "alt+d",
+    "kill_to_start": "ctrl+u",
+    "kill_to_end": "ctrl+k",
+    "yank": "ctrl+y",
+    "undo": "ctrl+underscore",
+}
+_PURPOSES = {
+    "newline": "add a line",
+    "search_history": "search earlier prompts",
+    "open_editor": "write in your own editor",
+    "paste_image": "attach the clipboard's image",
+    "undo": "undo an edit to the draft",
+    "next_mode": "go to the next mode",
+    "interrupt_or_rewind": "interrupt; twice, rewind",
+    "toggle_details": "expand or fold output",
+    "find": "search the transcript",
+    "background": "move a command to the background",
+    "clear_or_quit": "clear the draft; twice, quit",
+}
 _MODIFIERS = {"alt", "ctrl", "shift", "super"}
 _NAMED = re.compile(r"enter|escape|tab|backspace|delete|insert|home|end|page(up|down)|up|down|left|right|f([1-9]|1\d)")
 _TWINS = {"ctrl+m": "enter", "ctrl+i": "tab", "ctrl+h": "backspace"}
@@ -16,7 +50,7 @@ _TWINS = {"ctrl+m": "enter", "ctrl+i": "tab", "ctrl+h": "backspace"}
 class Keymap:
     def __init__(self, usual: Mapping[str, str], chosen: Mapping[str, object]) -> None:
         """`usual` is from key to action, and `chosen` from an action's name to a key or a list of them."""
-        self.actions = {"newline": "ctrl+j"}
+        self.actions = {"newline": "ctrl+j", **_PROMPT}
         for key, action in usual.items():
             self.actions.setdefault(_NAMES.get(action, action), key)
         self.problems: list[str] = []
@@ -27,7 +61,7 @@ class Keymap:
             except ValueError as error:
                 self.problems.append(f"`keys.{name}` is ignored: {error}")
         for name, key in self.actions.items():
-            if key in self._meanings and key not in self._meanings.values():
+            if name not in _PROMPT and key in self._meanings and key not in self._meanings.values():
                 self.problems.append(f"`[keys]` is ignored: it takes {key} from `{name}`. Give `{name}` another key.")
                 self._meanings = {}
 
@@ -37,6 +71,14 @@ class Keymap:
         meant = Key(self._meanings[key.key], None)
         meant.time = key.time
         return meant
+
+    def describe(self) -> str:
+        """The everyday keys, as the user has them, in Markdown."""
+        chosen = {usual: key for key, usual in reversed(self._meanings.items())}
+        keys = {name: chosen.get(key, key).replace("underscore", "_") for name, key in self.actions.items()}
+        rows = [f"| `{keys[name]}` | {purpose} |" for name, purpose in _PURPOSES.items() if name in keys]
+        signs = ["| `@` | attach a file |", "| `!` | run a shell command yourself |"]
+        return "\n".join(["| key | what it does |", "|---|---|", *signs, *rows])
 
     def _bind(self, name: str, keys: list[object] | tuple[object, ...]) -> None:
         if name not in self.actions:

@@ -55,7 +55,7 @@ async def test_an_oversize_prompt_is_refused_and_kept(server, project):
         user.paste(text)
         user.press("enter")
         await user.sees("over the limit")
-        assert user.draft == text
+        assert user.app.dock.draft.expanded == text
     assert not server.requests
 
 

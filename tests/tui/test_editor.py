@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from textual.events import Key
 
-from astrid.tui.editor import DELETES, MOVES, Editor
+from astrid.tui.editor import DELETES, KILLS, MOVES, Editor
 from astrid.tui.lines import wrap
 from astrid.tui.palette import DEFAULT
 
@@ -30,6 +30,11 @@ def edited(text, keys):
         ("cafe\u0301", "backspace", "caf"),
         ("hi 👨‍👩‍👧", "backspace", "hi "),
         ("a\r\nb\rc", "", "a\nb\nc"),
+        ("one two three", "ctrl+w ctrl+w home ctrl+y", "two threeone "),
+        ("one\ntwo", "up ctrl+k", "onetwo"),
+        ("one two", "ctrl+u ctrl+underscore", "one two"),
+        ("one", "a b c ctrl+underscore", "one"),
+        ("one", "ctrl+underscore ctrl+underscore ctrl+y", ""),
         ("", "backspace delete up down left X", "X"),
     ],
 )
@@ -44,7 +49,11 @@ def test_wrapping_loses_nothing(text, width):
 
 
 @settings(derandomize=True, deadline=None)
-@given(TEXT, st.lists(st.sampled_from([*MOVES, *DELETES]), max_size=12), st.integers(6, 20))
+@given(
+    TEXT,
+    st.lists(st.sampled_from([*MOVES, *DELETES, *KILLS, "ctrl+y", "ctrl+underscore"]), max_size=12),
+    st.integers(6, 20),
+)
 def test_the_cursor_is_always_in_view_and_rows_fit(text, keys, width):
     editor = Editor()
     editor.insert(text)

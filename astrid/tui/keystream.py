@@ -1,0 +1,33 @@
+"""What the terminal sends, as messages. Textual's parser is kept from the two things that it does badly."""
+
+import re
+from collections.abc import Iterator
+
+from textual._xterm_parser import XTermParser
+from textual.events import Paste
+from textual.message import Message
+
+_PASTE_START, _PASTE_END = "\x1b[200~", "\x1b[201~"
+_WITH_ALT = re.compile("\x1b([a-z\r])")
+
+
+class KeyStream(XTermParser):
+    _pasted: list[str] | None = None
+    _tail = ""  # it may hold the first part of the paste's end
+
+    def feed(self, data: str) -> Iterator[Message]:
+        """A paste is taken whole: read a character at a time, a megabyte takes seconds."""
+        while data:
+            if self._pasted is None:
+                keys, started, data = data.partition(_PASTE_START)
+                if keys:  # in kitty's spelling, Alt+Enter is not mistaken for Enter
+                    yield from super().feed(_WITH_ALT.sub(lambda key: f"\x1b[{ord(key[1])};3u", keys))
+                self._pasted = [] if started else None
+                continue
+            text, ended, data = (self._tail + data).partition(_PASTE_END)
+            if ended:
+                whole, self._pasted, self._tail = "".join([*self._pasted, text]), None, ""
+                yield Paste(whole.replace("\0", ""))
+            else:
+                self._pasted.append(text[: -len(_PASTE_END)])
+                self._tail = text[-len(_PASTE_END) :]

@@ -1,0 +1,1 @@
+"""The draft, and what helps to write it: completion, history, pastes and images."""

@@ -1,0 +1,47 @@
+"""How long `@` completion takes a key among 100,000 real files: python -m benchmarks.file_completion"""
+
+import asyncio
+import os
+import random
+import statistics
+import time
+from unittest.mock import patch
+
+from astrid.runtime.options import Options
+from astrid.runtime.session import Session
+from astrid.tui.prompt.completion import Completer
+from benchmarks.scratch import scratch
+
+FOLDERS, FILES_EACH = 2000, 50
+WORDS = ["auth", "cache", "client", "config", "handler", "index", "model", "parser", "render", "server", "util", "view"]
+QUERIES = ("parser_view", "packages/auth/cache", "cfghndlr", "srvrmdl49.py", "nothing-like-this")
+
+
+def plant(project):
+    pick = random.Random(1).choice
+    for number in range(FOLDERS):
+        folder = project / "packages" / pick(WORDS) / pick(WORDS) / f"{pick(WORDS)}{number}"
+        folder.mkdir(parents=True)
+        for index in range(FILES_EACH):
+            os.close(os.open(f"{folder}/{pick(WORDS)}_{pick(WORDS)}{index}.py", os.O_CREAT))
+
+
+async def measure(project):
+    session = await Session.open(Options(project))
+    completer = Completer(session)
+
+    async def milliseconds(text):
+        start = time.perf_counter()
+        await completer.menu(text, len(text))()
+        return (time.perf_counter() - start) * 1000
+
+    print(f"first listing: {await milliseconds('@'):.0f} ms")
+    keys = [await milliseconds(f"@{query[: end + 1]}") for query in QUERIES for end in range(len(query))]
+    print(f"{len(keys)} keys: median {statistics.median(keys):.1f} ms, slowest {max(keys):.1f} ms (target 30)")
+    await session.close()
+
+
+if __name__ == "__main__":
+    with scratch() as place, patch.dict(os.environ, place.environment, clear=True):
+        plant(place.project)
+        asyncio.run(measure(place.project))

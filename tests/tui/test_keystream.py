@@ -1,0 +1,22 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from textual.events import Paste
+
+from astrid.tui.keystream import KeyStream
+
+
+def heard(*pieces):
+    stream = KeyStream()
+    return [it.text if isinstance(it, Paste) else it.key for piece in pieces for it in stream.feed(piece)]
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.text("ab\r\x1b[20你", max_size=30), st.integers(1, 12))
+def test_a_paste_arrives_whole_however_it_is_cut(text, size):
+    rest = f"{text}\x1b[201~z"
+    pieces = (rest[start : start + size] for start in range(0, len(rest), size))
+    assert heard("a\x1b[200~", *pieces) == ["a", text, "z"]
+
+
+def test_alt_keys_in_a_row_are_told_from_plain_ones():
+    assert heard("\x1b\r\x1bd\x1bd\r\x1b[A") == ["alt+enter", "alt+d", "alt+d", "enter", "up"]
