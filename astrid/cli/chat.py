@@ -77,11 +77,15 @@ def _talk(options: Options, given: Namespace) -> int:
         raise UsageError("--output-format is for headless runs. Add --print.")
     if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
         raise UsageError("There is no terminal to draw on. To run without one, use `astrid --print PROMPT`.")
-    return converse(options, given.prompt, given.plain, pick_session=given.resume == "")
+    return converse(options, given.prompt, wants_plain(given), pick_session=given.resume == "")
+
+
+def wants_plain(given: Namespace) -> bool:
+    return given.plain or os.environ.get("TERM") == "dumb"
 
 
 def converse(options: Options, prompt: str | None, plain: bool, pick_session: bool = False) -> int:
-    if plain or os.environ.get("TERM") == "dumb":
+    if plain:
         from astrid.plain.launch import run_plain
 
         return run_plain(options, prompt, pick_session)

@@ -4,7 +4,7 @@ import asyncio
 import sys
 from argparse import ArgumentParser, Namespace
 
-from astrid.cli.chat import converse
+from astrid.cli.chat import converse, wants_plain
 from astrid.cli.console import say
 from astrid.demo.script import PROMPT
 from astrid.demo.stage import stage
@@ -17,10 +17,10 @@ def arguments(parser: ArgumentParser) -> None:
 
 def run(given: Namespace) -> int:
     watched = bool(sys.stdin and sys.stdin.isatty() and sys.stdout.isatty())
-    code = 0
-    with stage(watched) as options:
+    plain, code = wants_plain(given), 0
+    with stage(watched and not plain) as options:  # a watcher's hints name the full screen's keys
         if watched:
-            code = converse(options, PROMPT, given.plain)
+            code = converse(options, PROMPT, plain)
         else:
             from astrid.demo.narration import narrate
 

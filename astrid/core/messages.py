@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import DecodeError, Struct, json
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
 
@@ -26,6 +26,18 @@ class ToolCall(Tagged, frozen=True, tag="tool_call"):
     id: str
     name: str
     arguments: str  # JSON exactly as the model wrote it, so possibly not JSON at all
+
+    @property
+    def meant(self) -> str:
+        """The name of the tool that is really called, with `use_tool` unwrapped."""
+        try:
+            return json.decode(self.arguments, type=_Named).name if self.name == "use_tool" else self.name
+        except (DecodeError, RecursionError):
+            return self.name
+
+
+class _Named(Struct):
+    name: str
 
 
 class Image(Struct, frozen=True):

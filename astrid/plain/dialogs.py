@@ -7,7 +7,7 @@ from astrid.core.events import MAIN, Answer, Approval, Entry, Picked, Question, 
 from astrid.plain.console import Console
 from astrid.plain.narrator import Narrator, diff_lines, indented
 from astrid.runtime.changes import FileView
-from astrid.runtime.commands.base import Choose, Preview
+from astrid.runtime.commands.base import Choice, Choose, Preview
 
 SCOPES: dict[Scope, tuple[str, str]] = {
     "once": ("yes", "allow once"),
@@ -22,6 +22,11 @@ def numbers(text: str, count: int) -> tuple[int, ...]:
     known = {str(index + 1): index for index in range(count)}
     words = text.replace(",", " ").split()
     return tuple(sorted({known[word] for word in words})) if all(word in known for word in words) else ()
+
+
+def _unnumbered(choice: Choice) -> str:
+    """Its label without a number of its own, which would be taken for the one to type."""
+    return choice.label.removeprefix(f"{choice.command.rpartition(' ')[2]}. ")
 
 
 class Dialogs:
@@ -51,7 +56,7 @@ class Dialogs:
         """The command of the choice that was picked."""
         choices = menu.choices
         while True:
-            self._list(menu.title, [(choice.label, choice.detail) for choice in choices])
+            self._list(menu.title, [(_unnumbered(choice), choice.detail) for choice in choices])
             if not (text := await self._console.read("Number, words to search for, or Enter to go back: ")):
                 return None
             if len(chosen := numbers(text, len(choices))) == 1:
@@ -84,7 +89,9 @@ class Dialogs:
             if question.editable and text.lower() == "edit":
                 self._show("Alt+Enter adds a line, Ctrl+X Ctrl+E opens your editor, and Enter keeps the text.")
                 document = await self._console.read("", start=document or question.document)
-            elif question.several or len(chosen) < 2:
+            elif (text.isdigit() and not chosen) or (len(chosen) > 1 and not question.several):
+                self._show(f"Choose from 1 to {len(question.options)}, or press Enter to leave it open.")
+            else:
                 return Picked(chosen, "" if chosen else text, document)
 
     def show_files(self, files: Sequence[FileView]) -> None:

@@ -1,5 +1,7 @@
 """A command's Markdown without its marks, which a screen reader would spell out."""
 
+import re
+
 from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 
@@ -21,4 +23,6 @@ def _text(node: SyntaxTreeNode) -> str:
             return "\n".join(indented("\n".join(parts)))
         case "root" | "table" | "thead" | "tbody" | "list_item" | "blockquote":
             return "\n".join(parts)
+    if re.fullmatch("[█░■·]+", node.content):  # a bar, whose figure stands beside it
+        return ""
     return "".join(parts) if parts else node.content.rstrip("\n")

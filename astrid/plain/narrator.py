@@ -35,7 +35,6 @@ def _exit(code: int | None) -> str:
 class Narrator:
     def __init__(self, console: Console) -> None:
         self._console = console
-        self._names: dict[str, str] = {}
         self._tools: dict[tuple[str, str], str] = {}
         self._streamed = False  # whether the reply being written has been shown so far
         self._speaking = False  # whether it was the last thing shown
@@ -57,7 +56,7 @@ class Narrator:
             if event.kind == "text" and agent == MAIN:
                 self._stream(event.text)
         elif lines := self._lines(entry):
-            label = "" if agent == MAIN else f"Agent {self._names.get(agent, agent)}, "
+            label = "" if agent == MAIN else f"Agent {agent}, "
             self._console.line(label + "\n".join(lines))
             self._speaking = False
         if agent == MAIN and isinstance(event, Reply | Retrying | Outcome):
@@ -80,8 +79,7 @@ class Narrator:
             case ToolResult():
                 return _result(event, self._tools.pop((agent, event.call_id), "tool"))
             case Spawned():
-                self._names[agent] = f"{event.name} {agent}"
-                return [f"started{' in the background' * event.background}: {event.task}"]
+                return [f"started as {event.name}{' in the background' * event.background}: {event.task}"]
             case Outcome():
                 return _ending(event, agent)
             case Retrying(reason, attempt, attempts, delay):
@@ -95,7 +93,7 @@ class Narrator:
         return []
 
     def _reply(self, reply: Reply, agent: str) -> list[str]:
-        self._tools |= {(agent, call.id): call.name for call in reply.calls}
+        self._tools |= {(agent, call.id): call.meant for call in reply.calls}
         if not reply.text.strip() or (agent == MAIN and self._streamed):
             return []
         return [("astrid: " if agent == MAIN else "says: ") + reply.text.replace("\n", "\n  ")]

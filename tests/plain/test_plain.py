@@ -103,3 +103,38 @@ def test_trust_and_a_hidden_key_in_a_dumb_terminal(project, monkeypatch):
         terminal.type("not-shown-é\r")
         terminal.wait_for("That is not a key")
         assert b"not-shown" not in terminal.output and b"\x1b" not in terminal.output
+
+
+def test_a_plan_is_sent_back_edited_and_approved_then_rewound(server, project):
+    present = Call("use_tool", name="present_plan", arguments={"plan": "Add a file"})
+    write = Call("write_file", file_path="made", content="x")
+    server.script(Say("", present), Say("", present), Say("", write), Say("Done."))
+    with Terminal("--plain", "--mode", "plan", "go", cwd=project, rows=100, columns=140) as terminal:
+        enter(terminal, "own words:", "9")
+        enter(terminal, "own words:", "smaller")
+        enter(terminal, "own words:", "edit")
+        terminal.wait_until(lambda: terminal.text.rstrip().endswith("\nAdd a file"))
+        terminal.type(" named made\r")
+        enter(terminal, "own words:", "2")
+        enter(terminal, "You:", "/rewind")
+        assert (project / "made").exists() and "use_tool" not in terminal.text
+        for _ in ("the prompt", "what to take back"):
+            terminal.settle()
+            enter(terminal, "back:", "1")
+        enter(terminal, "leave out:", "yes")
+        terminal.wait_until(lambda: terminal.text.rstrip().endswith("You: smaller"))
+        assert "  1. smaller, 1 file" in terminal.text
+    assert not (project / "made").exists()
+    assert "smaller" in server.requests[1].user_text and "Add a file named made" in str(server.requests[2].body)
+
+
+def test_the_first_run_offers_the_demo_whose_sub_agents_are_narrated(project, monkeypatch):
+    for name in ("ANTHROPIC_API_KEY", "OPENAI_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
+    with Terminal(cwd=project, rows=100, columns=140, term="dumb") as terminal:
+        terminal.wait_for("See the demo")
+        enter(terminal, "back:", re.search(r"(\d+)\. See the demo", terminal.text)[1])
+        terminal.wait_for("Allow edit_file?")
+        assert "Agent 2.1, started as explore: Find the callers" in terminal.text
+        terminal.process.send_signal(signal.SIGTERM)
+        assert terminal.wait_for_exit() == 143

@@ -14,7 +14,7 @@ def keyless(home, monkeypatch):
 async def test_the_first_run_asks_for_a_key_until_one_works(server, project, keyless):
     server.script(Say("Hello."))
     async with using(project) as user:
-        await user.sees("Choose a provider")
+        await user.sees("Choose a provider", "See the demo")
         user.send("anthropic")
         await user.sees("API key for anthropic")
         user.send("wrong")

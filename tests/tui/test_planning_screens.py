@@ -66,7 +66,9 @@ async def test_a_plan_left_by_a_headless_run_opens_on_resume(server, project, st
     async with using(project, resume=driver.session.id) as user:
         await user.sees("Approve this", "modification time")
         user.answer("1")
-        await user.sees("Begun.")
+        await user.sees("Begun.", "Plan Cache parsed files")
+        user.press("ctrl+o")
+        await user.sees("**modification time**")
 
 
 async def test_typing_does_not_answer_a_question(server, project):
