@@ -82,7 +82,7 @@ MAIN = (
     Step("Now the tests again.", (_call("bash", command=TEST),)),
     Step(
         "Fixed: both tests pass. The receipt below is astrid's own record of what changed and how it was checked.",
-        hint="Now take it all back: press **Esc** twice, then **Enter** at each question. `/quit` ends the demo.",
+        hint="Now take it all back: press **Esc** twice, then **Enter** at each question. **Ctrl+C** twice leaves.",
     ),
 )
 # By the prompt that starts each.

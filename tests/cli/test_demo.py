@@ -41,6 +41,8 @@ async def test_its_hints_lead_through_a_denial_and_the_fix_to_the_rewind(home, m
             await user.until(lambda: user.app.dock.dialog and "Code and conversation" not in user.text)
             user.answer("enter")
             await user.until(lambda: bill.read_text() == script.FILES["bill.py"])
+            user.app.entered.put_nowait("/login")
+            await user.sees("only its scripted model")
 
 
 def test_the_first_run_offers_it(project, monkeypatch):

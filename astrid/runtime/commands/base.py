@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+from astrid.core.errors import UsageError
 from astrid.runtime.changes import FileView
 from astrid.runtime.options import Options
 from astrid.runtime.session import Session
@@ -100,6 +101,12 @@ def one_of(*words: str) -> Callable[[Session], Awaitable[Sequence[str]]]:
         return words
 
     return complete
+
+
+def refuse_in_demo(session: Session) -> None:
+    """For commands about a provider. A key entered in the demo would be deleted with its scratch home."""
+    if session.options.scripted:
+        raise UsageError("The demo has only its scripted model. For a real one, /quit and run `astrid`.")
 
 
 def literal(text: str) -> str:

@@ -9,7 +9,7 @@ from astrid.core.messages import Effort
 from astrid.core.spelling import did_you_mean
 from astrid.providers.listing import is_unknown, list_models
 from astrid.providers.presets import PRESETS, find_endpoint
-from astrid.runtime.commands.base import Choice, Choose, Command, LogIn, Response, Show, literal
+from astrid.runtime.commands.base import Choice, Choose, Command, LogIn, Response, Show, literal, refuse_in_demo
 from astrid.runtime.session import Session
 
 USAGE = "[PROVIDER/ID] [EFFORT]"
@@ -17,6 +17,7 @@ EFFORTS: dict[str, Effort | None] = {"default": None} | {effort: effort for effo
 
 
 async def _model(session: Session, argument: str) -> Response:
+    refuse_in_demo(session)
     current, effort = session.main.model.name, session.main.model.effort
     match argument.split():
         case ["effort"]:
@@ -80,6 +81,7 @@ async def _known(session: Session) -> list[str]:
 
 
 async def _login(session: Session, argument: str) -> Response:
+    refuse_in_demo(session)
     if session.main.busy or session.team.live:
         raise UsageError("Wait for the turn to end, or press Esc, before you change a key.")
     return LogIn()

@@ -6,7 +6,7 @@ from dataclasses import astuple, replace
 
 from astrid import __version__
 from astrid.context.briefing import instruction_files
-from astrid.runtime.commands.base import Command, Response, Show, table
+from astrid.runtime.commands.base import Command, Response, Show, refuse_in_demo, table
 from astrid.runtime.session import Session
 from astrid.runtime.wording import dollars, excerpt
 from astrid.store.sessions import find_session
@@ -57,6 +57,7 @@ async def _audit(session: Session, argument: str) -> Response:
 async def _doctor(session: Session, argument: str) -> Response:
     from astrid.runtime.doctor import examine
 
+    refuse_in_demo(session)
     options = replace(session.options, flags=session.options.flags | {"model": session.status.model})
     return Show(table(("check", "state", "detail"), map(astuple, await examine(options))))
 
