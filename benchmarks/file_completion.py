@@ -27,17 +27,18 @@ def plant(project):
 
 
 async def measure(project):
-    session = await Session.open(Options(project))
+    session = await Session.open(Options(project, offline=True))
     completer = Completer(session)
 
     async def milliseconds(text):
-        start = time.perf_counter()
+        wall, processor = time.perf_counter(), time.process_time()
         await completer.menu(text, len(text))()
-        return (time.perf_counter() - start) * 1000
+        return (time.perf_counter() - wall) * 1000, (time.process_time() - processor) * 1000
 
-    print(f"first listing: {await milliseconds('@'):.0f} ms")
+    print(f"first listing: {(await milliseconds('@'))[0]:.0f} ms")
     keys = [await milliseconds(f"@{query[: end + 1]}") for query in QUERIES for end in range(len(query))]
-    print(f"{len(keys)} keys: median {statistics.median(keys):.1f} ms, slowest {max(keys):.1f} ms (target 30)")
+    for clock, times in zip(("elapsed", "processor"), zip(*keys, strict=True), strict=True):
+        print(f"{clock}, a key: median {statistics.median(times):.1f} ms, slowest {max(times):.1f} ms (target 30)")
     await session.close()
 
 

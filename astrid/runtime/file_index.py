@@ -35,7 +35,9 @@ class _Batch:
             yield self.paths[line]
 
     def spelling(self, letters: str) -> Iterator[str]:
-        hits = process.extract(letters, self.folded, scorer=LCSseq.similarity, score_cutoff=len(letters), limit=None)
+        hits = process.extract(
+            letters, self.folded, scorer=LCSseq.similarity, score_cutoff=len(letters), limit=CANDIDATES
+        )
         return (self.paths[index] for _, _, index in hits)
 
 
