@@ -15,9 +15,11 @@ from astrid.core.events import Status
 from astrid.tui.bars import Activity, Header, StatusLine
 from astrid.tui.dock import Dock
 from astrid.tui.driver import LoopDriver
+from astrid.tui.finding import Finding
 from astrid.tui.palette import Palette, textual_theme
 from astrid.tui.preferences import Preferences
 from astrid.tui.steering import Order, Steering, address
+from astrid.tui.transcript.mouse import FileClicked, Selected
 from astrid.tui.transcript.view import Transcript
 
 if TYPE_CHECKING:
@@ -32,6 +34,8 @@ KEYS = {
     "ctrl+c": "clear_or_quit",
     "ctrl+o": "toggle_details",
     "ctrl+b": "background",
+    "ctrl+s": "find",
+    "ctrl+z": "suspend",
     "pageup": "page(-1)",
     "pagedown": "page(1)",
 }
@@ -61,6 +65,7 @@ class AstridApp(App[None]):
         self.dock = Dock(palette, self.activity.wait)
         self.entered: asyncio.Queue[str | Order] = asyncio.Queue()
         self._steering = Steering(self)
+        self._finding = Finding(self.transcript)
         self.session: Session | None = None
         self.failure: Exception | None = None
         self._options, self._link = options, link
@@ -123,8 +128,10 @@ class AstridApp(App[None]):
         """Keys are handled here and not passed from queue to queue, so each sees what the one before it did."""
         if isinstance(event, events.Key):
             await self._press(event if self.dock.dialog else self.preferences.keymap.translate(event))
+        elif isinstance(event, events.Paste) and not self.dock.dialog and self.transcript.search:
+            self._finding.paste(event.text)
         elif isinstance(event, events.Paste):
-            self.dock.editor.insert(event.text)
+            self.dock.editor.paste(event.text)
         else:
             await super().on_event(event)
             return
@@ -135,6 +142,8 @@ class AstridApp(App[None]):
     async def _press(self, key: events.Key) -> None:
         if key.key != self._armed:
             self._arm("", "")
+        if not self.dock.dialog and self._finding.press(key):
+            return
         if self.dock.offer(key) or self._steering.press(key.key):
             return
         if key.key in KEYS:
@@ -178,11 +187,38 @@ class AstridApp(App[None]):
     def action_clear_or_quit(self) -> None:
         if self._armed:
             self.exit()
-        self.dock.editor.take()
+        self.dock.clear()
         self._arm("ctrl+c", "Press Ctrl+C again to quit")
 
     def action_toggle_details(self) -> None:
         self.transcript.toggle_details()
+
+    def action_find(self) -> None:
+        if not self.dock.dialog:
+            self._finding.open()
+
+    def action_suspend(self) -> None:
+        if self.terminal:
+            self.terminal.pause()
+
+    @property
+    def terminal(self) -> LoopDriver | None:
+        return self._driver if isinstance(self._driver, LoopDriver) else None
+
+    async def copy(self, text: str) -> None:
+        from astrid.tui.clipboard import copy
+
+        assert self._driver
+        workspace = self.transcript.mouse.workspace or self._options.workspace
+        self._arm("", await copy(text, workspace, self._driver.write))
+
+    def on_selected(self, selected: Selected) -> None:
+        self.run_worker(self.copy(selected.text))
+
+    def on_file_clicked(self, clicked: FileClicked) -> None:
+        from astrid.tui.external import open_file
+
+        self.run_worker(open_file(self, clicked.path, clicked.line))
 
     def action_page(self, direction: int) -> None:
         self.transcript.page(direction)

@@ -10,11 +10,12 @@ import signal
 import termios
 from collections.abc import Iterable
 
-from textual._xterm_parser import XTermParser
 from textual.constants import ESCAPE_DELAY
 from textual.drivers.linux_driver import LinuxDriver
 from textual.events import AppBlur, AppFocus
 from textual.message import Message
+
+from astrid.tui.keystream import KeyStream
 
 # Textual asks kitty's keyboard protocol for all text as escape codes, and then garbles a phrase from an input method.
 # Telling Shift+Enter from Enter takes only the first level.
@@ -42,7 +43,7 @@ class LoopDriver(LinuxDriver):
         super().start_application_mode()  # type: ignore[no-untyped-call]
         title, self._title = self._title, ""
         self.set_title(title)
-        self._parser = XTermParser()
+        self._parser = KeyStream()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._loop.add_reader(self.fileno, self._read)
 

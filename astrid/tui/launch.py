@@ -9,7 +9,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from astrid.core.errors import AstridError
-from astrid.runtime.wording import dollars
 
 if TYPE_CHECKING:
     from astrid.runtime.options import Options
@@ -25,6 +24,7 @@ async def _run(options: Options, prompt: str | None, pick_session: bool) -> int:
     link = await _send_ahead(options, prompt) if prompt and not pick_session else None
     if link:
         await asyncio.to_thread(import_module, "astrid.tui.app")  # the request goes out meanwhile
+    from astrid.runtime.threshold import farewell
     from astrid.tui.app import AstridApp
     from astrid.tui.driver import write_to_terminal
 
@@ -42,10 +42,7 @@ async def _run(options: Options, prompt: str | None, pick_session: bool) -> int:
     if app.failure:
         raise app.failure
     if (session := app.session) and session.saved and not options.scripted:
-        usage = session.status.usage
-        write_to_terminal(
-            f"{usage.tokens:,} tokens, {dollars(usage.cost_usd)}. To go on: astrid --resume {session.id}\n"
-        )
+        write_to_terminal(farewell(session) + "\n")
     return app.return_code or 0
 
 
