@@ -52,7 +52,7 @@ class Compactor:
 
     async def compact(self, focus: str = "", overflowed: bool = False) -> None:
         agent = self._agent
-        history, before, window = agent.conversation.history, agent.conversation.context_tokens, await agent.window()
+        history, window = agent.conversation.history, await agent.window()
         if window and fixed_tokens(history.prefix) + LEAST_ROOM > self._limit(window):
             raise ProviderError("The instructions and tools alone fill the window. Shorten your instruction files.")
         room = await self._room(overflowed)
@@ -62,20 +62,20 @@ class Compactor:
         carried = await self._carry(summary, room)
         if tokens(*carried) > max(LEAST_ROOM, min(room, tokens(*history.messages) - 1)):
             raise ProviderError("The summary would not make it any shorter.")
-        await self._begin_with(carried, f"Compacted {before:,} tokens to about {{:,}}. /summary shows what was kept.")
+        await self._begin_with(carried, "Compacted the history to {}. /summary shows what was kept.")
 
     async def drop_oldest(self) -> None:
         """Make room without asking the model."""
         summary = summary_in(self._agent.conversation.history.messages).removesuffix(DROPPED)
         carried = await self._carry(f"{summary.strip()}\n\n{DROPPED}".strip(), await self._room(overflowed=True))
-        await self._begin_with(carried, "Dropped the oldest exchanges. About {:,} tokens are left.")
+        await self._begin_with(carried, "Dropped the oldest exchanges. The history is at {}.")
 
     async def reword(self, summary: str) -> None:
         messages = self._agent.conversation.portable()
         carried = [
             Notice(SUMMARY, summary, verbatim=True) if is_notice(message, SUMMARY) else message for message in messages
         ]
-        await self._begin_with(carried, "Your summary is in force, in a history of about {:,} tokens.")
+        await self._begin_with(carried, "Your summary is in force. The history is at {}.")
 
     def _limit(self, window: int) -> int:
         return window * self._agent.services.settings.compaction.percent // 100
@@ -119,6 +119,7 @@ class Compactor:
 
     async def _begin_with(self, carried: Sequence[Message], report: str) -> None:
         prefix = await self._agent.prefix_carrying(tuple(carried))
-        await self._agent.record(prefix, Remark(report.format(fixed_tokens(prefix) + tokens(*carried))))
+        share = tokens(*carried) / tokens(*self._agent.conversation.history.messages)
+        await self._agent.record(prefix, Remark(report.format(f"{share:.0%} of its size")))
         self.failed = False
         self._agent.team.update()
