@@ -163,6 +163,15 @@ class Option(Struct, frozen=True):
     detail: str = ""
 
 
+class Labels(Struct, frozen=True):
+    """What a question calls an answer in the user's own words, and no answer."""
+
+    write: str = "own words"
+    write_title: str = "Your answer"
+    write_note: str = ""  # without one, the question is repeated
+    dismiss: str = "skip"
+
+
 class Question(Tagged, frozen=True, tag="question"):
     """A choice for the user, who may also answer in their own words. `Session.answer` settles it."""
 
@@ -173,6 +182,7 @@ class Question(Tagged, frozen=True, tag="question"):
     editable: bool = False  # the user may change the document
     several: bool = False  # more than one option may be picked
     asker: str = ""
+    labels: Labels = Labels()
 
 
 class Picked(Struct, frozen=True):

@@ -141,6 +141,9 @@ class FileVersion(Struct, frozen=True):
 
 CallStatus = Literal["ok", "failed", "invalid", "denied", "skipped", "cancelled"]
 
+APPROVAL = "plan approval"  # a notice's source. A plan that the user edited follows its first paragraph.
+INTERRUPTION = "interruption"  # the source of a notice that holds a reply cut short, from its second line on
+DENIED, THEIR_REASON = "The user denied this call. ", "Their reason: "
 NUDGE = "\n\nFind the cause before you try again."  # ends a failed call's content; not for the screen
 
 

@@ -15,7 +15,18 @@ from astrid.context.roster import Definition, describe
 from astrid.core.effects import Mode
 from astrid.core.errors import AstridError, ContextOverflowError, UsageError
 from astrid.core.events import Delta, Event, Outcome, Remark, Retrying, Stored
-from astrid.core.messages import Exit, FileVersion, History, Message, Notice, Prefix, Reply, ToolResult, UserMessage
+from astrid.core.messages import (
+    INTERRUPTION,
+    Exit,
+    FileVersion,
+    History,
+    Message,
+    Notice,
+    Prefix,
+    Reply,
+    ToolResult,
+    UserMessage,
+)
 from astrid.core.text import valid
 from astrid.kernel.turn import Ending, Turn, run_turn
 from astrid.providers.connect import Model
@@ -160,7 +171,7 @@ class Agent:
             reply = await self.serving.reply(history, watch)
         except asyncio.CancelledError:
             if written:
-                await self.record(Notice("interruption", valid(f"{INTERRUPTED}\n{''.join(written)}")))
+                await self.record(Notice(INTERRUPTION, valid(f"{INTERRUPTED}\n{''.join(written)}")))
             raise
         if reply.finish == "end" and not reply.calls and not reply.text.strip():
             self.show(Remark("The model ended its turn without a word.", "warning"))

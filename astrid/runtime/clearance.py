@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NoReturn, get_args
 from astrid.core.effects import Effect, Read, Run, Scope, Use
 from astrid.core.errors import ToolError
 from astrid.core.events import Answer, Approval
-from astrid.core.messages import Diff
+from astrid.core.messages import DENIED, THEIR_REASON, Diff
 from astrid.core.text import valid
 from astrid.guard.policy import Decision
 from astrid.runtime.call import Call, DeniedError
@@ -97,8 +97,8 @@ class Clearance:
         )
         answer = await self._services.approvals.ask(self._agent.id, approval)
         if answer.scope is None:
-            reason = f"Their reason: {answer.reason}" if answer.reason else "Do not try it another way."
-            await self._deny(call, "user", f"The user denied this call. {reason}")
+            reason = THEIR_REASON + answer.reason if answer.reason else "Do not try it another way."
+            await self._deny(call, "user", DENIED + reason)
         return answer
 
     async def _preview(self, call: Call) -> Diff | None:

@@ -4,6 +4,7 @@ from astrid.context.briefing import Parts, is_briefing
 from astrid.context.size import fixed_tokens, tokens
 from astrid.core.events import Choices, Event
 from astrid.core.messages import (
+    APPROVAL,
     History,
     Message,
     Notice,
@@ -17,7 +18,6 @@ from astrid.core.messages import (
     UserMessage,
 )
 
-APPROVAL = "plan approval"  # a notice's source. A plan that the user edited follows its first paragraph.
 INTERRUPTED = "Interrupted: astrid stopped before this call's result was saved. Check whether it took effect."
 
 

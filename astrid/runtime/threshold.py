@@ -54,7 +54,7 @@ async def open_asking(
         try:
             return await attempt(options)
         except MissingKeyError as error:
-            asker.say(Remark(str(error)))
+            asker.say(Remark(str(error).replace("Run `astrid login`", "Choose a provider below")))
             if not await _ask_key(asker, options, more):
                 raise
         except SessionBusyError:

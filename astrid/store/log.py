@@ -14,7 +14,7 @@ from astrid.core.events import MAIN, Entry, Outcome, Spent, Stored
 from astrid.core.messages import Reply, Usage, UserMessage
 from astrid.core.text import valid
 from astrid.store.database import Database
-from astrid.store.search import index
+from astrid.store.search import copy_index, index
 from astrid.store.sessions import claim, decode, new_id, session_folder
 
 TITLE_LENGTH = 80
@@ -68,21 +68,22 @@ class Log:
                 "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)",
                 [(self.id, entry.id, entry.parent, agent, now, msgspec.json.encode(entry.event)) for entry in entries],
             )
-            if agent == MAIN and any(isinstance(event, Outcome) for event in events):
-                index(db, self.id)
+            # What was typed is indexed at once, by the astrid that knows this project's secrets.
+            if agent == MAIN and any(isinstance(event, UserMessage | Outcome) for event in events):
+                index(db, self.id, self.database.redact)
             return entries
 
         return await self.database.write(insert)
 
     async def rename(self, text: str) -> str:
         """Returns the title as it was kept: one short line."""
-        if not (title := _as_title(valid(text))):
+        if not (title := self._as_title(valid(text))):
             raise UsageError("The title is empty. Say what to call the session.")
         self._title = title
 
         def update(db: Connection) -> None:
             db.execute("UPDATE sessions SET title = ? WHERE id = ?", (title, self.id))
-            index(db, self.id)
+            index(db, self.id, self.database.redact)
 
         await self.database.write(update)
         return title
@@ -115,7 +116,7 @@ class Log:
 
         def duplicate(db: Connection) -> None:
             db.execute(
-                "INSERT INTO sessions SELECT ?1, ?2, title, branch, ?3, ?3, cost_usd, '', 0 "
+                "INSERT INTO sessions SELECT ?1, ?2, '(fork) ' || title, branch, ?3, ?3, cost_usd, '', indexed "
                 "FROM sessions WHERE id = ?4",
                 (copy.id, self._workspace, time.time(), self.id),
             )
@@ -123,6 +124,7 @@ class Log:
                 "INSERT INTO events SELECT ?, id, parent, agent, time, body FROM events WHERE session = ?",
                 (copy.id, self.id),
             )
+            copy_index(db, self.id, copy.id)
 
         await self.database.write(duplicate)
         return copy
@@ -150,7 +152,7 @@ class Log:
             (
                 self.id,
                 self._workspace,
-                self._title or _as_title(said),
+                self._title or self._as_title(said),
                 branch,
                 now,
                 usage.cost_usd,
@@ -158,6 +160,7 @@ class Log:
             ),
         )
 
-
-def _as_title(text: str) -> str:
-    return " ".join(text[: 10 * TITLE_LENGTH].split())[:TITLE_LENGTH]
+    def _as_title(self, text: str) -> str:
+        """Redacted before it is cut short, as half a secret would not be recognised."""
+        start = text and self.database.redact(text[: 100 * TITLE_LENGTH])
+        return " ".join(start[: 10 * TITLE_LENGTH].split())[:TITLE_LENGTH]

@@ -53,7 +53,7 @@ class Header(Bar):
     def line(self, width: int) -> Strip:
         status, palette = self.status, self.palette
         if not status:
-            return row(("✦", palette.accent))
+            return row(("✦ astrid", f"bold {palette.accent}"))
         name = row((f"✦ {status.callsign or 'astrid'}", f"bold {palette.accent}"), (f"  {status.role}", palette.muted))
         return spread(name, shorten(row((PurePath(status.workspace).name, palette.text)), width // 2), width)
 

@@ -76,9 +76,8 @@ class Keymap:
         """The everyday keys, as the user has them, in Markdown."""
         chosen = {usual: key for key, usual in reversed(self._meanings.items())}
         keys = {name: chosen.get(key, key).replace("underscore", "_") for name, key in self.actions.items()}
-        rows = [f"| `{keys[name]}` | {purpose} |" for name, purpose in _PURPOSES.items() if name in keys]
-        signs = ["| `@` | attach a file |", "| `!` | run a shell command yourself |"]
-        return "\n".join(["| key | what it does |", "|---|---|", *signs, *rows])
+        rows = [f"`{keys[name]}` {purpose}" for name, purpose in _PURPOSES.items() if name in keys]
+        return "**Keys:** " + " · ".join(["`@` attach a file", "`!` run a shell command yourself", *rows])
 
     def _bind(self, name: str, keys: list[object] | tuple[object, ...]) -> None:
         if name not in self.actions:

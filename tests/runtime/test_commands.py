@@ -100,3 +100,4 @@ async def test_rename_export_and_fork(start, server, project):
     fork = await start(resume=options.resume, fork=options.fork)
     assert fork.session.id != agent.session.id
     assert await fork.command("/copy") == Copy("An answer.")
+    assert (await agent.command("/resume")).choices[0].label == "(fork) Night work"

@@ -138,7 +138,7 @@ async def test_the_user_edits_the_summary(window, server):
     await driver.session.wait()
     await driver.command("/summary edit")
     question = await driver.until(Question)
-    assert question.document == "Wrong."
+    assert question.document == "Wrong." and question.labels.write == "add a note"
     driver.session.answer(question.id, Picked((0,), document="Right."))
     await driver.session.wait()
     await driver.turn("next")

@@ -68,7 +68,7 @@ async def test_a_plan_left_by_a_headless_run_opens_on_resume(server, project, st
         user.answer("1")
         await user.sees("Begun.", "Plan Cache parsed files")
         user.press("ctrl+o")
-        await user.sees("**modification time**")
+        await user.sees("modification time")
 
 
 async def test_typing_does_not_answer_a_question(server, project):

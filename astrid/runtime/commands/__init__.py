@@ -4,6 +4,7 @@ import re
 
 from astrid.core.errors import UsageError
 from astrid.core.spelling import did_you_mean
+from astrid.core.text import Prose
 from astrid.runtime.commands import (
     agents,
     choices,
@@ -23,7 +24,7 @@ from astrid.runtime.commands import (
     trust,
     worktrees,
 )
-from astrid.runtime.commands.base import Command, Help, Response, literal
+from astrid.runtime.commands.base import Command, Help, Response, Show, literal
 from astrid.runtime.session import Session
 
 # A path such as /usr/bin/env is a prompt, not a command.
@@ -31,34 +32,41 @@ _FORM = re.compile(r"/([a-z][\w:-]*)(?:\s+(.*))?", re.IGNORECASE | re.DOTALL)
 
 
 async def _help(session: Session, argument: str) -> Response:
-    rows = (f"| {_spelled(command)} | {literal(command.summary)} |" for command in available(session))
-    return Help("\n".join(["| command | what it does |", "|---|---|", *rows]))
+    if argument:
+        command = _find(session, argument.lower().removeprefix("/"))
+        names = ", ".join(f"`/{name}`" for name in (command.name, *command.aliases))
+        return Show(f"{names} {literal(command.usage)}\n{literal(command.summary)}.")
+    rows = (f"**{group}:** " + " ".join(f"`/{each.name}`" for each in commands) for group, commands in _GROUPS.items())
+    return Help("\n".join([*rows, "", "`/help NAME` explains one."]))
 
 
-def _spelled(command: Command) -> str:
-    return ", ".join(f"`/{name}`" for name in (command.name, *command.aliases)) + f" {literal(command.usage)}"
+async def _names(session: Session) -> list[str]:
+    return [command.name for command in available(session)]
 
 
-COMMANDS = (
-    Command("help", "", "List the commands and keys", _help),
-    *prompts.COMMANDS,
-    *model.COMMANDS,
-    *choices.COMMANDS,
-    *plan.COMMANDS,
-    *agents.COMMANDS,
-    *rewind.COMMANDS,
-    *permissions.COMMANDS,
-    *theme.COMMANDS,
-    *trust.COMMANDS,
-    *cost.COMMANDS,
-    *context.COMMANDS,
-    *compact.COMMANDS,
-    *reports.COMMANDS,
-    *config.COMMANDS,
-    *jobs.COMMANDS,
-    *sessions.COMMANDS,
-    *worktrees.COMMANDS,
-)
+_HELP = Command("help", "[NAME]", "List the commands and keys", _help, complete=_names)
+_GROUPS = {
+    "Work": (
+        *prompts.COMMANDS,
+        *plan.COMMANDS,
+        *rewind.COMMANDS,
+        *agents.COMMANDS,
+        *jobs.COMMANDS,
+        *worktrees.COMMANDS,
+    ),
+    "Setup": (
+        *model.COMMANDS,
+        *choices.COMMANDS,
+        *permissions.COMMANDS,
+        *theme.COMMANDS,
+        *trust.COMMANDS,
+        *config.COMMANDS,
+    ),
+    "Usage": (*cost.COMMANDS, *context.COMMANDS, *compact.COMMANDS),
+    "Reports": reports.COMMANDS,
+    "Session": sessions.COMMANDS,
+}
+COMMANDS = (_HELP, *(command for commands in _GROUPS.values() for command in commands))
 
 
 def available(session: Session) -> list[Command]:
@@ -66,7 +74,12 @@ def available(session: Session) -> list[Command]:
 
 
 def is_command(text: str) -> bool:
-    return text.lstrip().startswith("!") or bool(_FORM.fullmatch(text.strip()))
+    return not isinstance(text, Prose) and (text.lstrip().startswith("!") or bool(_FORM.fullmatch(text.strip())))
+
+
+def is_slow(text: str) -> bool:
+    form = _FORM.fullmatch(text.strip())
+    return bool(form and any(command.slow and command.name == form[1].lower() for command in COMMANDS))
 
 
 async def run_command(session: Session, text: str) -> Response:
@@ -76,8 +89,12 @@ async def run_command(session: Session, text: str) -> Response:
         return None
     form = _FORM.fullmatch(text)
     name, argument = (form[1].lower(), form[2] or "") if form else (text, "")
+    return await _find(session, name).run(session, argument)
+
+
+def _find(session: Session, name: str) -> Command:
     known = {name: command for command in available(session) for name in (command.name, *command.aliases)}
     if name not in known:
         hint = did_you_mean(f"/{name}", (f"/{other}" for other in known)) or " /help lists them."
         raise UsageError(f"There is no command /{name}.{hint}")
-    return await known[name].run(session, argument)
+    return known[name]

@@ -92,6 +92,7 @@ class Command:
     run: Callable[[Session, str], Awaitable[Response]]
     aliases: tuple[str, ...] = ()
     complete: Callable[[Session], Awaitable[Sequence[str]]] | None = None  # what its argument can be
+    slow: bool = False  # it may wait on a network, and is safe to cancel
 
 
 def one_of(*words: str) -> Callable[[Session], Awaitable[Sequence[str]]]:

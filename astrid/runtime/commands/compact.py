@@ -4,13 +4,15 @@ from functools import partial
 
 from astrid.context.handoff import summary_in
 from astrid.core.errors import UsageError
-from astrid.core.events import Option
+from astrid.core.events import Labels, Option
 from astrid.core.messages import Reply
 from astrid.core.text import valid
 from astrid.runtime.commands.base import Command, Response, Show, one_of
 from astrid.runtime.lead import Lead
 from astrid.runtime.planning.asking import ask
 from astrid.runtime.session import Session
+
+EDITING = Labels("add a note", "Add to the summary", "This goes at its end, and the summary is saved.", "cancel")
 
 
 async def _compact(session: Session, focus: str) -> Response:
@@ -40,7 +42,7 @@ async def _summary(session: Session, argument: str) -> Response:
 
 async def _edit(lead: Lead) -> None:
     summary = summary_in(lead.conversation.history.messages)
-    picked = await ask(lead, "Edit the summary, or type what to add", (Option("Go on from this summary"),), summary)
+    picked = await ask(lead, "The summary", (Option("Save", "and go on from this summary"),), summary, labels=EDITING)
     edited = "\n\n".join(filter(None, [picked.document or summary, picked.words]))
     if (picked.options or picked.words) and edited != summary:
         await lead.compactor.reword(edited)

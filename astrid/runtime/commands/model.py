@@ -1,5 +1,6 @@
 """`/model` and `/login`."""
 
+import asyncio
 import contextlib
 from typing import get_args
 
@@ -39,7 +40,7 @@ async def _model(session: Session, argument: str) -> Response:
     if name != current:
         await _check(session, name)
     model.effort = effort
-    await session.set_model(name)
+    await asyncio.shield(session.set_model(name))
     return Show(f"The model is {literal(name)}, at {effort or 'its default'} effort.")
 
 
@@ -47,7 +48,7 @@ async def _picker(session: Session, provider: str) -> Choose:
     model = session.main.model
     names = sorted(await _listed(session, provider), key=lambda name: name != model.name)
     choices = [Choice(name, "in use" if name == model.name else "", f"/model {name}") for name in names]
-    choices.insert(1, Choice("Change the effort…", f"now {model.effort or 'the default'}", "/model effort"))
+    choices.append(Choice("Change the effort…", f"now {model.effort or 'the default'}", "/model effort"))
     return Choose("Model", tuple(choices))
 
 
@@ -88,6 +89,6 @@ async def _login(session: Session, argument: str) -> Response:
 
 
 COMMANDS = (
-    Command("model", USAGE, "Change the model or its effort", _model, complete=_known),
+    Command("model", USAGE, "Change the model or its effort", _model, complete=_known, slow=True),
     Command("login", "", "Enter a provider's API key", _login),
 )

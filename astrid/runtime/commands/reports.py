@@ -3,15 +3,33 @@
 import asyncio
 import time
 from dataclasses import astuple, replace
+from textwrap import shorten
 
 from astrid import __version__
 from astrid.context.briefing import instruction_files
-from astrid.runtime.commands.base import Command, Response, Show, refuse_in_demo, table
+from astrid.runtime.commands.base import Command, Response, Show, literal, refuse_in_demo, table
 from astrid.runtime.session import Session
-from astrid.runtime.wording import dollars, excerpt
+from astrid.runtime.wording import dollars
 from astrid.store.sessions import find_session
 
 AUDIT_ENTRIES = 40
+# A tool's own description is written for the model.
+_PURPOSES = {
+    "read_file": "Read a file",
+    "write_file": "Create or replace a file",
+    "edit_file": "Change part of a file",
+    "list_directory": "List a folder",
+    "glob": "Find files by name",
+    "grep": "Search inside files",
+    "bash": "Run a shell command",
+    "task": "Hand work to a sub-agent",
+    "todo": "Keep the to-do list",
+    "ask_user": "Ask you a question",
+    "enter_plan_mode": "Ask to plan first",
+    "spark": "Change the agent's identity",
+    "find_tools": "Look for a rarely used tool",
+    "use_tool": "Call a tool that it found",
+}
 
 
 async def _status(session: Session, argument: str) -> Response:
@@ -28,13 +46,17 @@ async def _status(session: Session, argument: str) -> Response:
         "instructions": ", ".join(map(str, instruction_files(session.main.conversation.told))),
         "context": f"{status.context_tokens:,}{window} tokens",
         "cost": dollars(status.usage.cost_usd),
+        "version": __version__,
     }
-    return Show(table(("astrid", __version__), [(name, fact) for name, fact in facts.items() if fact]))
+    return Show("\n".join(f"**{name}:** {literal(fact)}" for name, fact in facts.items() if fact))
 
 
 async def _tools(session: Session, argument: str) -> Response:
     toolbox = session.main.toolbox
-    rows = [(spec.name, excerpt(spec.description.partition(". ")[0], 100)) for spec in toolbox.listed]
+    rows = [
+        (spec.name, _PURPOSES.get(spec.name) or shorten(spec.description, 50, placeholder="…"))
+        for spec in toolbox.listed
+    ]
     rare = ", ".join(f"`{spec.name}`" for spec in toolbox.unlisted)
     return Show(table(("tool", "what it does"), rows) + (f"\n\nFound when needed: {rare}." if rare else ""))
 
@@ -66,5 +88,5 @@ COMMANDS = (
     Command("status", "", "Show the session, model and sandbox", _status),
     Command("tools", "", "List the agent's tools", _tools),
     Command("audit", "", "Show what was allowed and refused lately", _audit),
-    Command("doctor", "", "Check all that astrid needs", _doctor),
+    Command("doctor", "", "Check all that astrid needs", _doctor, slow=True),
 )

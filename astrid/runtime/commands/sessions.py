@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,8 @@ from astrid.runtime.wording import age, dollars, excerpt
 from astrid.store.log import Log
 from astrid.store.search import search
 from astrid.store.sessions import SessionInfo, find_session, list_sessions
+
+_MARKS = re.compile(r"^ *(?:#+ |[-*>] |```.*|[-|: ]+$)|\*\*|`", re.MULTILINE)  # of Markdown
 
 
 async def _clear(session: Session, argument: str) -> Response:
@@ -72,7 +75,10 @@ async def _preview(log: Log, info: SessionInfo, snippet: str) -> str:
     if snippet:
         return f"`{info.id}` {literal(info.workspace)}\n**Found:** {literal(snippet)}"
     asked, answered = await log.last_words()
-    lines = [f"**You:** {literal(excerpt(asked, 70))}", f"**astrid:** {literal(excerpt(answered, 300))}"]
+    lines = [
+        f"**You:** {literal(excerpt(asked, 70))}",
+        f"**astrid:** {literal(excerpt(_MARKS.sub('', answered[:2000]), 300))}",
+    ]
     return "\n".join([f"`{info.id}` {literal(info.workspace)}", *lines[: 1 + bool(answered)]])
 
 

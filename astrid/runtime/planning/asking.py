@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from msgspec import Meta
 
-from astrid.core.events import Option, Picked, Question
+from astrid.core.events import Labels, Option, Picked, Question
 from astrid.core.text import valid
 from astrid.core.tools import Action, Arguments, Output, Running, Tool
 
@@ -28,9 +28,16 @@ class AskUser(Arguments, frozen=True):
 
 
 async def ask(
-    agent: Agent, title: str, options: tuple[Option, ...], document: str = "", several: bool = False
+    agent: Agent,
+    title: str,
+    options: tuple[Option, ...],
+    document: str = "",
+    several: bool = False,
+    labels: Labels | None = None,
 ) -> Picked:
-    question = Question(os.urandom(8).hex(), title, options, document, editable=bool(document), several=several)
+    question = Question(
+        os.urandom(8).hex(), title, options, document, bool(document), several, labels=labels or Labels()
+    )
     approvals = agent.services.approvals
     with agent.asking():
         async with approvals.queue:

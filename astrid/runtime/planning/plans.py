@@ -8,10 +8,9 @@ from msgspec.structs import replace
 
 from astrid.core.effects import Mode
 from astrid.core.errors import ToolError
-from astrid.core.events import Option
-from astrid.core.messages import Notice, Plan, UserMessage
+from astrid.core.events import Labels, Option
+from astrid.core.messages import APPROVAL, Notice, Plan, UserMessage
 from astrid.core.tools import Action, Arguments, Output, Running, Tool
-from astrid.runtime.conversation import APPROVAL
 from astrid.runtime.planning.asking import ask
 from astrid.runtime.wording import MODE_SUMMARIES
 
@@ -26,6 +25,7 @@ HOW_TO_PLAN = (
 PRESENTED = "The user has the plan. It is not approved until a notice says so; after feedback, present it again."
 APPROVED = "The user approved the plan. Carry it out."
 WORKING_MODES: tuple[Mode, ...] = ("safe", "guided", "autonomous")
+REVIEWING = Labels("send back", "Send the plan back", "Say what should change.", "later")
 ENTERING = (Option("Plan first", "read only, until you approve a plan"), Option("Carry on", "without a plan"))
 
 
@@ -80,7 +80,7 @@ def present_plan_tool(agent: Agent) -> Tool:
 async def review(lead: Lead, plan: str) -> None:
     """Put the plan to the user. It stays proposed if they dismiss it."""
     options = tuple(Option(mode, MODE_SUMMARIES[mode]) for mode in WORKING_MODES)
-    picked = await ask(lead, "Approve this plan? Pick a mode", options, plan)
+    picked = await ask(lead, "Approve this plan? Pick a mode", options, plan, labels=REVIEWING)
     edited = picked.document if picked.document != plan else None
     if picked.options:
         mode = WORKING_MODES[picked.options[0]]

@@ -1,4 +1,4 @@
-"""The agent's questions: options to choose from, or a plan to read, edit and approve."""
+"""The agent's questions: options to choose from, or a document to read, edit and approve."""
 
 from collections.abc import Awaitable, Callable
 
@@ -41,10 +41,10 @@ class _Asking(Review[Picked]):
         self.finish(Picked((index,)))
 
 
-class PlanReview(_Asking):
+class DocumentReview(_Asking):
     def __init__(self, question: Question, document: str) -> None:
         hints = {"e": ("edit", EDIT)} if question.editable else {}
-        hints |= {"r": ("send back", WRITE), "esc": ("later", Picked())}
+        hints |= {"r": (question.labels.write, WRITE), "esc": (question.labels.dismiss, Picked())}
         super().__init__(question.title, question, hints, "edited" if document != question.document else "")
         self._document = document
 
@@ -71,7 +71,7 @@ class OptionList(_Asking):
     def __init__(self, question: Question) -> None:
         keys = f"1-{len(question.options)}"
         hints = {keys: "tick", "↵": "confirm"} if question.several else {keys: "choose"}
-        hints |= {"r": "own words", "esc": "skip"}
+        hints |= {"r": question.labels.write, "esc": question.labels.dismiss}
         super().__init__("Question", question, {key: (text, WRITE) for key, text in hints.items()})
         self._at: int | None = None
         self._starts: list[int] = []  # the row of each option
@@ -120,7 +120,7 @@ class OptionList(_Asking):
 async def choose(dock: Dock, question: Question, edit: Callable[[str], Awaitable[str | None]]) -> Picked:
     document = question.document
     while True:
-        dialog = PlanReview(question, document) if document else OptionList(question)
+        dialog = DocumentReview(question, document) if document else OptionList(question)
         picked = await dock.ask(dialog)
         if picked is EDIT:
             document = (await edit(document) or "").strip() or document
@@ -128,6 +128,6 @@ async def choose(dock: Dock, question: Question, edit: Callable[[str], Awaitable
         edited = document if document != question.document else None
         if picked is not WRITE:
             return Picked(picked.options if picked else (), document=edited)
-        prompt = ("Send the plan back", "Say what should change.") if document else ("Your answer", question.title)
-        if words := await dock.ask(base.Question(*prompt)):
+        labels = question.labels
+        if words := await dock.ask(base.Question(labels.write_title, labels.write_note or question.title)):
             return Picked(tuple(sorted(dialog.ticked)) if isinstance(dialog, OptionList) else (), words, edited)

@@ -7,7 +7,7 @@ from rich.segment import Segment
 
 from astrid.runtime.wording import counted
 from astrid.tui.palette import Palette
-from astrid.tui.transcript.lines import Line, clean, fill, hang, ink, shorten, wrap_text
+from astrid.tui.transcript.lines import Block, Line, clean, fill, hang, ink, more, shorten, wrap_text
 
 MARGIN = 2  # columns left of all text, where marks stand
 
@@ -32,12 +32,13 @@ class Said:
     text: str
     first: bool
     images: int = 0
+    hidden: int = 0  # lines folded away below it
 
     def lines(self, width: int, palette: Palette) -> list[Line]:
         mark = Segment("❯ " if self.first else "  ", ink(palette.accent, bold=True))
         lines = wrap_text(self.text, ink(), width - MARGIN) if self.text or not self.images else []
         tag = [[Segment(f"▣ {counted(self.images, 'image')}", ink(palette.muted))]] if self.images else []
-        lines = hang(mark, lines + tag)
+        lines = hang(mark, lines + tag + ([more(self.hidden, palette)] if self.hidden else []))
         return [fill(line, width, ink(on=palette.surface)) for line in lines]
 
 
@@ -83,3 +84,14 @@ class Note:
         else:
             lines = wrap_text(self.text, ink(colour), width - MARGIN)
         return hang(Segment(mark, ink(colour)), lines)
+
+
+@dataclass(frozen=True)
+class Barred:
+    """A block behind a bar, which tells it from the model's answer."""
+
+    block: Block
+
+    def lines(self, width: int, palette: Palette) -> list[Line]:
+        bar = Segment("│", ink(palette.border))
+        return hang(bar, self.block.lines(width - 1, palette), bar, gutter=False)

@@ -6,14 +6,16 @@ from typing import Literal
 
 from rich.segment import Segment
 
-from astrid.core.messages import NUDGE, CallStatus, Details, Diff, Exit, Plan, Todo, Todos
+from astrid.core.messages import DENIED, NUDGE, THEIR_REASON, CallStatus, Details, Diff, Exit, Plan, Todo, Todos
+from astrid.runtime.wording import counted
 from astrid.tui.palette import Palette
 from astrid.tui.transcript.blocks import MARGIN
 from astrid.tui.transcript.diff import draw_diff, tally
 from astrid.tui.transcript.lines import Line, cells, clean, fold, hang, ink, more, plain, shorten, wrap_text
 
-State = CallStatus | Literal["running", "waiting", "asking"]
+State = CallStatus | Literal["running", "waiting", "asking", "proposed", "approved", "unapproved"]
 
+_NO_OUTPUT = "[No output.]"
 _TAIL = 5  # rows of output on a folded card
 _FOLDED_DIFF = 16
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -41,6 +43,9 @@ _STATES: dict[State, tuple[str, str, str]] = {
     "running": ("●", "accent", ""),
     "waiting": ("?", "warning", "needs approval"),
     "asking": ("?", "warning", "waiting for you"),
+    "proposed": ("○", "warning", "not approved yet · /plan reopens it"),
+    "unapproved": ("○", "muted", "not approved"),
+    "approved": ("✓", "success", "approved"),
     "ok": ("✓", "success", ""),
     "failed": ("✗", "error", "failed"),
     "invalid": ("✗", "error", "invalid"),
@@ -92,6 +97,8 @@ class Card:
             return [Segment(" "), *(Segment(text, ink(tone)) for text, tone, count in counts if count)]
         if isinstance(self.details, Exit) and self.details.code != 0 and self.state != "cancelled":
             word = "timed out" if self.details.code is None else f"exit {self.details.code}"
+        elif self.tool == "bash" and self.state == "ok" and not self.expanded and (output := self.output.strip()):
+            word, colour = ("" if output == _NO_OUTPUT else counted(output.count("\n") + 1, "line")), "muted"
         return [Segment(f"  {word}", ink(getattr(palette, colour)))] if word else []
 
     def _body(self, width: int, palette: Palette) -> list[Line]:
@@ -99,12 +106,15 @@ class Card:
             return draw_diff(self.details, width, palette, None if self.expanded else _FOLDED_DIFF)
         if isinstance(self.details, Todos):
             return [line for todo in self.details.items for line in _todo(todo, width, palette)]
-        if isinstance(self.details, Plan) and self.expanded:
-            return [row for line in self.details.text.split("\n") for row in wrap_text(line, ink(), width)]
-        worth_a_look = self.tool == "ask_user" or self.state in ("running", "failed", "invalid", "denied")
-        if not self.output.strip() or not (self.expanded or worth_a_look):
+        if isinstance(self.details, Plan):
             return []
-        sources = self.output.removesuffix(NUDGE).rstrip().lstrip("\n").split("\n")
+        output = self.output.removesuffix(NUDGE)
+        if self.state == "denied" and output.startswith(DENIED):  # the rest is for the model
+            output = output.partition(THEIR_REASON)[2]
+        worth_a_look = self.tool == "ask_user" or self.state in ("running", "failed", "invalid", "denied")
+        if not output.strip() or not (self.expanded or worth_a_look):
+            return []
+        sources = output.rstrip().lstrip("\n").split("\n")
         shown = sources if self.expanded else sources[-_TAIL:]
         texts, style = map(_as_on_a_terminal, shown), ink(palette.muted)
         prose = self.tool == "ask_user" or (self.tool != "bash" and self.state in ("failed", "invalid", "denied"))

@@ -17,7 +17,19 @@ from astrid.core.events import (
     Rewound,
     Settled,
 )
-from astrid.core.messages import Exit, Notice, Prefix, Reasoning, Reply, ToolCall, ToolResult, UserMessage
+from astrid.core.messages import (
+    APPROVAL,
+    INTERRUPTION,
+    Exit,
+    Notice,
+    Plan,
+    Prefix,
+    Reasoning,
+    Reply,
+    ToolCall,
+    ToolResult,
+    UserMessage,
+)
 from astrid.tui.transcript.blocks import GAP, Level, Note
 from astrid.tui.transcript.card import Card, State
 from astrid.tui.transcript.items import Answer, Call, Fixed, Item, News, Request, Thinking
@@ -39,6 +51,7 @@ class Feed:
         self._asking: dict[str, str] = {}  # call id by approval id
         self._replaced: set[str] = set()  # ids of calls that a panel stands for
         self._model: str | None = None
+        self._plan: Call | None = None  # the latest, until it is approved or answered
 
     def blocks(self, index: int) -> Sequence[Block]:
         """An item's blocks, with the space above it. Calls in a row stand close."""
@@ -77,6 +90,7 @@ class Feed:
             case Ran():
                 self._ran(event)
             case UserMessage():
+                self._close_plan("unapproved")
                 self.add(Request(event))
             case Notice():
                 self._notice(event)
@@ -88,6 +102,11 @@ class Feed:
     def _notice(self, notice: Notice) -> None:
         if notice.source.startswith(_ATTACHMENT):
             self.add(Fixed(Note(f"Attached {notice.source.removeprefix(_ATTACHMENT)}", brief=True)))
+        elif notice.source == INTERRUPTION:
+            if not self._drafts:  # a resumed session has none
+                self.add(Answer(notice.text.partition("\n")[2]))
+        elif notice.source == APPROVAL:
+            self._close_plan("approved")
         elif not notice.authority and notice.source not in _SHOWN_OTHERWISE:  # orders are for the model
             self.add(News(notice))
 
@@ -146,6 +165,7 @@ class Feed:
                 self._asking[event.id] = event.call_id
                 self._set_state(event.call_id, "waiting")
             case Settled():
+                self._mark_plan("proposed")
                 self._set_state(self._asking.pop(event.id, ""), "running")
             case ToolResult() if event.call_id in self._replaced and not event.details:
                 self._replaced.remove(event.call_id)
@@ -154,6 +174,18 @@ class Feed:
                 call.card = Card(
                     call.card.tool, event.title or call.card.title, event.status, event.content, event.details
                 )
+                if isinstance(event.details, Plan):
+                    self._close_plan("unapproved")
+                    self._plan = call
+                    self._mark_plan("proposed")
+
+    def _mark_plan(self, state: State) -> None:
+        if self._plan:
+            self._plan.card = replace(self._plan.card, state=state)
+
+    def _close_plan(self, state: State) -> None:
+        self._mark_plan(state)
+        self._plan = None
 
     def _add_call(self, tool: str, title: str = "") -> Call:
         card = Card(tool, title)
@@ -167,6 +199,8 @@ class Feed:
             self._asking[question.id] = running[-1]
             call = self._running[running[-1]]
             call.card = replace(call.card, title=question.title, state="asking")
+        elif self._plan and self._plan.card.details == Plan(question.document):
+            self._mark_plan("asking")
 
     def _ran(self, ran: Ran) -> None:
         call = self._running.pop(ran.call_id, None) or self._add_call("bash")

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from astrid.core.messages import Diff, Exit, Notice, Todos, UserMessage
-from astrid.tui.transcript.blocks import Murmur, Note, Said, Thought
+from astrid.core.messages import Diff, Exit, Notice, Plan, Todos, UserMessage
+from astrid.tui.transcript.blocks import Barred, Murmur, Note, Said, Thought
 from astrid.tui.transcript.card import Card
 from astrid.tui.transcript.lines import Block
 from astrid.tui.transcript.markdown import Markdown
@@ -16,6 +16,8 @@ _RUN = re.compile(r"(.{1,4000})(?:\n|\Z)|(.{4000})", re.DOTALL)
 _SIGN = re.compile(r"^[-+ ]", re.MULTILINE)
 _SHORT_THOUGHT = 500  # characters
 _SHORT_THOUGHT_LINES = 6
+_LONG_REQUEST, _LONG_REQUEST_LINES = 2000, 12
+_FOLDED_REQUEST, _FOLDED_REQUEST_LINES = 600, 6
 _GLIMPSE = 600  # characters
 
 
@@ -60,16 +62,24 @@ class Fixed(Item):
 class Request(Item):
     def __init__(self, message: UserMessage) -> None:
         self._message = message
+        self.folds = len(message.text) > _LONG_REQUEST or message.text.strip().count("\n") >= _LONG_REQUEST_LINES
 
     @property
     def text(self) -> str:
         return self._message.text
 
     def blocks(self) -> Sequence[Block]:
-        return self._blocks
+        return self._folded if self.folds and not self.expanded else self._blocks
 
     def glimpse(self) -> Block:
         return Note(self._message.text, brief=True)
+
+    @cached_property
+    def _folded(self) -> list[Block]:
+        text = self.text.strip("\r\n")
+        lines = text[:_FOLDED_REQUEST].replace("\r\n", "\n").split("\n")[:_FOLDED_REQUEST_LINES]
+        hidden = max(text.count("\n") + 1 - len(lines), 1)
+        return [Said("\n".join(lines), True, len(self._message.images), hidden)]
 
     @cached_property
     def _blocks(self) -> list[Block]:
@@ -116,6 +126,13 @@ class Answer(Item):
         return self._markdown.blocks()
 
 
+class Report(Answer):
+    """What a command printed."""
+
+    def blocks(self) -> Sequence[Block]:
+        return [Barred(block) for block in super().blocks()]
+
+
 class Thinking(Item):
     folds = True
 
@@ -156,12 +173,21 @@ class Call(Item):
                 body = _SIGN.sub("", hunks)
             case Todos(todos):
                 body = "\n".join(todo.text for todo in todos)
+            case Plan(plan):
+                body = plan
             case _:
                 body = self.card.output
         return f"{self.card.title}\n{body}"
 
     def blocks(self) -> Sequence[Block]:
-        return [replace(self.card, expanded=True) if self.expanded else self.card]
+        if not self.expanded:
+            return [self.card]
+        return [replace(self.card, expanded=True), *(self._plan if isinstance(self.card.details, Plan) else ())]
+
+    @cached_property
+    def _plan(self) -> Sequence[Block]:
+        assert isinstance(self.card.details, Plan)
+        return Report(self.card.details.text).blocks()
 
     def glimpse(self) -> Block:
         card = self.card

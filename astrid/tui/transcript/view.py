@@ -13,18 +13,20 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from astrid.core.events import MAIN, Entry, Outcome
+from astrid.core.messages import UserMessage
 from astrid.runtime.wording import counted
 from astrid.tui.palette import Palette
 from astrid.tui.transcript.blocks import Note
 from astrid.tui.transcript.card import Card
 from astrid.tui.transcript.diff import tally
 from astrid.tui.transcript.feed import Feed
-from astrid.tui.transcript.items import Answer, Call, Fixed
+from astrid.tui.transcript.items import Call, Fixed, Report, Request
 from astrid.tui.transcript.lines import ink, strips
 from astrid.tui.transcript.marking import marked, search_bar
 from astrid.tui.transcript.mouse import Mouse
 from astrid.tui.transcript.panel import Panel, Tree
 from astrid.tui.transcript.search import Search
+from astrid.tui.transcript.welcome import Welcome
 from astrid.tui.transcript.window import Place, Window
 
 if TYPE_CHECKING:
@@ -47,6 +49,7 @@ class Transcript(Widget, can_focus=False):
         super().__init__()
         self._palette = palette
         self._painted = painted
+        self.welcomes = False
         self.agents = Tree()
         self.window = Window(self.agents.feed, palette)
         self.mouse = Mouse(self)
@@ -97,8 +100,11 @@ class Transcript(Widget, can_focus=False):
         self.window.top = self.window.rows()[0].place
         self.select(panel)
 
+    def echo(self, command: str) -> None:
+        self.agents.feed.add(Request(UserMessage(command)))
+
     def show_markdown(self, text: str) -> None:
-        self.agents.feed.add(Answer(text))
+        self.agents.feed.add(Report(text))
         self.follow()
 
     def show_files(self, files: Sequence["FileView"]) -> None:
@@ -244,6 +250,8 @@ class Transcript(Widget, can_focus=False):
             self._shown,
             marked(self.window.rows(), self.window, self.mouse, self.search, self._palette),
         )
+        if self.welcomes and not self.search and all(isinstance(item, Fixed) for item in self.window.feed.items):
+            self._shown += self._welcome(height - len(self._shown))
         if self.window.top:
             self._shown[-1] = self._centred(_MORE_BELOW)
         if self.opened and (panel := self.agents.selected):
@@ -262,6 +270,13 @@ class Transcript(Widget, can_focus=False):
             self._ask_for_frame()
         elif any(panel.state == "running" for panel in self.agents.live):
             self._tick = asyncio.get_running_loop().call_later(_CLOCK_SECONDS, self._paint)
+
+    def _welcome(self, room: int) -> list[Strip]:
+        """In the middle of the rows that are free, with as much as fits."""
+        for hints in (True, False):
+            if len(rows := self.window.draw(Welcome(hints))) + 2 <= room:
+                return [self._centred("")] * ((room - len(rows)) // 2) + rows
+        return []
 
     def _centred(self, text: str) -> Strip:
         width = self.size.width

@@ -91,7 +91,7 @@ async def test_notes():
         screen.load(Prefix("a", "", ()), Notice("spark", "x\ny"), Prefix("b", "", ()), outcome("budget", "Spent."))
         screen.view.apply(Entry(Remark("a child's"), "other"))
         screen.view.show_markdown("# Help")
-        assert screen.rows == ["· spark: x y", "· Model changed to b", "! Spent.", "Help"]
+        assert screen.rows == ["· spark: x y", "· Model changed to b", "! Spent.", "│  Help"]
 
 
 async def test_a_card_waits_runs_folds_and_opens():
@@ -101,7 +101,7 @@ async def test_a_card_waits_runs_folds_and_opens():
         await screen.send(Settled("a"), CallOutput("1", "\x1b[31m10%\r"), CallOutput("1", "90%\n"))
         assert screen.rows == ["● Run ls", "│ 90%"]
         await screen.send(ToolResult("1", "ok", "done", "ls", Exit(0)))
-        assert screen.rows == ["✓ Run ls"]
+        assert screen.rows == ["✓ Run ls  1 line"]
         await screen.pilot.click(Transcript, offset=(4, 1))
         assert screen.rows == ["✓ Run ls", "│ done"]
 
