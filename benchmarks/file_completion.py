@@ -7,9 +7,9 @@ import statistics
 import time
 from unittest.mock import patch
 
+from astrid.runtime.completion import Completer
 from astrid.runtime.options import Options
 from astrid.runtime.session import Session
-from astrid.tui.prompt.completion import Completer
 from benchmarks.scratch import scratch
 
 FOLDERS, FILES_EACH = 2000, 50
@@ -32,7 +32,7 @@ async def measure(project):
 
     async def milliseconds(text):
         wall, processor = time.perf_counter(), time.process_time()
-        await completer.menu(text, len(text))()
+        await completer.offer(text, len(text))()
         return (time.perf_counter() - wall) * 1000, (time.process_time() - processor) * 1000
 
     print(f"first listing: {(await milliseconds('@'))[0]:.0f} ms")

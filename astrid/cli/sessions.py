@@ -1,6 +1,7 @@
 """`astrid sessions`."""
 
 import asyncio
+import os
 import time
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -87,6 +88,7 @@ async def _list(database: Database, given: Namespace) -> None:
 
 async def _search(database: Database, given: Namespace) -> None:
     folder = workspace() if given.here else None
+    _redact(database)
     hits = await search(database, " ".join(given.words), workspace=folder, limit=given.n or -1)
     if given.json:
         write(msgspec.json.encode(hits))
@@ -99,8 +101,15 @@ async def _search(database: Database, given: Namespace) -> None:
 
 async def _rename(database: Database, given: Namespace) -> None:
     info = await find_session(database, given.id)
+    _redact(database)
     title = await Log(database, info.id, Path(info.workspace)).rename(" ".join(given.title))
     say(f"Renamed {info.id} to: {title}")
+
+
+def _redact(database: Database) -> None:
+    from astrid.guard.redaction import Redactor, secret_values
+
+    database.redact = Redactor(secret_values(os.environ)).redact
 
 
 def _row(info: SessionInfo, place: str) -> tuple[str, ...]:

@@ -54,3 +54,7 @@ _VISIBLE |= dict.fromkeys([*range(0x80, 0xA0), *range(0x202A, 0x202F), *range(0x
 def printable(text: str) -> str:
     """Text that cannot steer a terminal."""
     return valid(text).replace("\r\n", "\n").translate(_VISIBLE)
+
+
+class Prose(str):
+    """A message that is never a command, even if it starts with `!` or `/`."""

@@ -5,18 +5,17 @@ import contextlib
 
 from prompt_toolkit.history import InMemoryHistory
 
-from astrid.config.home import astrid_home
 from astrid.core.errors import AstridError
-from astrid.core.events import MAIN, Approval, Entry, Outcome, Question, Remark, Settled, Status
-from astrid.plain.completer import Completer
-from astrid.plain.console import Console, InterruptedLineError
+from astrid.core.events import Approval, Entry, Question, Remark, Settled, Status
+from astrid.core.text import Prose
+from astrid.plain.console import Console, InterruptedLineError, editable
 from astrid.plain.dialogs import Dialogs
 from astrid.plain.markdown import unmarked
 from astrid.plain.narrator import Narrator
-from astrid.runtime.commands import is_command, run_command
 from astrid.runtime.commands.base import Choose, Copy, LogIn, Preview, Quit, Reload, Response, Show, ShowFiles, Switch
+from astrid.runtime.completion import Completer
 from astrid.runtime.prompt_history import PromptHistory
-from astrid.runtime.schedules import serve
+from astrid.runtime.seat import Seat
 from astrid.runtime.session import Session
 from astrid.runtime.threshold import change_key, switch_asking
 
@@ -29,8 +28,9 @@ class Chat:
         self._console = console
         self._narrator = Narrator(console)
         self._dialogs = Dialogs(console, self._narrator)
-        self._history = PromptHistory(astrid_home(), session.options.workspace, session.services.redactor.redact)
+        self._history = PromptHistory(session)
         self._completer = Completer(session)
+        self._seat = Seat(session, console.put_back)
         self._asked: dict[str, Approval | Question] = {}
         self._asking: dict[str, asyncio.Task[None]] = {}
         self._setting = ""
@@ -39,22 +39,20 @@ class Chat:
 
     async def run(self, first: str | None) -> Session:
         """Returns the session to go on in. Leaving raises EOFError."""
-        self._follow(self._session.status)
-        self._narrator.replay(await self._session.transcript())
-        self._session.subscribe(self._hear)
-        scheduler = asyncio.create_task(serve(self._session))
         try:
+            self._follow(self._session.status)
+            self._narrator.replay(await self._session.transcript())
+            self._session.subscribe(self._hear)
             while not self._next:
                 text, first = first, None
                 try:
                     await (self._enter(text) if text else self._step())
                 except InterruptedLineError:
                     self._interrupt()
-            self._take_back()
+            self._seat.take_back()
             return self._next
         finally:
-            scheduler.cancel()
-            await asyncio.wait([scheduler])
+            await self._seat.leave()
 
     async def _step(self) -> None:
         console, status = self._console, self._session.status
@@ -65,9 +63,9 @@ class Chat:
         elif busy and await console.wait_for_keys():
             self._interrupt()
         elif not busy or console.typed_ahead:
-            history = InMemoryHistory(await self._history.load())
+            history = InMemoryHistory([editable(entry) for entry in await self._history.load()])
             label = "Steer: " if self._session.status.busy else "You: "
-            if (text := await console.read_message(label, history, self._completer)).strip():
+            if (text := await console.read_message(label, history, self._completer.once)).strip():
                 await self._history.add(text)
                 await self._enter(text)
 
@@ -80,14 +78,9 @@ class Chat:
 
     async def _enter(self, text: str) -> None:
         try:
-            if is_command(text):
-                await self._respond(await run_command(self._session, text))
-            else:
-                self._session.send(text)
+            await self._respond(await self._seat.enter(text))
         except AstridError as error:
             self._dialogs.say(Remark(str(error), "error"))
-            if not is_command(text):
-                self._console.draft = text
 
     async def _respond(self, response: Response) -> None:
         match response:
@@ -102,7 +95,7 @@ class Chat:
             case Reload(draft):
                 self._console.line("The conversation now ends like this:")
                 self._narrator.replay(await self._session.transcript())
-                self._console.draft = draft
+                self._console.put_back([Prose(draft)])
             case Switch():
                 self._next = await switch_asking(self._dialogs, self._session, response, Session.open)
                 if response.note:
@@ -138,6 +131,7 @@ class Chat:
 
     def _hear(self, entry: Entry) -> None:
         self._narrator.tell(entry)
+        self._seat.hear(entry)
         match event := entry.event:
             case Approval() | Question():
                 self._asked[event.id] = event
@@ -148,8 +142,6 @@ class Chat:
                     self._asking[event.id].cancel()
             case Status():
                 self._follow(event)
-            case Outcome() if event.stop != "done" and entry.agent == MAIN:
-                self._take_back()
 
     def _follow(self, status: Status) -> None:
         if (setting := f"Model {status.model}, mode {status.mode}, in {status.workspace}.") != self._setting:
@@ -158,6 +150,3 @@ class Chat:
         if (busy := status.busy or status.agents > 0) != self._busy:
             self._busy = busy
             self._console.news.set()
-
-    def _take_back(self) -> None:
-        self._console.draft = "\n".join(filter(None, [*self._session.take_back(), self._console.draft]))

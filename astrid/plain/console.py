@@ -10,6 +10,7 @@ from os.path import commonprefix
 from prompt_toolkit import PromptSession
 from prompt_toolkit.application import run_in_terminal
 from prompt_toolkit.buffer import Buffer
+from prompt_toolkit.filters import Condition
 from prompt_toolkit.history import DummyHistory, History
 from prompt_toolkit.input import create_input
 from prompt_toolkit.input.typeahead import get_typeahead, store_typeahead
@@ -19,7 +20,8 @@ from prompt_toolkit.output import ColorDepth, DummyOutput, Output
 from prompt_toolkit.output.vt100 import Vt100_Output
 from prompt_toolkit.utils import get_cwidth, is_dumb_terminal
 
-from astrid.core.text import printable
+from astrid.core.text import Prose, printable
+from astrid.runtime.commands import is_command
 
 # From the text before the cursor, to the part of it to replace and what could replace that.
 Complete = Callable[[str], Awaitable[tuple[str, Sequence[str]]]]
@@ -30,6 +32,11 @@ QUIET_SECONDS = 0.3
 
 class InterruptedLineError(Exception):
     """Ctrl+C. A KeyboardInterrupt would stop the event loop."""
+
+
+def editable(text: str) -> str:
+    """A line has no folds, so a backslash keeps prose from running as a command."""
+    return f"\\{text}" if isinstance(text, Prose) and is_command(str(text)) else text
 
 
 def _terminal() -> Output:
@@ -62,6 +69,10 @@ class Console:
     def end_line(self) -> None:
         if not self._held[-1].endswith("\n") if self._held else self._mid_line:
             self.write("\n")
+
+    def put_back(self, texts: list[str]) -> None:
+        """Unsent messages go before the draft."""
+        self.draft = "\n".join(filter(None, [*map(editable, texts), self.draft]))
 
     def copy(self, text: str) -> None:
         self._send(f"\x1b]52;c;{base64.b64encode(text.encode()).decode()}\a")
@@ -106,6 +117,13 @@ class Console:
         @prompt.key_bindings.add("tab")
         async def _(event: KeyPressEvent) -> None:
             await self._complete(event.current_buffer, label, complete)
+
+        @prompt.key_bindings.add(
+            "enter", filter=Condition(lambda: prompt.default_buffer.document.text_before_cursor.endswith("\\"))
+        )
+        def _(event: KeyPressEvent) -> None:
+            event.current_buffer.delete_before_cursor()
+            event.current_buffer.insert_text("\n")
 
         start, self.draft = self.draft, ""
         reading = asyncio.create_task(self._read(prompt, label, start))

@@ -35,6 +35,7 @@ async def with_attachments(agent: Agent, message: UserMessage) -> list[UserMessa
         except ToolError as error:
             agent.show(Remark(f"An image was left out. {error}", "warning"))
     paths = await asyncio.to_thread(_mentioned, agent, message.text) if "@" in message.text else []
+    await agent.services.learn_secrets(everywhere=bool(paths))  # also for the title and the search index
     for path in paths[:MOST_FILES]:
         label = agent.desk.label(path)
         try:

@@ -106,10 +106,9 @@ class Gate:
         """Whatever the call may get to see of a secret file must be known, to be masked."""
         services = self._services
         files = [*decision.reveals, *services.results.secrets_in(call.action.effects)]
-        if any(isinstance(effect, Run) for effect in call.action.effects):
-            files += await services.sandbox.secret_files()
-        if files:
-            await asyncio.to_thread(lambda: list(map(services.redactor.learn_file, files)))
+        runs = any(isinstance(effect, Run) for effect in call.action.effects)
+        if files or runs:
+            await services.learn_secrets(files, everywhere=runs)
 
     def _checkpoint(self, call: Call, decision: Decision) -> contextlib.AbstractAsyncContextManager[object]:
         if decision.read_only:

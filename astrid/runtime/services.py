@@ -1,8 +1,9 @@
 """What all the agents of one session share, wired up in one place."""
 
+import asyncio
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -54,6 +55,7 @@ class Services:
         key_names = secret_variables(settings)
         keys = [os.environ[name] for name in key_names if name in os.environ]
         self.redactor = Redactor([*keys, *secret_values(os.environ)], settings.redact)
+        log.database.redact = self.redactor.redact
         self._environment = {name: value for name, value in os.environ.items() if name not in key_names}
         boundary = Boundary(workspace, added_folders(settings, workspace), (log.folder / "spill",), home)
         self.root_at(workspace, boundary, parse_rules(config), log.folder)
@@ -108,6 +110,17 @@ class Services:
         """Read the files that are watched. Blocks."""
         self.spark.refresh(warn)
         self.roster.refresh(warn)
+
+    async def learn_secrets(self, named: Iterable[Path] = (), everywhere: bool = False) -> None:
+        """Teach the redactor these files and the top `.env` files. `everywhere` costs a search of the workspace."""
+        files = [*named, *(await self.sandbox.secret_files() if everywhere else ())]
+
+        def learn() -> None:
+            top = (file for file in self.workspace.glob(".env*") if self.boundary.classify(file) == "secret")
+            for file in {*files, *top}:
+                self.redactor.learn_file(file)
+
+        await asyncio.to_thread(learn)
 
     async def close(self) -> None:
         async with contextlib.AsyncExitStack() as closing:  # each of them, whatever the others raise

@@ -24,7 +24,7 @@ from astrid.core.events import (
     Stored,
 )
 from astrid.core.messages import Image, Reply, UserMessage
-from astrid.core.text import valid
+from astrid.core.text import Prose, valid
 from astrid.providers.connect import Model
 from astrid.runtime.agent import Agent
 from astrid.runtime.casting import Casting, cast
@@ -148,7 +148,7 @@ class Session:
 
     def take_back(self) -> list[str]:
         """Withdraw the messages that the model has not read."""
-        texts = list(self.status.pending)
+        texts: list[str] = [Prose(text) for text in self.status.pending]
         self.main.mailbox = [mail for mail in self.main.mailbox if not isinstance(mail, UserMessage)]
         self.announce()
         return texts

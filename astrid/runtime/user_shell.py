@@ -20,9 +20,9 @@ async def run_for_user(agent: Agent, command: str) -> None:
     desk = Desk(agent.desk.root, services.spill, limits, services.policy.may_read, services.sandbox)
     agent.show(CallStarted(call_id, "bash", title))
     try:
+        await services.learn_secrets(everywhere=True)
+        title = services.results.clean(command)  # what is stored hides what was just learned
         await services.audit.note("user command", title)
-        for file in await services.sandbox.secret_files():
-            await asyncio.to_thread(services.redactor.learn_file, file)
         with live_output(agent, call_id) as show:
             call = Bash(command, int(limits.command_max_seconds * 1000), access="full")
             output = await bash(desk, call).run(Running(call_id, show))

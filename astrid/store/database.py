@@ -47,6 +47,7 @@ class Database:
         self.home = home
         self.path = home / "astrid.db"
         self.warnings: list[str] = []
+        self.redact: Callable[[str], str] = str  # for titles and the search index
         self._thread = ThreadPoolExecutor(1, "astrid-store")
         self._connection: sqlite3.Connection | None = None
 

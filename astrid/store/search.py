@@ -1,7 +1,8 @@
-"""Full-text search over every session. A session is indexed as its turn ends, or else before the next search."""
+"""Full-text search over every session. One is indexed as its turn starts and ends, or else before a search."""
 
 import contextlib
 import re
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from sqlite3 import Connection
@@ -59,20 +60,27 @@ async def search(
         return list(hits.values())
 
     for (behind,) in await database.read(lambda db: db.execute(_BEHIND).fetchall()):
-        await database.write(partial(index, session=behind))
+        await database.write(partial(index, session=behind, redact=database.redact))
     return await database.read(find)
 
 
-def index(db: Connection, session: str) -> None:
+def index(db: Connection, session: str, redact: Callable[[str], str]) -> None:
     """Take in a session's title as it is now, and its events since the last time."""
     for title, done in db.execute("SELECT title, indexed FROM sessions WHERE id = ?", (session,)).fetchall():
         db.execute("DELETE FROM passages WHERE session = ? AND event = ?", (session, TITLE))
-        _add(db, session, TITLE, title, "")
+        _add(db, session, TITLE, redact(title), "")
         last = done
         for last, body in db.execute("SELECT id, body FROM events WHERE session = ? AND id > ?", (session, done)):
-            if text := _text(body):
+            if text := _text(body, redact):
                 _add(db, session, last, "", text)
         db.execute("UPDATE sessions SET indexed = ? WHERE id = ?", (last, session))
+
+
+def copy_index(db: Connection, source: str, copy: str) -> None:
+    """For a fork. Indexing it afresh might fall to an astrid that does not know its project's secrets."""
+    query = "SELECT event, title, text FROM passages CROSS JOIN words ON words.rowid = passages.id WHERE session = ?"
+    for event, title, text in db.execute(query, (source,)).fetchall():
+        _add(db, copy, event, title.replace(_GAP, ""), text.replace(_GAP, ""))
 
 
 async def purge(database: Database) -> None:
@@ -85,12 +93,12 @@ def _add(db: Connection, session: str, event: int, title: str, text: str) -> Non
     db.execute("INSERT INTO words (rowid, title, text) VALUES (?, ?, ?)", (passage, _spaced(title), _spaced(text)))
 
 
-def _text(body: bytes) -> str:
+def _text(body: bytes, redact: Callable[[str], str]) -> str:
     with contextlib.suppress(msgspec.DecodeError):  # one damaged session must not stop every search
         match event := decode(body):
             case UserMessage() | Reply():
-                return event.text
-            case ToolResult():
+                return redact(event.text)
+            case ToolResult():  # redacted by the gate
                 return f"{event.title}\n{event.content}"
     return ""
 

@@ -61,12 +61,15 @@ class AstridApp(App[None]):
         self.preferences = Preferences(options, KEYS)
         self._use_palette(palette := self.preferences.palette)
         self.transcript = Transcript(palette, self.show_address)
+        self.transcript.welcomes = not (options.resume or options.latest)
         self.header, self.activity, self.status_line = Header(palette), Activity(palette), StatusLine(palette)
         self.dock = Dock(palette, self.activity.wait)
         self.entered: asyncio.Queue[str | Order] = asyncio.Queue()
         self._steering = Steering(self)
         self._finding = Finding(self.transcript)
         self.session: Session | None = None
+        self.slow_command: asyncio.Task[object] | None = None
+        self.left: Session | None = None  # the last one before it that had messages
         self.failure: Exception | None = None
         self._options, self._link = options, link
         self._controlling: asyncio.Task[None] | None = None
@@ -148,8 +151,21 @@ class AstridApp(App[None]):
             return
         if key.key in KEYS:
             await self.run_action(KEYS[key.key])
-        else:
+        elif self.dock.dialog or self.dock.draft.text or not self._press_on_empty(key):
             self.dock.edit(key)
+
+    def _press_on_empty(self, key: events.Key) -> bool:
+        """Whether the key means something of its own when there is no draft."""
+        if key.character == "?":
+            self.transcript.show_markdown(self.preferences.keymap.describe())
+            self.transcript.follow()
+        elif key.key != "ctrl+d":
+            return False
+        elif self._armed:
+            self.exit()
+        else:
+            self._arm("ctrl+d", "Press Ctrl+D again to quit")
+        return True
 
     def _echo(self) -> None:
         """Paint the prompt now, not at the next frame. A burst of keys is painted once."""
@@ -170,7 +186,9 @@ class AstridApp(App[None]):
     def action_interrupt_or_rewind(self) -> None:
         if not self.session:
             return
-        if self.session.status.busy or self.session.status.agents or self.dock.dialog:
+        if self.slow_command:
+            self.slow_command.cancel()
+        elif self.session.status.busy or self.session.status.agents or self.dock.dialog:
             self.session.cancel()
         elif self._armed:
             self._arm("", "")

@@ -7,9 +7,10 @@ import gc
 from functools import partial
 from typing import TYPE_CHECKING
 
-from astrid.core.errors import AstridError
+from astrid.core.errors import AstridError, UsageError
 from astrid.core.events import MAIN, Approval, Entry, Outcome, Question, Remark, Settled, Status
-from astrid.runtime.commands import is_command, run_command
+from astrid.core.text import Prose
+from astrid.runtime.commands import is_command, is_slow, run_command
 from astrid.runtime.commands.base import (
     Choose,
     Copy,
@@ -24,7 +25,7 @@ from astrid.runtime.commands.base import (
     Switch,
 )
 from astrid.runtime.commands.theme import ChooseTheme, Restyle
-from astrid.runtime.schedules import serve
+from astrid.runtime.seat import Seat
 from astrid.runtime.threshold import ask_trust, change_key, open_asking, switch_asking
 from astrid.tui.app import KEYS
 from astrid.tui.attention import Attention
@@ -38,7 +39,6 @@ from astrid.tui.link import Link
 from astrid.tui.opening import DockAsker
 from astrid.tui.preferences import Preferences
 from astrid.tui.prompt.assistant import Assistant
-from astrid.tui.prompt.draft import Prose
 from astrid.tui.steering import Order
 
 if TYPE_CHECKING:
@@ -48,6 +48,7 @@ if TYPE_CHECKING:
 
 class Controller:
     link: Link
+    _seat: Seat
 
     def __init__(self, app: AstridApp) -> None:
         self._app = app
@@ -55,7 +56,6 @@ class Controller:
         self._approvals: dict[str, asyncio.Task[None]] = {}
         self._attention: Attention | None = None
         self._one_approval = asyncio.Lock()
-        self._scheduler: asyncio.Task[None] | None = None
 
     async def run(self, options: Options, link: Link | None) -> None:
         """Open the session unless that is done, and act on each thing entered, in order, until cancelled."""
@@ -77,23 +77,29 @@ class Controller:
                 entered = await app.entered.get()
                 await (self._order(entered) if isinstance(entered, Order) else self._enter(entered))
         finally:
-            await assistant.close()
-            await self._close(self.link)
+            try:
+                await self._close(self.link)
+            finally:
+                await assistant.close(self._unsent())
+
+    def _unsent(self) -> list[str]:
+        """The messages that no model has read."""
+        app = self._app
+        waiting = (app.entered.get_nowait() for _ in range(app.entered.qsize()))
+        queued = [one.text if isinstance(one, Order) else one for one in waiting]
+        unread = [text for panel in app.transcript.agents.panels.values() for text in panel.unread]
+        return [*self.link.session.take_back(), *unread, *(text for text in queued if not is_command(text))]
 
     async def _enter(self, text: str) -> None:
-        commands = is_command(text) and not isinstance(text, Prose)
         try:
-            if commands:
-                await self._command(text)
-            else:
-                self.link.session.send(str(text), self._app.dock.draft.images_in(text))
+            await self._submit(text)
         except AstridError as error:
             self._say(Remark(str(error), "error"))
-            if not commands:
-                self._app.dock.put_back([text])
 
     async def _order(self, order: Order) -> None:
         try:
+            if self._app.dock.draft.images_in(order.text):
+                raise UsageError("A sub-agent cannot take a pasted image. Remove it, or send it to the main agent.")
             await run_command(self.link.session, order.command)
         except AstridError as error:
             self._say(Remark(str(error), "error"))
@@ -104,37 +110,60 @@ class Controller:
                 self._app.transcript.agents.panels[order.agent].unread.append(order.text)
                 self._app.show_address()
 
-    async def _command(self, text: str) -> None:
-        await self._respond(await run_command(self.link.session, text))
+    async def _submit(self, text: str) -> None:
+        work = self._seat.enter(text, self._app.dock.draft.images_in(text))
+        response = await (self._until_escape(asyncio.create_task(work)) if is_slow(text) else work)
+        if isinstance(response, Show | ShowFiles | Restyle):
+            self._app.transcript.echo(text.strip())
+        await self._respond(response)
+
+    async def _until_escape(self, task: asyncio.Task[Response]) -> Response:
+        self._app.slow_command = task
+        try:
+            await asyncio.wait([task])
+        finally:
+            self._app.slow_command = None
+            task.cancel()
+        if task.cancelled():
+            self._say(Remark("Cancelled"))
+            return None
+        return task.result()
 
     async def _respond(self, response: Response) -> None:
         app = self._app
         match response:
             case ChooseTheme():
                 if command := await pick_theme(app, response):
-                    await self._command(command)
+                    await self._submit(command)
             case Preview() as preview:
                 chosen = await app.dock.ask(Checklist(preview.title, preview.note, preview.files))
                 if chosen is not None:
                     await self._respond(await preview.accept(chosen))
             case Reload(draft):
                 app.transcript.load(await self.link.session.transcript())
-                app.dock.put_back([draft])
+                app.dock.put_back([Prose(draft)])
             case Choose() as menu:
                 if choice := await browse(app.dock, menu):
-                    await self._command(choice.command)
+                    await self._submit(choice.command)
             case LogIn():
                 await change_key(self._asker, self.link.session)
-            case Switch() as switch:
-                new, old = await switch_asking(self._asker, self.link.session, switch, Link.open), self.link
-                app.dock.put_back(old.session.take_back())
-                self.link = new
-                await self._close(old)
-                self._attach(new)
-                if switch.note:
-                    self._say(Remark(switch.note))
+            case Switch():
+                await self._switch(response)
             case _:
                 await self._carry_out(response)
+
+    async def _switch(self, switch: Switch) -> None:
+        new, old = await switch_asking(self._asker, self.link.session, switch, Link.open), self.link
+        self._seat.take_back()
+        if old.session.saved:
+            self._app.left = old.session
+        self.link = new
+        await self._close(old)
+        self._attach(new)
+        if switch.note:
+            self._say(Remark(switch.note))
+        if assistant := self._app.dock.assistant:
+            await assistant.serve(new.session)
 
     async def _carry_out(self, response: Response) -> None:
         """The responses that ask the user nothing."""
@@ -157,25 +186,22 @@ class Controller:
     def _attach(self, link: Link) -> None:
         self.link = link
         self._app.session = link.session
-        if self._app.dock.assistant:
-            self._app.dock.assistant.serve(link.session)
+        self._seat = Seat(link.session, self._app.dock.put_back)
         self._app.transcript.mouse.workspace = link.session.options.workspace.resolve()
         if terminal := self._app.terminal:
             self._attention = Attention(terminal, link.session.services.settings.attention, link.session.status)
         link.attach(self._app.transcript.load, self._show)
         self._app.show_status(link.session.status)
-        self._scheduler = asyncio.create_task(serve(link.session))
 
     async def _close(self, link: Link) -> None:
         while self._approvals:
             self._approvals.popitem()[1].cancel()
-        if self._scheduler:
-            self._scheduler.cancel()
-            await asyncio.wait([self._scheduler])
+        await self._seat.leave()
         await link.close()
 
     def _show(self, entry: Entry) -> None:
         self._app.transcript.apply(entry)
+        self._seat.hear(entry)
         if self._attention:
             self._attention.see(entry)
         match event := entry.event:
@@ -187,8 +213,6 @@ class Controller:
                 self._approvals[event.id] = asyncio.create_task(self._choose(event))
             case Settled() if event.id in self._approvals:
                 self._approvals.pop(event.id).cancel()
-            case Outcome() if event.stop != "done" and entry.agent == MAIN:
-                self._app.dock.put_back(self.link.session.take_back())
             case Outcome() if panel := self._app.transcript.agents.panels.get(entry.agent):
                 self._app.dock.put_back(panel.unread)
                 panel.unread = []

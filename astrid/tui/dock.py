@@ -87,6 +87,8 @@ class Dock(Widget):
         if held and key.is_printable:
             self.edit(held)
         if dialog is None:
+            if key.key == "enter" and self.draft.continue_line():
+                return True
             return bool(self.assistant and self.assistant.press(key.key))
         if dialog.editor is None and key.is_printable:
             if key.time - self._typed_at < PAUSE_SECONDS:

@@ -41,7 +41,8 @@ async def _run(options: Options, prompt: str | None, pick_session: bool) -> int:
         await link.close()
     if app.failure:
         raise app.failure
-    if (session := app.session) and session.saved and not options.scripted:
+    session = app.session if app.session and app.session.saved else app.left
+    if session and not options.scripted:
         write_to_terminal(farewell(session) + "\n")
     return app.return_code or 0
 

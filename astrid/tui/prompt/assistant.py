@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from astrid.core.errors import AstridError
 from astrid.core.events import MAIN, Entry, Remark
+from astrid.core.text import Prose
+from astrid.runtime.completion import Completer, Lookup
 from astrid.runtime.prompt_history import ENTRY_CHARACTERS, PromptHistory
-from astrid.tui.prompt.completion import Completer, Lookup
 from astrid.tui.prompt.keeper import Keeper
 from astrid.tui.prompt.menu import Menu
 from astrid.tui.prompt.recall import Recall
@@ -25,27 +26,37 @@ class Assistant:
     def __init__(self, app: AstridApp, session: Session) -> None:
         self.menu: Menu | None = None
         self._app, self._draft = app, app.dock.draft
-        self._home, self._workspace = session.services.home, session.options.workspace
-        self._history = PromptHistory(self._home, self._workspace, self._redact)
-        self._keeper, self._recall = Keeper(self._draft, self._redact), Recall()
+        self._session, self._completer, self._history = session, Completer(session), PromptHistory(session)
+        self._keeper, self._recall = Keeper(self._draft, session), Recall()
         self._seen = ("", 0)  # the text and cursor that the menu is for
         self._searching = self._tab_waits = False
         self._lookup: asyncio.Task[None] | None = None
         self._errands: set[asyncio.Task[None]] = set()
         self._remembering: asyncio.Task[None] | None = None
-        self.serve(session)
 
-    def serve(self, session: Session) -> None:
-        self._session, self._completer = session, Completer(session)
+    async def serve(self, session: Session) -> None:
+        """Go on in another session. What is on screen comes along, even to another project."""
+        moved = session.options.workspace != self._session.options.workspace
+        self._session, self._completer, self._history = session, Completer(session), PromptHistory(session)
+        if not moved:
+            self._keeper.serve(session)
+            return
+        self._stop_recalling()
+        old, self._keeper, self._recall = self._keeper, Keeper(self._draft, session), Recall()
+        old.keep("")
+        await old.close()
+        await self.start()
 
     async def start(self) -> None:
         untouched = not self._draft.text and self._app.entered.empty() and not self._session.status.busy
-        await self._keeper.open(self._home, self._workspace, restore=untouched)
+        await self._keeper.open(restore=untouched)
         self._app.dock.redraw()
         self._recall.entries = list(dict.fromkeys([*await self._history.load(), *self._recall.entries]))
 
-    async def close(self) -> None:
-        self._keeper.keep(self._recall.own_text or self._draft.text)
+    async def close(self, unsent: list[str]) -> None:
+        self._stop_recalling()
+        self._draft.put_back(unsent)
+        self._keeper.keep(self._draft.text)
         self._close_menu()
         for errand in self._errands:
             errand.cancel()
@@ -61,7 +72,7 @@ class Assistant:
         self._draft.insert(aside)
         if text.strip() and len(text) <= ENTRY_CHARACTERS:
             self._recall.add(text)
-            self._remembering = asyncio.create_task(self._store(text, self._remembering))
+            self._remembering = asyncio.create_task(self._store(self._history, text, self._remembering))
 
     def follow(self) -> None:
         """Catch up with the draft."""
@@ -71,12 +82,13 @@ class Assistant:
             return
         old = self.menu
         self._close_menu()
-        found = self._recall.search(draft.text) if self._searching else self._completer.menu(*self._seen)
-        if callable(found):
+        if self._searching:
+            self.menu = self._recall.search(draft.text)
+        elif callable(found := self._completer.offer(*self._seen)):
             self.menu = old  # it stays until the next is ready, so that nothing flickers
             self._lookup = asyncio.create_task(self._look_up(found))
         else:
-            self.menu = found
+            self.menu = Menu.of(found)
 
     def press(self, key: str) -> bool:
         """Whether the key meant something here."""
@@ -127,8 +139,11 @@ class Assistant:
         return menu.kind in ("Files", "History") or needs_more
 
     def _accept(self, menu: Menu) -> None:
-        draft = self._draft
-        draft.replace(menu.start, len(draft.text) if self._searching else draft.cursor, menu.items[menu.at or 0].text)
+        draft, text = self._draft, menu.items[menu.at or 0].text
+        if self._searching:
+            draft.replace(0, len(draft.text), draft.recalled(text))
+        else:
+            draft.replace(menu.start, draft.cursor, text)
         if menu.kind in ("History", "Options"):
             self._searching = False
             self._close_menu()
@@ -141,7 +156,7 @@ class Assistant:
         self._seen = self._draft.text, self._draft.cursor
 
     async def _look_up(self, lookup: Lookup) -> None:
-        self.menu = menu = await lookup()
+        self.menu = menu = Menu.of(await lookup())
         self._lookup = None
         if self._tab_waits and menu and menu.items and self._seen == (self._draft.text, self._draft.cursor):
             self._accept(menu)
@@ -155,13 +170,14 @@ class Assistant:
         self._close_menu()
         return True
 
-    def _redact(self, text: str) -> str:
-        return self._session.services.redactor.redact(text)
+    def _stop_recalling(self) -> None:
+        if own := self._recall.own_text:
+            self._draft.replace(0, len(self._draft.text), own)
 
-    async def _store(self, text: str, earlier: asyncio.Task[None] | None) -> None:
+    async def _store(self, history: PromptHistory, text: str, earlier: asyncio.Task[None] | None) -> None:
         if earlier:
             await earlier
-        await self._history.add(text)
+        await history.add(text)
 
     def _run(self, errand: Coroutine[Any, Any, None]) -> None:
         if self._errands:  # a held key must not open two editors
@@ -173,17 +189,17 @@ class Assistant:
     async def _edit_outside(self) -> None:
         from astrid.tui.external import edit_text
 
-        before = self._draft.text
+        before, prose = self._draft.text, self._draft.starts_folded
         if (text := await edit_text(self._app, self._draft.expanded)) is not None:
             self._draft.replace(0, len(self._draft.text), self._draft.text.removesuffix(before))
-            self._draft.put_back([text])
+            self._draft.put_back([Prose(text) if prose else text])
             self._app.dock.redraw()
 
     async def _paste_image(self) -> None:
         from astrid.tui.prompt.images import clipboard_image
 
         try:
-            self._draft.attach(await clipboard_image(self._workspace))
+            self._draft.attach(await clipboard_image(self._session.options.workspace))
         except AstridError as error:
             self._app.transcript.apply(Entry(Remark(str(error), "warning"), MAIN))
         self._app.dock.redraw()

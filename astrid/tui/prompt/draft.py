@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable
 
+from astrid.core.text import Prose
 from astrid.tui.editor import MARK, Editor, clean
 from astrid.tui.lines import Span
 from astrid.tui.palette import Palette
@@ -15,8 +16,8 @@ KEPT_IMAGES = 20  # sent ones too, as a message may be taken back or recalled
 _TOKEN = re.compile(r"(\[(?:Paste|Image) \d+ · [^\[\]\n]{1,40}\])")
 
 
-class Prose(str):
-    """Never a command: its leading `!` or `/` was hidden in a folded paste."""
+def _is_large(text: str) -> bool:
+    return len(text) > FOLD_CHARACTERS or text.count("\n") >= FOLD_LINES
 
 
 class Draft(Editor):
@@ -33,14 +34,30 @@ class Draft(Editor):
     def expanded(self) -> str:
         return _TOKEN.sub(lambda token: self.pastes.get(token[0], token[0]), self.text)
 
+    @property
+    def starts_folded(self) -> bool:
+        """If so it is prose: a leading `!` or `/` would be hidden."""
+        return self.text.lstrip().startswith("[")
+
     def take(self) -> str:
-        text = self.expanded
-        return Prose(text) if super().take().lstrip().startswith("[") else text
+        text = Prose(self.expanded) if self.starts_folded else self.expanded
+        super().take()
+        return text
 
     def put_back(self, texts: list[str]) -> None:
         """Unsent messages go before whatever has been typed since."""
-        shown = (self._fold(text) if len(text) > REFOLD_CHARACTERS else clean(text) for text in texts)
+        shown = (self._shown(text, len(text) > REFOLD_CHARACTERS) for text in texts)
         self.replace(0, len(self.text), "\n".join(filter(None, [*shown, self.text])))
+
+    def recalled(self, text: str) -> str:
+        """An earlier prompt as the draft shows it."""
+        return self._shown(text, _is_large(text))
+
+    def continue_line(self) -> bool:
+        """Whether there was a backslash before the cursor, to turn into a line break."""
+        if found := self.text.endswith("\\", 0, self.cursor):
+            self.replace(self.cursor - 1, self.cursor, "\n")
+        return found
 
     def images_in(self, text: str) -> list[bytes]:
         return [self.images[token] for token in dict.fromkeys(_TOKEN.findall(text)) if token in self.images]
@@ -57,7 +74,7 @@ class Draft(Editor):
             for path in paths:
                 self.pastes[token := self._token("Image", os.path.basename(path))] = mention(path)
                 self._insert_word(token)
-        elif len(text) > FOLD_CHARACTERS or text.count("\n") >= FOLD_LINES:
+        elif _is_large(text):
             self.insert(self._fold(text))
         else:
             self.insert(text)
@@ -84,7 +101,16 @@ class Draft(Editor):
     def _holds(self, token: str) -> bool:
         return token in self.pastes or token in self.images
 
+    def _shown(self, text: str, large: bool) -> str:
+        """Prose that looks like a command is folded, which keeps it prose. A command is always seen whole."""
+        from astrid.runtime.commands import is_command  # loaded by now, but not at launch
+
+        folds = isinstance(text, Prose) if is_command(str(text)) else large
+        return self._fold(str(text)) if folds else clean(text)
+
     def _fold(self, text: str) -> str:
+        if known := next((token for token, paste in self.pastes.items() if paste == text), None):
+            return known
         lines = text.rstrip("\n").count("\n") + 1
         token = self._token("Paste", f"{lines:,} lines" if lines > 1 else f"{len(text):,} characters")
         self.pastes[token] = text

@@ -1,24 +1,18 @@
 """The list of completions above the prompt."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from rich.cells import cell_len, chop_cells
 from textual.strip import Strip
 
+from astrid.runtime.completion import Item, Offer
 from astrid.tui.lines import row, rule, shorten
 from astrid.tui.palette import Palette
 
 ROWS = 8
 NARROW = 60  # columns, below which a command's arguments give way to its description
 Kind = Literal["Commands", "Options", "Files", "History"]
-
-
-class Item(NamedTuple):
-    text: str  # what takes the place of the typed word
-    label: str
-    usage: str = ""
-    detail: str = ""
 
 
 @dataclass
@@ -28,6 +22,11 @@ class Menu:
     items: list[Item]
     at: int | None = 0
     note: str = ""  # shown when there are no items
+
+    @classmethod
+    def of(cls, offer: Offer | None) -> "Menu | None":
+        """No argument is chosen at first, as Enter may mean to run the command without one."""
+        return offer and cls(offer.kind, offer.start, offer.items, None if offer.kind == "Options" else 0, offer.note)
 
     def move(self, step: int) -> None:
         self.at = (min(step, 0) if self.at is None else self.at + step) % len(self.items)

@@ -2,8 +2,9 @@
 
 from itertools import islice
 
-from astrid.tui.editor import Editor
-from astrid.tui.prompt.menu import Item, Menu
+from astrid.runtime.completion import Item
+from astrid.tui.prompt.draft import Draft
+from astrid.tui.prompt.menu import Menu
 
 MATCHES = 50
 LABEL_CHARACTERS = 300
@@ -26,12 +27,13 @@ class Recall:
     def reset(self) -> None:
         self._back, self._edits = 0, {}
 
-    def step(self, editor: Editor, older: bool) -> bool:
+    def step(self, draft: Draft, older: bool) -> bool:
         back = self._back + (1 if older else -1)
         if not 0 <= back <= len(self.entries):
             return False
-        self._edits[self._back], self._back = editor.text, back
-        editor.replace(0, len(editor.text), self._edits[back] if back in self._edits else self.entries[-back])
+        self._edits[self._back], self._back = draft.text, back
+        shown = self._edits[back] if back in self._edits else draft.recalled(self.entries[-back])
+        draft.replace(0, len(draft.text), shown)
         return True
 
     def search(self, query: str) -> Menu:

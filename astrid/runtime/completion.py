@@ -4,19 +4,35 @@ import asyncio
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from typing import Literal, NamedTuple
 
 from astrid.core.errors import AstridError
 from astrid.runtime.commands import available
 from astrid.runtime.commands.base import Command
 from astrid.runtime.file_index import FileIndex, mention
 from astrid.runtime.session import Session
-from astrid.tui.prompt.menu import Item, Menu
 
 FILES = 24
 WORD_CHARACTERS = 300
 _COMMAND = re.compile(r"/([\w:-]*)(?: +(.{0,200}))?")
 _MENTION = re.compile(r'(?<![^\s(])@(?:"([^"\n]*)|([^\s"]*))\Z')
-Lookup = Callable[[], Awaitable[Menu | None]]
+
+
+class Item(NamedTuple):
+    text: str  # what takes the place of the typed word
+    label: str
+    usage: str = ""
+    detail: str = ""
+
+
+class Offer(NamedTuple):
+    kind: Literal["Commands", "Options", "Files"]
+    start: int  # of the word that it completes
+    items: list[Item]
+    note: str = ""  # for when there are no items
+
+
+Lookup = Callable[[], Awaitable[Offer | None]]
 
 
 class Completer:
@@ -25,8 +41,8 @@ class Completer:
         self._files = FileIndex(session.services.workspace, session.services.policy.may_read)
         self._options: dict[str, asyncio.Task[Sequence[str]]] = {}  # asked for once while a command is typed
 
-    def menu(self, text: str, cursor: int) -> Menu | Lookup | None:
-        """A menu, or a way to get one that takes time."""
+    def offer(self, text: str, cursor: int) -> Offer | Lookup | None:
+        """An offer, or a way to get one that takes time."""
         form = _COMMAND.fullmatch(text) if cursor == len(text) else None
         if form is None or form[2] is None:
             self._options.clear()
@@ -43,7 +59,14 @@ class Completer:
                     return partial(self._arguments, command, form.start(2), form[2])
         return None
 
-    def _commands(self, typed: str) -> Menu | None:
+    async def once(self, before: str) -> tuple[str, list[str]]:
+        """For a single press of Tab: the end of the text to replace, and what could replace it."""
+        self._options.clear()
+        found = self.offer(before, len(before))
+        offer = await found() if callable(found) else found
+        return (before[offer.start :], [item.text.rstrip(" ") for item in offer.items]) if offer else ("", [])
+
+    def _commands(self, typed: str) -> Offer | None:
         def rank(command: Command) -> tuple[bool, bool]:
             return typed not in (command.name, *command.aliases), not command.name.startswith(typed)
 
@@ -53,9 +76,9 @@ class Completer:
             if any(name.startswith(typed) for name in (command.name, *command.aliases))
         ]
         items = [Item(f"/{it.name} ", f"/{it.name}", it.usage, it.summary) for it in sorted(fitting, key=rank)]
-        return Menu("Commands", 0, items) if items else None
+        return Offer("Commands", 0, items) if items else None
 
-    async def _arguments(self, command: Command, start: int, typed: str) -> Menu | None:
+    async def _arguments(self, command: Command, start: int, typed: str) -> Offer | None:
         if command.name not in self._options:
             self._options[command.name] = asyncio.create_task(self._ask(command))
         options = await asyncio.shield(self._options[command.name])
@@ -64,7 +87,7 @@ class Completer:
         if typed and not fitting:
             return None
         items = [Item(option, option) for option in fitting]
-        return Menu("Options", start, items, at=None, note=f"/{command.name} {command.usage}")
+        return Offer("Options", start, items, f"/{command.name} {command.usage}")
 
     async def _ask(self, command: Command) -> Sequence[str]:
         try:
@@ -72,9 +95,9 @@ class Completer:
         except AstridError:  # running the command says what is wrong
             return ()
 
-    async def _paths(self, start: int, typed: str) -> Menu | None:
+    async def _paths(self, start: int, typed: str) -> Offer | None:
         items = [Item(_completed(path), path) for path in await self._files.matches(typed, FILES)]
-        return Menu("Files", start, items) if items else None
+        return Offer("Files", start, items) if items else None
 
 
 def _completed(path: str) -> str:

@@ -1,0 +1,36 @@
+"""Writing a message in the line mode."""
+
+from prompt_toolkit.input import DummyInput
+
+from astrid.core.text import Prose
+from astrid.plain.console import Console
+from astrid.runtime.options import Options
+from astrid.runtime.prompt_history import PromptHistory
+from astrid.runtime.session import Session
+from tests.support.model import Say
+from tests.support.terminal import Terminal
+
+
+async def test_recalled_prose_a_continued_line_and_a_quoted_mention(server, project):
+    (project / "my a.txt").write_text("x")
+    session = await Session.open(Options(project, offline=True))
+    await PromptHistory(session).add(Prose("!touch RAN"))
+    await session.close()
+    server.script(Say("Read it."))
+    with Terminal("--plain", cwd=project) as terminal:
+        terminal.wait_for("You:")
+        terminal.type("\x1b[A")
+        terminal.wait_for("\\!touch RAN")
+        terminal.type('\\\r@"my a\t')
+        terminal.wait_for('@"my a.txt"')
+        terminal.type("\r")
+        terminal.wait_for("Read it.")
+    assert "touch RAN\\n@" in repr(server.requests) and not (project / "RAN").exists()
+
+
+def test_what_comes_back_goes_before_the_draft(monkeypatch):
+    monkeypatch.setattr("astrid.plain.console.create_input", DummyInput)
+    console = Console()
+    console.put_back(["unsent"])
+    console.put_back(["refused"])
+    assert console.draft == "refused\nunsent"
