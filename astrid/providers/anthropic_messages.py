@@ -62,6 +62,8 @@ class MessagesReader(Reader):
                 block = self._blocks[event["index"]] = event["content_block"]
                 if block["type"] == "tool_use":
                     self.show(Delta("tool_name", valid(block["name"])))
+            case "content_block_stop" if (block := self._blocks[event["index"]])["type"] == "tool_use":
+                self.announce(block.get("id"), block["name"], "".join(self._pieces[event["index"]]) or "{}")
             case "message_start":
                 self._count(event["message"].get("usage"))
             case "message_delta":

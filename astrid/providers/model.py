@@ -17,7 +17,7 @@ from astrid.config.settings import Api, Settings
 from astrid.core.breaker import Attempt, breaker_for
 from astrid.core.errors import AstridError, ContextOverflowError, ProviderError
 from astrid.core.events import Delta, Retrying
-from astrid.core.messages import History, Reply, Usage
+from astrid.core.messages import History, Reply, ToolCall, Usage
 from astrid.providers.anthropic_messages import Messages
 from astrid.providers.catalogue import Listing, look_up
 from astrid.providers.failures import Failure, Unreachable
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from astrid.providers.sdk import Sdk
 
 _WIRES: dict[Api, type[Wire]] = {"anthropic": Messages, "openai-responses": Responses, "openai-chat": Chat}
+Foresee = Callable[[ToolCall], None]
 _ASSUMED_WINDOW = 8192
 _DRAIN_SECONDS = 0.25
 
@@ -63,7 +64,10 @@ class Model:
         self._preparing = self._preparing or asyncio.create_task(self._prepare())
         return await asyncio.shield(self._preparing)
 
-    async def reply(self, history: History, show: Callable[[Delta | Retrying], None]) -> Reply:
+    async def reply(
+        self, history: History, show: Callable[[Delta | Retrying], None], foresee: Foresee = lambda _: None
+    ) -> Reply:
+        """`foresee` hears of each call as soon as its arguments are whole. Only the reply says whether it counts."""
         facts = await self.prepare()
         transport = self._transport
         assert transport
@@ -78,7 +82,7 @@ class Model:
                 continue
             with admitted:
                 try:
-                    return await self._attempt(transport, history, facts, show, started, admitted)
+                    return await self._attempt(transport, history, facts, show, foresee, started, admitted)
                 except Failure as failure:
                     if failure.status in (400, 422) and self._adapt(failure, history):
                         show(Retrying(failure.line(self._key), attempt + 1, self._limits.retries, 0))
@@ -152,6 +156,7 @@ class Model:
         history: History,
         facts: ModelFacts,
         show: Callable[[Delta], None],
+        foresee: Foresee,
         started: float,
         admitted: Attempt,
     ) -> Reply:
@@ -170,6 +175,8 @@ class Model:
             async with aclosing(transport.events(self._wire.path, body, self._wire.headers())) as events:
                 async for event in events:
                     reader.read(event)
+                    while reader.whole_calls:
+                        foresee(reader.whole_calls.pop(0))
                     if reader.closed:
                         await _drain(events)
                         break

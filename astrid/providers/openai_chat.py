@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from openai.types.chat import ChatCompletionFunctionToolParam, ChatCompletionMessageFunctionToolCallParam
 
 _FINISHES: dict[str, Finish] = {"length": "output_limit", "content_filter": "refusal"}
+_FEW_PIECES = 200  # a longer call is no read, and checking it again and again would be slow
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
 # What Gemini documents for a call that it did not make itself.
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
@@ -92,13 +93,17 @@ class ChatReader(Reader):
         name, arguments = function.get("name"), function.get("arguments")
         draft = self._draft_for(part.get("id"), part.get("index"))
         # With ids and indexes missing or repeated, a second name is the only sign of a second call.
-        if draft is None or (name and draft.name and (name != draft.name or _is_whole(draft, arguments))):
+        if draft is None or (
+            name and draft.name and (name != draft.name or (str(arguments or "").strip() and _is_whole(draft)))
+        ):
             self._drafts.append(draft := _Draft(part.get("id"), part.get("index")))
         if name and not draft.name:
             draft.name = name
             self.show(Delta("tool_name", valid(name)))
         if arguments:
             draft.arguments.append(arguments if isinstance(arguments, str) else encode(arguments).decode())
+            if len(draft.arguments) < _FEW_PIECES and _is_whole(draft):  # this format marks no call's end
+                self.announce(draft.id, draft.name, "".join(draft.arguments))
         if extra := part.get("extra_content"):
             draft.extra = {"extra_content": extra}
 
@@ -125,9 +130,8 @@ class ChatReader(Reader):
         return blocks, [message]
 
 
-def _is_whole(draft: _Draft, more: object) -> bool:
-    """Whether `more` must start another call, because this one's arguments are complete."""
-    if not (more and draft.arguments and draft.arguments[-1].rstrip().endswith("}") and str(more).strip()):
+def _is_whole(draft: _Draft) -> bool:
+    if not (draft.arguments and draft.arguments[-1].rstrip().endswith("}")):
         return False
     arguments = valid("".join(draft.arguments))
     return sendable_arguments(arguments) == arguments

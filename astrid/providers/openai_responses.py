@@ -74,6 +74,8 @@ class ResponsesReader(Reader):
             case "response.output_item.done":
                 self._items[event.get("output_index", len(self._items))] = item = event["item"]
                 self._unfinished.pop(index, None)
+                if item["type"] == "function_call":
+                    self.announce(item.get("call_id"), item["name"], item.get("arguments") or "")
                 self._refused |= any(part.get("type") == "refusal" for part in item.get("content") or ())
             case "response.completed" | "response.incomplete":
                 self._end(event["response"], event["type"] == "response.completed")

@@ -76,6 +76,7 @@ class Reader(ABC):
         self.finish: Finish | None = None  # None until the server has said that the reply is whole
         self.closed = False  # whether the stream's last event has come
         self.usage = Usage(cost_usd=None)
+        self.whole_calls: list[ToolCall] = []  # for whoever reads along to take
         self._used_ids = used_ids
         self._new_ids: set[str] = set()
 
@@ -91,6 +92,10 @@ class Reader(ABC):
         blocks, items = self.content()
         shown = tuple(block for block in blocks if isinstance(block, ToolCall) or block.text.strip())
         return Reply(shown, finish, usage, seconds, encode(items).decode())
+
+    def announce(self, call_id: str | None, name: str, arguments: str) -> None:
+        if call_id and call_id not in self._used_ids:
+            self.whole_calls.append(ToolCall(valid(call_id), valid(name), valid(arguments)))
 
     def call(self, call_id: str | None, name: str | None, arguments: str) -> ToolCall:
         """A call with an id that no other in the history has."""

@@ -34,6 +34,7 @@ from astrid.runtime.compactor import WAY_OUT, Compactor
 from astrid.runtime.conversation import Conversation
 from astrid.runtime.equipment import equip
 from astrid.runtime.gate import Gate
+from astrid.runtime.headstart import Headstart
 from astrid.runtime.services import Services
 from astrid.tools.desk import Desk
 
@@ -70,7 +71,7 @@ class Agent:
         self.briefing = Briefing(root, services.settings.system_prompt, services.spark, instructions)
         self.toolbox = equip(self)
         self.compactor = Compactor(self)
-        self._gate = Gate(self)
+        self._headstart = Headstart(Gate(self), self.show, limits.parallel_calls)
         self._unread: list[FileVersion] = []
 
     @property
@@ -133,9 +134,11 @@ class Agent:
         self.briefing.instructions.rescan()
         self.compactor.failed = False
         limits = self.services.settings.limits
-        return await run_turn(
-            Turn(self, limits, self._gate.prepare, self.record, self.show, self._before_step, self._may_end)
-        )
+        turn = Turn(self, limits, self._headstart.prepare, self.record, self.show, self._before_step, self._may_end)
+        outcome = await run_turn(turn)
+        with contextlib.suppress(asyncio.CancelledError):  # the turn is over already
+            await self._headstart.close(limits.cancel_seconds)
+        return outcome
 
     async def window(self) -> int | None:
         return (await self.serving.prepare()).context_window
@@ -159,16 +162,18 @@ class Agent:
 
     async def _reply(self, history: History, show: Callable[[Delta | Retrying], None]) -> Reply:
         written: list[str] = []
+        self._headstart.forget()
 
         def watch(event: Delta | Retrying) -> None:
             if isinstance(event, Retrying):
                 written.clear()
+                self._headstart.forget()
             elif event.kind == "text":
                 written.append(event.text)
             show(event)
 
         try:
-            reply = await self.serving.reply(history, watch)
+            reply = await self.serving.reply(history, watch, self._headstart.foresee)
         except asyncio.CancelledError:
             if written:
                 await self.record(Notice(INTERRUPTION, valid(f"{INTERRUPTED}\n{''.join(written)}")))

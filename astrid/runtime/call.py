@@ -1,8 +1,10 @@
 """A call on its way through the gate."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from astrid.core.errors import ToolError
+from astrid.core.events import Event
 from astrid.core.tools import Action
 
 
@@ -17,3 +19,4 @@ class Call:
     arguments: str
     action: Action
     title: str  # fit to show and store
+    show: Callable[[Event], None]

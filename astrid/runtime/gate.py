@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING
 
 from astrid.core.effects import Mode, Read, Run, Write
 from astrid.core.errors import AstridError, ToolError
-from astrid.core.events import CallOutput, CallStarted, Remark
+from astrid.core.events import CallOutput, CallStarted, Event, Remark
 from astrid.core.messages import CallStatus, Exit, ToolCall, ToolResult
 from astrid.core.text import valid
 from astrid.core.tools import Output, Running
 from astrid.guard.policy import Decision
+from astrid.guard.redaction import Redactor
 from astrid.kernel.batch import Prepared
 from astrid.runtime.call import Call, DeniedError
 from astrid.runtime.clearance import Clearance
@@ -32,24 +33,38 @@ class Gate:
         self._jobs: set[asyncio.Task[None]] = set()
 
     async def prepare(self, asked: ToolCall) -> Prepared:
-        results = self._services.results
+        results, mode = self._services.results, self._agent.mode
         try:
-            tool, action = self._agent.toolbox.resolve(asked.name, asked.arguments)
-            mode, decision = self._agent.mode, await self._clearance.decide(tool, action.effects)
+            call = self._resolve(asked, self._show)
+            decision = await self._clearance.decide(call.tool, call.action.effects)
         except Exception as error:
             result = await results.make(asked.id, "", *_failure(error))
             self._services.audit.outcome(self._agent.id, asked.id, result.status, results.clean(asked.name))
             return Prepared.answered(result)
-        call = Call(asked.id, tool, asked.arguments, action, results.clean(action.title))
-        return Prepared(
-            decision.read_only and not (action.ordered or decision.ordered),
-            partial(self._settle, call, decision, mode),
-            action.delegates,
-        )
+        return self._prepared(call, decision, mode)
+
+    async def prepare_harmless(self, asked: ToolCall, show: Callable[[Event], None]) -> Prepared | None:
+        """Only a call that asks nobody and changes nothing, so that it can be run in vain."""
+        with contextlib.suppress(Exception):  # `prepare` meets it again, and tells the model
+            call, mode = self._resolve(asked, show), self._agent.mode
+            if (effects := call.action.effects) and all(isinstance(effect, Read | Run) for effect in effects):
+                decision = await self._clearance.decide(call.tool, effects)
+                prepared = self._prepared(call, decision, mode)
+                free = decision.verdict == "run" and not decision.single_use
+                return prepared if free and prepared.read_only and not call.action.delegates else None
+        return None
+
+    def _resolve(self, asked: ToolCall, show: Callable[[Event], None]) -> Call:
+        tool, action = self._agent.toolbox.resolve(asked.name, asked.arguments)
+        return Call(asked.id, tool, asked.arguments, action, self._services.results.clean(action.title), show)
+
+    def _prepared(self, call: Call, decision: Decision, mode: Mode) -> Prepared:
+        together = decision.read_only and not (call.action.ordered or decision.ordered)
+        return Prepared(together, partial(self._settle, call, decision, mode), call.action.delegates)
 
     async def _settle(self, call: Call, decision: Decision, decided_in: Mode) -> ToolResult:
         services = self._services
-        self._show(CallStarted(call.id, call.tool, call.title))
+        call.show(CallStarted(call.id, call.tool, call.title))
         status: CallStatus = "cancelled"
         detail = ""
         try:
@@ -71,7 +86,7 @@ class Gate:
         await self._learn_secrets(call, decision)
         self._services.sandbox.approve(effect.path for effect in effects if isinstance(effect, Write))
         async with self._checkpoint(call, decision):
-            with live_output(self._agent, call.id) as show:
+            with live_output(self._services.redactor, call.id, call.show) as show:
                 outlive = partial(self._outlive, call)
                 running = Running(call.id, show, decision.read_only, decision.reveals, self._warn, outlive)
                 output = await call.action.run(running)
@@ -120,13 +135,13 @@ class Gate:
 
 
 @contextlib.contextmanager
-def live_output(agent: Agent, call_id: str) -> Iterator[Callable[[str], None]]:
+def live_output(redactor: Redactor, call_id: str, tell: Callable[[Event], None]) -> Iterator[Callable[[str], None]]:
     """A way to show a call's output as it comes, redacted."""
-    stream = agent.services.redactor.stream()
+    stream = redactor.stream()
 
     def show(text: str) -> None:
         if text:
-            agent.show(CallOutput(call_id, text))
+            tell(CallOutput(call_id, text))
 
     yield lambda text: show(stream.feed(valid(text)))
     show(stream.flush())

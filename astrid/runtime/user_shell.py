@@ -23,7 +23,7 @@ async def run_for_user(agent: Agent, command: str) -> None:
         await services.learn_secrets(everywhere=True)
         title = services.results.clean(command)  # what is stored hides what was just learned
         await services.audit.note("user command", title)
-        with live_output(agent, call_id) as show:
+        with live_output(services.redactor, call_id, agent.show) as show:
             call = Bash(command, int(limits.command_max_seconds * 1000), access="full")
             output = await bash(desk, call).run(Running(call_id, show))
     except asyncio.CancelledError:

@@ -84,7 +84,7 @@ def bash(desk: Desk, call: Bash) -> Action:
         return Output("\n".join(rows), failed, details, then=_put_back(desk, aside) if aside else None)
 
     may_move = any(word in call.command for word in ("cd", "pushd", "popd"))
-    return Action(call.command, (Run(call.command, cwd, access),), run, ordered=may_move)
+    return Action(call.command, (Run(call.command, cwd, access),), run, ordered=may_move or call.background)
 
 
 async def _execute(

@@ -182,8 +182,11 @@ class Handler(BaseHTTPRequestHandler):
             elif frame is not BEFORE_CLOSE:
                 yield frame
                 self.sleep(say.pace)
-            elif say.cut:
-                return
+            else:
+                while say.hold_end and not say.hold_end.wait(0.01):
+                    self.sleep(0)
+                if say.cut:
+                    return
 
     def sleep(self, seconds):
         if self.server.closing.wait(seconds):

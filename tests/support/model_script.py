@@ -35,6 +35,7 @@ class Say:
     chunk: int = 16  # characters in a delta
     pace: float = 0  # seconds between frames
     hold: Any = None  # a threading.Event to wait for after the text
+    hold_end: Any = None  # one to wait for after the calls
     cut: bool = False  # close without the closing event
     stall: bool = False  # go silent after the text
     error_midstream: bool = False  # send an error after the text, inside the 200

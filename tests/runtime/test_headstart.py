@@ -1,0 +1,71 @@
+import asyncio
+import os
+import threading
+
+import pytest
+
+from astrid.core.events import Approval, CallStarted, Delta
+from astrid.core.messages import Reply, ToolResult
+from tests.support.model import Call, Say
+
+
+async def feed(pipe, text):
+    """Returns only once a command has opened the pipe to read it."""
+    await asyncio.wait_for(asyncio.to_thread(pipe.write_text, text), 30)
+
+
+@pytest.fixture
+def pipe(project):
+    os.mkfifo(project / "pipe")
+    return project / "pipe"
+
+
+async def test_a_read_runs_while_the_model_still_writes_and_is_shown_after(start, server, model, pipe):
+    hold = threading.Event()
+    server.script(Say("", Call("bash", command="cat pipe"), hold_end=hold), Say("Done."))
+    driver = await start(model=model)
+    driver.session.send("go")
+    await feed(pipe, "early")
+    assert not driver.events(Reply | CallStarted)
+    hold.set()
+    await driver.session.wait()
+    assert server.requests[-1].results == ["early"] and len(driver.events(CallStarted)) == 1
+
+
+async def test_nothing_starts_early_behind_a_change_or_an_approval(start, server, model, project):
+    hold = threading.Event()
+    write, read = Call("write_file", file_path="README.md", content="new"), Call("read_file", file_path="README.md")
+    server.script(Say("", Call("read_file", file_path="../outside"), write, read, hold_end=hold), Say("Done."))
+    driver = await start(model=model, mode="guided")
+    driver.answers = [None]
+    driver.session.send("go")
+    await driver.until(Delta, 3)
+    await asyncio.sleep(0.1)
+    assert not driver.events(Approval) and (project / "README.md").read_text() != "new"
+    hold.set()
+    await driver.session.wait()
+    assert driver.statuses == ["denied", "ok", "ok"] and "new" in server.requests[-1].results[-1]
+
+
+@pytest.mark.parametrize(("fault", "statuses"), [({"cut": True}, []), ({"finish": "output_limit"}, ["skipped"])])
+async def test_an_early_read_of_a_void_reply_leaves_no_trace(start, server, pipe, fault, statuses):
+    hold = threading.Event()
+    server.script(Say("", Call("bash", command="cat pipe"), hold_end=hold, **fault), Say("Done."))
+    driver = await start()
+    driver.session.send("go")
+    await feed(pipe, "early")
+    hold.set()
+    assert (await driver.session.wait()).stop == "done"
+    assert driver.statuses == statuses and not driver.events(CallStarted)
+    assert "early" not in str(driver.events(ToolResult))
+
+
+async def test_cancelling_ends_a_command_that_started_early(start, server, pipe):
+    server.script(Say("", Call("bash", command="cat pipe"), hold_end=threading.Event()))
+    driver = await start()
+    driver.session.send("go")
+    with await asyncio.to_thread(open, pipe, "wb", 0) as writer:
+        driver.session.cancel()
+        assert (await driver.session.wait()).stop == "cancelled"
+        with pytest.raises(BrokenPipeError):
+            writer.write(b"anybody?")
