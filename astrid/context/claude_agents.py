@@ -4,19 +4,6 @@ from astrid.core.effects import Mode
 from astrid.providers.presets import DEFAULT_MODELS
 
 FIELDS = ("name", "description", "model", "tools", "disallowedTools", "permissionMode", "isolation")
-TOOLS = {
-    "Read": ("read_file",),
-    "Write": ("write_file",),
-    "Edit": ("edit_file",),
-    "MultiEdit": ("edit_file",),
-    "Glob": ("glob", "list_directory"),
-    "Grep": ("grep",),
-    "LS": ("list_directory",),
-    "Bash": ("bash",),
-    "Agent": ("task",),
-    "Task": ("task",),
-    "SendMessage": ("send_message",),
-}
 MODES: dict[str, Mode | None] = {
     "default": None,
     "plan": "plan",

@@ -14,6 +14,7 @@ from astrid.context import claude_agents
 from astrid.core.effects import Mode
 from astrid.core.errors import MissingKeyError, UsageError
 from astrid.core.spelling import did_you_mean
+from astrid.core.tool_names import CLAUDE_TOOLS, twins
 from astrid.providers.catalogue import look_up
 from astrid.providers.connect import usable_endpoint
 from astrid.providers.presets import DEFAULT_MODELS, find_endpoint
@@ -51,7 +52,7 @@ class Definition:
 
 
 def _matches(name: str, patterns: Collection[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
+    return any(fnmatchcase(twin, pattern) for twin in twins(name) for pattern in patterns)
 
 
 class Checker:
@@ -100,8 +101,8 @@ class Checker:
         for word in re.findall(r"[\w*?.:/-]+", re.sub(r"\([^()]*\)", " ", text)):
             if word.startswith("mcp__"):
                 tools.add(word if "*" in word or word.count("__") > 1 else f"{word}__*")
-            elif word in claude_agents.TOOLS:
-                tools.update(claude_agents.TOOLS[word])
+            elif word in CLAUDE_TOOLS:
+                tools.update(CLAUDE_TOOLS[word])
             elif any(fnmatchcase(name, word.lower()) for name in self._tool_names):
                 tools.add(word.lower())
             elif not claude:

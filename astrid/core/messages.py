@@ -108,7 +108,7 @@ class Reply(Tagged, frozen=True, tag="reply"):
 
 class Diff(Tagged, frozen=True, tag="diff"):
     path: str  # relative to the workspace where it lies inside
-    hunks: str  # a unified diff from its first @@ line on
+    hunks: str  # a unified diff from its first @@ line on; of several files, each under a line such as `Add a.py`
 
 
 class Exit(Tagged, frozen=True, tag="exit"):

@@ -20,6 +20,8 @@ def diff_lines(diff: Diff) -> list[str]:
 def _diff_line(line: str) -> str:
     if line.startswith("@@"):
         return f"  At line {line.split('+')[1].split()[0].split(',')[0]}:"
+    if line[:1].isalpha():  # the heading of one of several files
+        return f"  {line}:"
     return f"    {_SIGNS.get(line[:1], '')}{line[1:]}"
 
 

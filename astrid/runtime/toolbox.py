@@ -11,13 +11,15 @@ import msgspec
 from astrid.core.errors import ToolError
 from astrid.core.messages import ToolSpec
 from astrid.core.spelling import did_you_mean
+from astrid.core.tool_names import tool_meant
 from astrid.core.tools import Action, Arguments, Tool
+from astrid.runtime.miscalls import right_call
 
 MATCHES_SHOWN = 5
 
 
 class FindTools(Arguments, frozen=True):
-    """Search by keywords for more tools than are listed, such as for jobs, agents, schedules and checkpoints.
+    """Search by keywords for more tools than are listed, such as for code outlines, jobs, agents, schedules and checkpoints.
     Call what you find with use_tool."""
 
     query: str
@@ -36,9 +38,13 @@ class InvalidCallError(ToolError):
 
 class Toolbox:
     def __init__(
-        self, listed: Iterable[Tool], rare: Callable[[], Iterable[Tool]], allowed: Callable[[str], bool]
+        self,
+        listed: Iterable[Tool],
+        rare: Callable[[], Iterable[Tool]],
+        allowed: Callable[[str], bool],
+        spare: Callable[[], str],
     ) -> None:
-        self._rare, self._allowed = rare, allowed
+        self._rare, self._allowed, self._spare = rare, allowed, spare
         self._wrapper = Tool.define("use_tool", UseTool, self._refuse_nesting)
         tools = (
             *(t for t in listed if allowed(t.spec.name)),
@@ -46,7 +52,11 @@ class Toolbox:
             self._wrapper,
         )
         self._listed = {tool.spec.name: tool for tool in tools}
-        self.listed = tuple(tool.spec for tool in tools)
+
+    @property
+    def listed(self) -> tuple[ToolSpec, ...]:
+        """For the model that serves now."""
+        return tuple(tool.spec for name, tool in self._listed.items() if name != self._spare())
 
     @cached_property
     def _tools(self) -> dict[str, Tool]:
@@ -58,19 +68,24 @@ class Toolbox:
 
     def resolve(self, name: str, arguments: str) -> tuple[str, Action]:
         """The tool that is really meant, and what it would do."""
-        tool = self._named(name)
+        tool = self._named(name, arguments)
         try:
             if tool is self._wrapper:
                 wrapped = msgspec.json.decode(arguments, type=UseTool)
-                tool, arguments = self._named(wrapped.name), json.dumps(wrapped.arguments)
+                arguments = json.dumps(wrapped.arguments)
+                tool = self._named(wrapped.name, arguments)
             return tool.spec.name, tool.resolve(arguments)
         except (msgspec.DecodeError, RecursionError) as error:
-            raise InvalidCallError(f"Invalid arguments: {error}. Call it as {_signature(tool.spec)}.") from error
+            raise InvalidCallError(f"Invalid arguments: {error}. {right_call(tool.spec, arguments)}") from error
 
-    def _named(self, name: str) -> Tool:
+    def _named(self, name: str, arguments: str) -> Tool:
         tool = self._listed.get(name) or self._tools.get(name)
         if tool and (name in ("find_tools", "use_tool") or self._allowed(name)):
             return tool
+        if (meant := self._tools.get(tool_meant(name) or "")) and self._allowed(meant.spec.name):
+            raise InvalidCallError(
+                f"There is no tool named `{name}`. {right_call(meant.spec, arguments, misnamed_tool=True)}"
+            )
         hint = (
             did_you_mean(name, filter(self._allowed, self._tools))
             or f" There are: {', '.join(spec.name for spec in self.listed)}."
@@ -92,9 +107,3 @@ class Toolbox:
             return found or f"No tool matches. There are: {', '.join(self._tools)}."
 
         return Action.telling(arguments.query, matches)
-
-
-def _signature(spec: ToolSpec) -> str:
-    required = spec.schema.get("required", ())
-    names = (name if name in required else f"{name}?" for name in spec.schema.get("properties", ()))
-    return f"{spec.name}({', '.join(names)})"

@@ -1,82 +1,192 @@
-"""The one path by which a tool changes a file: plan, preview, check that nothing moved, write."""
+"""The one path by which a tool changes files: plan, preview, check that nothing moved, write all or none."""
 
 import asyncio
+import contextlib
 import os
+import stat
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from astrid.core.effects import Read, Write
 from astrid.core.errors import ToolError
 from astrid.core.files import write_atomically
-from astrid.core.messages import Diff
+from astrid.core.messages import Diff, FileVersion
 from astrid.core.text import Encoding
 from astrid.core.tools import Action, Output, Running
 from astrid.tools.desk import Desk
-from astrid.tools.diff import unified
+from astrid.tools.diff import changed_lines, unified
 from astrid.tools.textfile import explained, open_regular, stamp, text_encoding
 
-# From a file's text (None if there is no file) to its new text and a sentence for the model.
-Rewrite = Callable[[str | None], tuple[str, str]]
+# From a file's text to its new text and a sentence for the model. None stands for no file.
+Rewrite = Callable[[str | None], tuple[str | None, str]]
 
 _writing = threading.Lock()  # so that no agent writes between another's check and its write
 
 
 @dataclass(frozen=True)
-class _Plan:
+class Step:
+    path: Path
+    rewrite: Rewrite
+    sweeping: bool  # it could wipe out what the model has not seen, so it is refused on a file that changed
+    echo: bool = True  # the result shows the changed lines
+    move_to: Path | None = None
+
+
+@dataclass
+class _File:
+    path: Path
+    label: str
     before: bytes | None
-    after: bytes
+    after: bytes | None
+    stale: bool  # it holds changes that the model has not seen
+    mode: int | None = None  # of the file that moves here
+    origin: "_File | None" = None  # the file that moves here, where there was none
+    report: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    files: list[_File]
     diff: Diff
-    summary: str
-    stale: bool  # the file holds changes that the model has not seen
 
 
-def change(desk: Desk, path: Path, rewrite: Rewrite, *, sweeping: bool) -> Action:
-    """A `sweeping` change could wipe out what the model has not seen, so it is refused on a file that changed."""
+def change(desk: Desk, *steps: Step) -> Action:
+    paths = list(dict.fromkeys(path for step in steps for path in (step.path, step.move_to) if path))
+    title = ", ".join(map(desk.label, paths))
     previewed: _Plan | None = None
 
     async def preview() -> Diff:
         nonlocal previewed
-        previewed = await asyncio.to_thread(_plan, desk, path, rewrite, sweeping)
+        previewed = await asyncio.to_thread(_plan, desk, title, paths, steps)
         return previewed.diff
 
     async def run(_: Running) -> Output:
-        plan = previewed or await asyncio.to_thread(_plan, desk, path, rewrite, sweeping)
-        summary = await asyncio.to_thread(_write, desk, path, plan)
-        if plan.stale:  # the old stamp stays, so that the unseen changes are still guarded
-            return Output(f"{summary} The file had changed since you last read it; read it again.", details=plan.diff)
-        return Output(summary, details=plan.diff, seen=desk.remember(path, stamp(plan.after)))
+        plan = previewed or await asyncio.to_thread(_plan, desk, title, paths, steps)
+        await asyncio.to_thread(_write, desk, plan.files)
+        output = _result(desk, plan)
+        found = await desk.diagnostics.after((f.path, (f.origin or f).before, f.after) for f in plan.files)
+        return replace(output, content=output.content + found)
 
-    return Action(desk.label(path), (Read(path), Write(path)), run, preview)
+    return Action(title, tuple(effect for path in paths for effect in (Read(path), Write(path))), run, preview)
 
 
-def _plan(desk: Desk, path: Path, rewrite: Rewrite, sweeping: bool) -> _Plan:
+def _result(desk: Desk, plan: _Plan) -> Output:
+    """What the model is told of a finished write."""
+    lines: list[str] = []
+    seen: list[FileVersion] = []
+    for file in plan.files:
+        lines += file.report
+        if file.after is None:
+            continue
+        if file.stale:  # the old stamp stays, so that the unseen changes are still guarded
+            lines.append(f"{file.label} had changed since you last read it; read it again.")
+        else:
+            seen += desk.remember(file.path, stamp(file.after))
+    return Output("\n".join(lines), details=plan.diff, seen=tuple(seen))
+
+
+def _plan(desk: Desk, title: str, paths: list[Path], steps: tuple[Step, ...]) -> _Plan:
+    files = {path: _load(desk, path) for path in paths}
+    for step in steps:
+        _take(desk, step, files[step.path], files[step.move_to or step.path])
+    return _Plan(list(files.values()), Diff(title, _hunks(list(files.values()))))
+
+
+def _load(desk: Desk, path: Path) -> _File:
     label = desk.label(path)
     with explained("change", label):
-        before = _contents(desk, path)
-        stale = before is not None and desk.changed_since_seen(path, stamp(before))
-        if stale and sweeping:
-            raise ToolError(f"{label} has changed since you last read it. Nothing was written; read it again first.")
-        encoding = text_encoding(before, label) if before else Encoding()
-        old = None if before is None else encoding.decode(before)
-        new, summary = rewrite(old)
-        after = encoding.encode(new.removeprefix("\ufeff") if encoding.mark else new)
-    _check_size(desk, label, len(after))
-    return _Plan(before, after, Diff(label, unified(old or "", encoding.decode(after))), summary, stale)
+        data = _contents(desk, path)
+    return _File(path, label, data, data, data is not None and desk.changed_since_seen(path, stamp(data)))
 
 
-def _write(desk: Desk, path: Path, plan: _Plan) -> str:
-    label = desk.label(path)
-    with _writing, explained("write", label):
-        if _contents(desk, path) != plan.before:
-            raise ToolError(f"{label} changed while this call waited. Nothing was written; read it again.")
-        if plan.after == plan.before:
-            return f"{label} already has that text; line ends and encoding are always kept."
-        linked = plan.before is not None and path.stat().st_nlink > 1
-        write_atomically(path, plan.after)
+def _take(desk: Desk, step: Step, file: _File, target: _File) -> None:
+    """Carry out one step, in memory."""
+    if file.stale and step.sweeping:
+        raise ToolError(f"{file.label} has changed since you last read it. Nothing was written; read it again first.")
+    with explained("change", file.label):
+        encoding = text_encoding(file.after, file.label) if file.after else Encoding()
+        old = None if file.after is None else encoding.decode(file.after)
+        new, summary = step.rewrite(old)
+        after = None if new is None else encoding.encode(new.removeprefix("\ufeff") if encoding.mark else new)
+        if target is not file:
+            if target.after is not None:
+                raise ToolError(f"{target.label} already exists. Nothing was written; delete it first to replace it.")
+            target.mode = file.mode if file.before is None else _mode(file.path)
+            target.origin = (file.origin or file) if target.before is None else None
+            target.stale, file.after = file.stale, None
+    _check_size(desk, target.label, len(after or b""))
+    if after == target.after:
+        summary = f"{file.label} already has that text; line ends and encoding are always kept."
+    target.after = after
+    room = max(0, desk.limits.edit_lines - len(target.report))
+    target.report += [summary, *(changed_lines(old or "", new, room) if step.echo and new else ())]
+
+
+def _hunks(files: list[_File]) -> str:
+    """Each file's diff, under a heading unless it is the plain change of a single file."""
+    moved = {file.origin.path for file in files if file.origin and file.after is not None}
+    parts = []
+    for file in files:
+        before = file.before
+        if file.after is None:
+            if before is None or file.path in moved:
+                continue
+            heading = f"Delete {file.label}"
+        elif file.origin and file.origin.before is not None:
+            heading, before = f"Move {file.origin.label} to {file.label}", file.origin.before
+        else:
+            heading = f"{'Add' if before is None else 'Update'} {file.label}"
+        if len(files) > 1 or file.after is None:
+            parts.append(heading.replace("\n", "\\n") + "\n")
+        parts.append(unified(_text(before), _text(file.after)))
+    return "".join(parts)
+
+
+def _text(data: bytes | None) -> str:
+    return Encoding.of(data).decode(data) if data else ""
+
+
+def _write(desk: Desk, files: list[_File]) -> None:
+    with _writing, contextlib.ExitStack() as undo:
+        for file in files:
+            with explained("write", file.label):
+                if _contents(desk, file.path) != file.before:
+                    raise ToolError(f"{file.label} changed while this call waited. Nothing was written; read it again.")
+        # Deletions come last, so that even a crash cannot lose a file that was being moved.
+        for file in sorted(files, key=lambda file: file.after is None):
+            if file.after != file.before:
+                with explained("write", file.label):
+                    _commit(file, undo)
+        undo.pop_all()
+
+
+def _commit(file: _File, undo: contextlib.ExitStack) -> None:
+    for folder in reversed(file.path.parents):
+        if not folder.exists():
+            folder.mkdir()
+            undo.callback(folder.rmdir)
+    mode = None if file.before is None else _mode(file.path)
     # Writing through a hard link would change paths that the gate never saw, such as a package manager's cache.
-    return plan.summary + (" It was a hard link; its other names keep the old text." if linked else "")
+    if file.before is not None and file.path.stat().st_nlink > 1:
+        file.report.append(f"{file.label} was a hard link; its other names keep the old text.")
+    _put(file.path, file.after, file.mode)
+    undo.callback(_put, file.path, file.before, mode)
+
+
+def _put(path: Path, data: bytes | None, mode: int | None) -> None:
+    if data is None:
+        path.unlink()
+    elif mode is None:
+        write_atomically(path, data)
+    else:
+        write_atomically(path, data, mode)
+        path.chmod(mode)  # whatever the umask
+
+
+def _mode(path: Path) -> int:
+    return stat.S_IMODE(path.stat().st_mode)
 
 
 def _contents(desk: Desk, path: Path) -> bytes | None:

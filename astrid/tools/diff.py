@@ -5,9 +5,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from astrid.core.text import valid
+from astrid.guard.secret_shapes import unbroken
+from astrid.tools.textfile import numbered
 
 _WINDOW = 4000  # lines compared at once; a longer insertion gives a diff that is right but not the shortest
 _CONTEXT = 3
+SHOWN_COLUMNS = 200
 
 
 class Gap(NamedTuple):
@@ -59,6 +62,21 @@ def _windowed(old: list[str], new: list[str]) -> Iterator[tuple[int, int, int]]:
         yield from early
         old_at, new_at, size = early[-1] if early else (i, j, half)
         i, j = old_at + size, new_at + size
+
+
+def excerpt(number: int, line: str) -> str:
+    """A numbered line, cut short but never inside a secret."""
+    kept = line[: unbroken(line, SHOWN_COLUMNS)[1]]
+    return numbered(number, kept if kept == line else f"{kept}…")
+
+
+def changed_lines(before: str, after: str, most: int) -> list[str]:
+    """The new lines with a neighbour on each side, numbered as `read_file` would."""
+    new = split_lines(after)
+    spans = (range(max(0, gap.new_start - 1), min(len(new), gap.new_end + 1)) for gap in gaps(split_lines(before), new))
+    places = sorted({at for span in spans for at in span})
+    rows = [excerpt(at + 1, valid(new[at]).rstrip("\r\n")) for at in places[:most]]
+    return rows + [f"[More follows: go on with offset={at + 1}.]" for at in places[most : most + 1] if rows]
 
 
 def unified(before: str, after: str) -> str:

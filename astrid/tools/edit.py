@@ -1,56 +1,86 @@
 """The `write_file` and `edit_file` tools."""
 
+from pathlib import Path
+
 from astrid.core.errors import ToolError
 from astrid.core.tools import Action, Arguments
 from astrid.guard.masks import unmasked
 from astrid.tools import splice
-from astrid.tools.change import change
+from astrid.tools.change import Step, change
 from astrid.tools.desk import Desk
 
 
 class WriteFile(Arguments, frozen=True):
-    """Create a file, with its folders, or replace all of it. To change part of a file, use edit_file."""
+    """Create a file, with its folders, or replace all of it."""
 
     file_path: str
     content: str
 
 
-class EditFile(Arguments, frozen=True):
-    """Replace text in a file. Copy old_string exactly, without line numbers, and with just enough context to match
-    once; or set replace_all. Several edits in one reply apply in order. Line ends and encoding are kept."""
-
-    file_path: str
+class Edit(Arguments, frozen=True):
     old_string: str
     new_string: str
     replace_all: bool = False
 
 
+class EditFile(Arguments, frozen=True):
+    """Replace text in a file. Copy old_string exactly, without line numbers, and with just enough context to match
+    once; or set replace_all. For several changes give edits: they apply in order, all or none."""
+
+    file_path: str
+    old_string: str | None = None
+    new_string: str | None = None
+    replace_all: bool = False
+    edits: tuple[Edit, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.edits and (self.old_string or self.new_string or self.replace_all):
+            raise ValueError("with `edits`, put `old_string`, `new_string` and `replace_all` inside each edit")
+        if not self.edits and None in (self.old_string, self.new_string):
+            raise ValueError("give `old_string` and `new_string`, or `edits`")
+
+
 def write_file(desk: Desk, call: WriteFile) -> Action:
     if call.file_path.endswith("/"):
         raise ToolError("file_path ends in a slash, so it names a folder. Name a file; its folders are made for it.")
-    path = desk.resolve(call.file_path)
+    return change(desk, writing(desk, desk.resolve(call.file_path), call.content))
 
+
+def writing(desk: Desk, path: Path, content: str) -> Step:
     def rewrite(text: str | None) -> tuple[str, str]:
-        content = unmasked(call.content, text or "")
+        real = unmasked(content, text or "")
         if text is None:
-            return content, f"Created {desk.label(path)}."
-        return splice.overwrite(text, content), f"Replaced all of {desk.label(path)}."
+            return real, f"Created {desk.label(path)}."
+        return splice.overwrite(text, real), f"Replaced all of {desk.label(path)}."
 
-    return change(desk, path, rewrite, sweeping=True)
+    return Step(path, rewrite, sweeping=True, echo=False)
 
 
 def edit_file(desk: Desk, call: EditFile) -> Action:
-    if not call.old_string:
-        raise ToolError("old_string is empty. Give the text to replace, or use write_file for a new file.")
-    if call.old_string == call.new_string:
-        raise ToolError("old_string and new_string are the same, so there is nothing to change.")
+    edits = call.edits or (Edit(call.old_string or "", call.new_string or "", call.replace_all),)
+
+    def failure(number: int, problem: object) -> ToolError:
+        which = f"Nothing was written. Edit {number} of {len(edits)}: " if len(edits) > 1 else ""
+        return ToolError(f"{which}{problem}")
+
+    for number, edit in enumerate(edits, 1):
+        if not edit.old_string:
+            raise failure(number, "old_string is empty. Give the text to replace, or use write_file for a new file.")
+        if edit.old_string == edit.new_string:
+            raise failure(number, "old_string and new_string are the same, so there is nothing to change.")
     path = desk.resolve(call.file_path)
 
-    def rewrite(text: str | None) -> tuple[str, str]:
-        if text is None:
+    def rewrite(original: str | None) -> tuple[str, str]:
+        if original is None:
             raise FileNotFoundError
-        old, new = unmasked(call.old_string, text), unmasked(call.new_string, text)
-        text, count = splice.replace(text, old, new, call.replace_all)
-        return text, f"Edited {desk.label(path)}" + (f" in {count} places." if count > 1 else ".")
+        text, places = original, 0
+        for number, edit in enumerate(edits, 1):
+            try:
+                old, new = unmasked(edit.old_string, original), unmasked(edit.new_string, original)
+                text, count = splice.replace(text, old, new, edit.replace_all)
+            except ToolError as error:
+                raise failure(number, error) from None
+            places += count
+        return text, f"Edited {desk.label(path)}" + (f" in {places} places." if places > 1 else ".")
 
-    return change(desk, path, rewrite, sweeping=call.replace_all)
+    return change(desk, Step(path, rewrite, sweeping=any(edit.replace_all for edit in edits)))

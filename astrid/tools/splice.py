@@ -6,15 +6,13 @@ import re
 
 from astrid.core.errors import ToolError
 from astrid.core.text import valid
-from astrid.guard.secret_shapes import unbroken
-from astrid.tools.diff import gaps, split_lines
-from astrid.tools.textfile import numbered
+from astrid.tools.diff import SHOWN_COLUMNS, excerpt, gaps, split_lines
 
 _STRAY = re.compile("[\udc80-\udcff]")  # a byte that is not UTF-8
 _NON_ASCII = re.compile("[^\0-\x7f]")
-_TAB_WIDTHS = (8, 4, 3, 2)
+TAB_WIDTHS = (8, 4, 3, 2)
 _NEAR = 1000  # characters in which to look for the end of an edited line
-_SHOWN_LINES, _SHOWN_COLUMNS = 30, 200
+_SHOWN_LINES = 30
 
 
 def overwrite(text: str, content: str) -> str:
@@ -24,9 +22,9 @@ def overwrite(text: str, content: str) -> str:
 
 def replace(text: str, old: str, new: str, everywhere: bool) -> tuple[str, int]:
     """The text with `old` replaced, and how often it was."""
-    shown = _shown(text)
+    shown = as_shown(text)
     if "\r\n" in old:
-        old, new = _shown(old), _shown(new)
+        old, new = as_shown(old), as_shown(new)
     if old not in shown:
         old, new = _with_tabs(shown, old, new)
     starts = [match.start() for match in re.finditer(re.escape(old), shown)]
@@ -50,7 +48,7 @@ def replace(text: str, old: str, new: str, everywhere: bool) -> tuple[str, int]:
     return "".join([*pieces, text[done:]]), len(starts)
 
 
-def _shown(text: str) -> str:
+def as_shown(text: str) -> str:
     return valid(text).replace("\r\n", "\n")
 
 
@@ -60,7 +58,7 @@ def _carry_over(text: str, content: str, crlf: bool, legacy: bool) -> str:
         return content
     old, new = split_lines(text), split_lines(content)
     pieces, done = [], 0
-    for gap in gaps(split_lines(_shown(text)), new):
+    for gap in gaps(split_lines(as_shown(text)), new):
         fresh = "".join(new[gap.new_start : gap.new_end])
         if legacy:
             fresh = _with_stray_bytes("".join(old[gap.old_start : gap.old_end]), fresh)
@@ -83,27 +81,27 @@ def _with_stray_bytes(old: str, new: str) -> str:
 
 def _with_tabs(shown: str, old: str, new: str) -> tuple[str, str]:
     """Both texts indented with tabs, at the tab width that makes `old` match in just one place."""
-    fits = [width for width in _TAB_WIDTHS if _tabbed(old, width) in shown]
+    fits = [width for width in TAB_WIDTHS if tabbed(old, width) in shown]
     # One tab also matches the last of two, so the narrowest width that fits is the one that covers the indentation.
-    ends = {match.end() for width in fits for match in re.finditer(re.escape(_tabbed(old, width)), shown)}
+    ends = {match.end() for width in fits for match in re.finditer(re.escape(tabbed(old, width)), shown)}
     if len(ends) != 1:
-        raise ToolError(f"old_string was not found. {_nearest(shown, old)}")
-    return _tabbed(old, fits[-1]), _tabbed(new, fits[-1])
+        raise ToolError(f"old_string was not found. {nearest(shown, old)}")
+    return tabbed(old, fits[-1]), tabbed(new, fits[-1])
 
 
-def _tabbed(text: str, width: int) -> str:
+def tabbed(text: str, width: int) -> str:
     return re.sub(f"(?m)^(?: {{{width}}})+", lambda indent: "\t" * (len(indent[0]) // width), text)
 
 
-def _nearest(shown: str, old: str) -> str:
+def nearest(shown: str, old: str) -> str:
     from rapidfuzz import fuzz, process
 
-    lines, wanted = shown.split("\n"), [line.strip()[:_SHOWN_COLUMNS] for line in old.split("\n")]
+    lines, wanted = shown.split("\n"), [line.strip()[:SHOWN_COLUMNS] for line in old.split("\n")]
     anchor = max(wanted, key=len)
-    best = process.extractOne(anchor, [line.strip()[:_SHOWN_COLUMNS] for line in lines], scorer=fuzz.ratio)
+    best = process.extractOne(anchor, [line.strip()[:SHOWN_COLUMNS] for line in lines], scorer=fuzz.ratio)
     if not best or best[1] < 40:
         return "Nothing in the file is like it; read the file again."
     start = max(0, best[2] - min(wanted.index(anchor), _SHOWN_LINES // 2) - 1)
     near = lines[start : start + min(len(wanted) + 2, _SHOWN_LINES)]
-    rows = (numbered(number, line[: unbroken(line, _SHOWN_COLUMNS)[1]]) for number, line in enumerate(near, start + 1))
+    rows = (excerpt(number, line) for number, line in enumerate(near, start + 1))
     return "\n".join(["Copy it exactly, without line numbers. The nearest lines are:", *rows])

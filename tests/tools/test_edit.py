@@ -118,7 +118,7 @@ async def test_two_edits_resolved_together_apply_in_order(bench):
         bench.action("edit_file", file_path="f", old_string=old, new_string=new, replace_all=True)
         for old, new in ("ab", "bc")
     ]
-    assert [(await bench.run(action)).content for action in actions] == ["Edited f in 2 places."] * 2
+    assert [(await bench.run(action)).content.split("\n")[0] for action in actions] == ["Edited f in 2 places."] * 2
     assert path.read_text() == "c c"
 
 

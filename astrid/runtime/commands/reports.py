@@ -18,6 +18,7 @@ _PURPOSES = {
     "read_file": "Read a file",
     "write_file": "Create or replace a file",
     "edit_file": "Change part of a file",
+    "apply_patch": "Change, add, move or delete files",
     "list_directory": "List a folder",
     "glob": "Find files by name",
     "grep": "Search inside files",

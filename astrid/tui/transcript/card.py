@@ -21,6 +21,7 @@ _FOLDED_DIFF = 16
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 _VERBS = {
+    "apply_patch": "Patch",
     "bash": "Run",
     "edit_file": "Edit",
     "glob": "Find",

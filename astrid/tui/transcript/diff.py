@@ -26,6 +26,7 @@ class _Row:
     number: int
     text: str
     line: Line
+    heading: str = ""  # of its file, in a diff of several
 
 
 def diff_lines(diff: Diff, width: int, palette: Palette) -> list[Strip]:
@@ -42,11 +43,8 @@ def draw_diff(diff: Diff, width: int, palette: Palette, limit: int | None = None
     """The diff, folded after `limit` rows of the screen."""
     sources = diff.hunks.replace("\r\n", "\n").removesuffix("\n").split("\n") if diff.hunks else []
     rows = list(_parse(sources[: limit and limit + 2], palette))
-    for side in ("- ", "+ "):  # each side is a program of its own
-        own = [row for row in rows[:_COLOURED_ROWS] if row.sign and row.sign in side]
-        coloured = highlight("\n".join(row.text for row in own), language_of(diff.path), palette)
-        for row, line in zip(own, coloured, strict=False):
-            row.line = line
+    for heading, group in groupby(rows[:_COLOURED_ROWS], lambda row: row.heading):
+        _colour(list(group), heading.rpartition(" ")[2] or diff.path, palette)
     for old, new in _replacements(rows[:_COLOURED_ROWS]):
         _mark_words(old, new, palette)
     digits = len(str(max((row.number for row in rows), default=0)))
@@ -58,25 +56,37 @@ def draw_diff(diff: Diff, width: int, palette: Palette, limit: int | None = None
     return lines
 
 
+def _colour(rows: list[_Row], path: str, palette: Palette) -> None:
+    for side in ("- ", "+ "):  # each side is a program of its own
+        own = [row for row in rows if row.sign and row.sign in side]
+        coloured = highlight("\n".join(row.text for row in own), language_of(path), palette)
+        for row, line in zip(own, coloured, strict=False):
+            row.line = line
+
+
 def _parse(sources: list[str], palette: Palette) -> Iterator[_Row]:
     old = new = 1
+    heading = ""
     for index, source in enumerate(sources):
         sign, text = source[:1] or " ", clean(source[1:])
         if hunk := _HUNK.match(source):
             old, new = int(hunk[1]), int(hunk[2])
-            if index:
-                yield _Row("", 0, "", [Segment("⋮", ink(palette.muted))])
+            if index and sources[index - 1] != heading:
+                yield _Row("", 0, "", [Segment("⋮", ink(palette.muted))], heading)
+        elif sign.isalpha():
+            heading = source
+            yield _Row("", 0, "", [Segment(clean(source), ink(palette.text, bold=True))], heading)
         elif sign in "+- ":
-            yield _Row(sign, old if sign == "-" else new, text, [Segment(text)])
+            yield _Row(sign, old if sign == "-" else new, text, [Segment(text)], heading)
             old += sign != "+"
             new += sign != "-"
         else:
-            yield _Row("", 0, "", [Segment(clean(source), ink(palette.muted))])
+            yield _Row("", 0, "", [Segment(clean(source), ink(palette.muted))], heading)
 
 
 def _replacements(rows: list[_Row]) -> Iterator[tuple[_Row, _Row]]:
     """Each removed line with the added one that took its place."""
-    for _, group in groupby(rows, lambda row: row.sign == " "):
+    for _, group in groupby(rows, lambda row: (row.heading, row.sign == " ")):
         run = list(group)
         yield from zip((r for r in run if r.sign == "-"), (r for r in run if r.sign == "+"), strict=False)
 
