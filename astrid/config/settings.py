@@ -84,6 +84,46 @@ class CompactionSettings(Section, frozen=True):
     percent: Annotated[int, Meta(ge=30, le=100)] = 85  # of the window
 
 
+class ServerSettings(Section, frozen=True):
+    command: tuple[str, ...] = ()  # none turns off the known language server of this name
+    suffixes: tuple[str, ...] = ()
+
+
+class DiagnosticSettings(Section, frozen=True):
+    syntax: bool = True
+    language_servers: bool = True
+    wait_seconds: Seconds = 2  # for which an edit's result is held
+    hung_seconds: Seconds = 60
+    shown: Count = 10  # problems in one result
+    file_bytes: Count = 1_000_000  # of a file that is checked or outlined
+    servers: dict[str, ServerSettings] = {}
+
+
+class WebSettings(Section, frozen=True):
+    page_bytes: Count = 5_000_000  # after decompression
+    seconds: Seconds = 30  # for one fetch, with its redirects
+    redirects: Annotated[int, Meta(ge=0)] = 5
+    cache_seconds: Annotated[float, Meta(ge=0)] = 300
+    cache_pages: Count = 16
+    links: Annotated[int, Meta(ge=0)] = 3  # from the user's messages, in a turn
+    link_seconds: Seconds = 8
+    link_message_characters: Count = 8000  # a longer message is taken for a paste, and its links are left alone
+    searches: Count = 3  # that the provider may make for one call
+    search_tokens: Annotated[int, Meta(ge=16)] = 4096
+    search_usd: Annotated[float, Meta(ge=0)] = 0.01  # the provider's fee for each
+
+
+class MemorySettings(Section, frozen=True):
+    digest_bytes: Count = 2000  # of notes in a new session, from all scopes together
+    note_characters: Count = 1000
+    file_bytes: Count = 1_000_000
+    recall_notes: Count = 8
+    promote_recalls: Count = 3
+    promote_queries: Count = 2  # different ones
+    promote_most: Count = 20  # in a sweep
+    dream_hours: Annotated[float, Meta(ge=0)] = 24  # between scheduled sweeps; 0 for none
+
+
 class AttentionSettings(Section, frozen=True):
     notify: Literal["bell", "desktop", "off"] = "bell"
     when_focused: bool = False
@@ -105,6 +145,9 @@ class Settings(Section, frozen=True):
     agents: AgentSettings = AgentSettings()
     schedules: ScheduleSettings = ScheduleSettings()
     compaction: CompactionSettings = CompactionSettings()
+    diagnostics: DiagnosticSettings = DiagnosticSettings()
+    web: WebSettings = WebSettings()
+    memory: MemorySettings = MemorySettings()
     breaker: BreakerSettings = BreakerSettings()
     attention: AttentionSettings = AttentionSettings()
     redact: bool = True

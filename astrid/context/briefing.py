@@ -47,9 +47,12 @@ class Briefing:
             parts[valid(f"{INSTRUCTIONS}{file}")] = valid(f"# Instructions in {file}\n{text}")
         return {source: text for source, text in parts.items() if text}
 
-    def prefix(self, model: str, tools: tuple[ToolSpec, ...], parts: Parts, carried: tuple[Message, ...]) -> Prefix:
+    def prefix(
+        self, model: str, tools: tuple[ToolSpec, ...], parts: Parts, carried: tuple[Message, ...], digest: str = ""
+    ) -> Prefix:
+        """Memory's digest is not among the parts, as a change in it is no news."""
         workspace = prompt("workspace").format_map(workspace_facts(self._root))
-        system = "\n\n".join([self._own_prompt or prompt("system"), workspace, *parts.values()])
+        system = "\n\n".join([self._own_prompt or prompt("system"), workspace, *parts.values(), digest]).rstrip()
         return Prefix(model, valid(system), tools, carried, parts)
 
 

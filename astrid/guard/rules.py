@@ -7,6 +7,8 @@ from fnmatch import fnmatchcase
 
 from astrid.core.effects import Access
 from astrid.core.spelling import did_you_mean
+from astrid.core.tool_names import twins
+from astrid.guard.hosts import HostPattern
 from astrid.guard.patterns import CommandPattern, PathPattern
 
 COMMAND_KINDS: dict[Access, str] = {
@@ -21,16 +23,19 @@ TOOLS = """
     read_file write_file edit_file glob grep list_directory bash spark find_tools use_tool task send_message
     list_agents agent_status checkpoint_list checkpoint_diff schedule_wakeup schedule_job list_schedules
     scheduler_health job_output job_wait job_stop query_metrics system_health
-    worktree_list worktree_diff worktree_apply todo ask_user enter_plan_mode present_plan
+    apply_patch worktree_list worktree_diff worktree_apply todo memory search_history ask_user enter_plan_mode present_plan
+    outline edit_notebook
+    web_fetch web_search
 """.split()  # noqa: SIM905
 
 
 @dataclass(frozen=True)
 class Rule:
     text: str
-    kind: str  # read, write, one of COMMAND_KINDS, or tool
+    kind: str  # read, write, host, one of COMMAND_KINDS, or tool
     path: PathPattern | None = None
     command: CommandPattern | None = None
+    host: HostPattern | None = None
     source: str = ""  # the settings file or the kind of grant that it came from
     once: bool = False  # a grant for one call
 
@@ -45,7 +50,7 @@ class Rule:
     @classmethod
     def _parse(cls, text: str) -> Rule:
         kind, bracket, rest = text.partition("(")
-        kinds = (*_PATH_KINDS, *COMMAND_KINDS.values())
+        kinds = (*_PATH_KINDS, *COMMAND_KINDS.values(), "host")
         if not bracket:
             if text.lower() in kinds and text.lower() != "bash":
                 raise ValueError(f"{text} needs a pattern in brackets")
@@ -60,6 +65,8 @@ class Rule:
             raise ValueError("it must end with a closing bracket")
         if not (pattern := rest[:-1].lstrip()) or "\0" in pattern:
             raise ValueError("the brackets must hold a pattern")
+        if kind == "host":
+            return cls(text, kind, host=HostPattern.parse(pattern))
         if kind in _PATH_KINDS:
             return cls(text, kind, path=PathPattern.parse(pattern))
         if pattern.endswith(":*"):  # as Claude Code spells a prefix
@@ -71,4 +78,4 @@ class Rule:
         return f"{self.text} from {self.source}"
 
     def names_tool(self, tool: str) -> bool:
-        return self.kind == "tool" and fnmatchcase(tool.lower(), self.text.lower())
+        return self.kind == "tool" and any(fnmatchcase(name, self.text.lower()) for name in twins(tool.lower()))

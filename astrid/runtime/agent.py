@@ -35,8 +35,11 @@ from astrid.runtime.conversation import Conversation
 from astrid.runtime.equipment import equip
 from astrid.runtime.gate import Gate
 from astrid.runtime.headstart import Headstart
+from astrid.runtime.memory import Memory
+from astrid.runtime.rereads import abridged
 from astrid.runtime.services import Services
 from astrid.tools.desk import Desk
+from astrid.tools.web.fetch import Fetcher
 
 if TYPE_CHECKING:
     from astrid.runtime.team.team import Team
@@ -66,9 +69,19 @@ class Agent:
         self.record = partial(services.journal.record, name)
         self.show = partial(services.journal.show, name)
         root, limits, may_read = self._root(parent), services.settings.limits, services.policy.may_read
-        self.desk = Desk(root, services.spill, limits, may_read, services.sandbox, self._notify)
+        self.desk = Desk(
+            root,
+            services.spill,
+            limits,
+            may_read,
+            services.sandbox,
+            self._notify,
+            diagnostics=services.settings.diagnostics,
+            limits_reads=services.policy.limits_reads,
+        )
         instructions = Instructions(services.home, root, may_read, limits.instruction_bytes)
         self.briefing = Briefing(root, services.settings.system_prompt, services.spark, instructions)
+        self.fetcher = Fetcher(services.settings.web, self.desk)
         self.toolbox = equip(self)
         self.compactor = Compactor(self)
         self._headstart = Headstart(Gate(self), self.show, limits.parallel_calls)
@@ -134,7 +147,7 @@ class Agent:
         self.briefing.instructions.rescan()
         self.compactor.failed = False
         limits = self.services.settings.limits
-        turn = Turn(self, limits, self._headstart.prepare, self.record, self.show, self._before_step, self._may_end)
+        turn = Turn(self, limits, self._headstart.prepare, self._record_step, self.show, self._before_step, self._may_end)
         outcome = await run_turn(turn)
         with contextlib.suppress(asyncio.CancelledError):  # the turn is over already
             await self._headstart.close(limits.cancel_seconds)
@@ -186,6 +199,11 @@ class Agent:
         if missing := self.conversation.missing_results():
             await self.record(*missing)
 
+    async def _record_step(self, event: Stored) -> None:
+        """Results come here in call order, so even the second of two reads in one reply finds the first."""
+        history = self.conversation.history.messages
+        await self.record(abridged(event, history) if isinstance(event, ToolResult) else event)
+
     async def _may_end(self) -> bool:
         return not self.mailbox
 
@@ -222,7 +240,7 @@ class Agent:
         return [self._prefix(parts, conversation.portable())]
 
     def _prefix(self, parts: Parts, carried: tuple[Message, ...]) -> Prefix:
-        return self.briefing.prefix(self.serving.name, self.toolbox.listed, parts, carried)
+        return self.briefing.prefix(self.serving.name, self.toolbox.listed, parts, carried, Memory(self).digest())
 
     async def _deliver(self, events: list[Stored]) -> None:
         mail, self.mailbox = self.mailbox, []

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 WAY_OUT = "`/compact drop` drops the oldest exchanges; or choose a model with a larger window."
 DROPPED = "[Older exchanges were dropped without a summary. search_history has them.]"
+LOOK_BACK = 'To find what was dropped: use_tool(name="search_history", arguments={"query": "some words"}).'
 LEAST_ROOM = 1000
 FILES_NAMED = 100
 
@@ -116,6 +117,8 @@ class Compactor:
         yield from (f"Agent {child.label} is at work." for child in agent.team.children_of(agent))
         if agent.desk.cwd != agent.desk.root:
             yield f"Commands run in {agent.desk.cwd}"
+        if agent.may_use("search_history"):
+            yield LOOK_BACK
 
     async def _begin_with(self, carried: Sequence[Message], report: str) -> None:
         prefix = await self._agent.prefix_carrying(tuple(carried))

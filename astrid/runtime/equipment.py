@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 from astrid.context.spark_tool import spark_tool
 from astrid.core.events import MAIN
 from astrid.core.tools import Tool
+from astrid.runtime.memory_tool import memory_tool
 from astrid.runtime.planning.asking import ask_user_tool
 from astrid.runtime.planning.plans import enter_plan_mode_tool, present_plan_tool
 from astrid.runtime.planning.todos import todo_tool
 from astrid.runtime.team.tasks import task_tool
 from astrid.runtime.toolbox import Toolbox
-from astrid.tools.builtin import builtin_tools
+from astrid.tools.builtin import builtin_tools, spare_editor
 
 if TYPE_CHECKING:
     from astrid.runtime.agent import Agent
@@ -21,26 +22,35 @@ if TYPE_CHECKING:
 
 def equip(agent: Agent) -> Toolbox:
     listed = builtin_tools(agent.desk)
+    listed.append(agent.fetcher.tool)
     if agent.may_delegate:
         listed.append(task_tool(agent))
     if agent.id == MAIN:
         listed.append(spark_tool(agent.services.spark, agent.desk))
         listed += [todo_tool(agent.services.results.clean), ask_user_tool(agent), enter_plan_mode_tool(agent)]
-    return Toolbox(listed, lambda: _rare(agent), agent.may_use)
+        listed.append(memory_tool(agent))
+    return Toolbox(listed, lambda: _rare(agent), agent.may_use, lambda: spare_editor(agent.serving.name))
 
 
 def _rare(agent: Agent) -> Iterator[Tool]:
     """Imported when first wanted, which in most sessions is never."""
     from astrid.runtime.checkpoint_tools import checkpoint_tools
+    from astrid.runtime.history_tool import history_tool
     from astrid.runtime.metrics import metric_tools
     from astrid.runtime.schedules.tools import schedule_tools
     from astrid.runtime.team.coordination import coordination_tools
+    from astrid.runtime.web_search import web_search_tool
     from astrid.runtime.worktrees import worktree_tools
+    from astrid.tools.code.outline import outline_tool
     from astrid.tools.jobs import job_tools
+    from astrid.tools.notebook import notebook_tool
 
     services = agent.services
     yield task_tool(agent)  # where it is not listed, it says why
     yield from (*job_tools(agent.desk), *coordination_tools(agent), *checkpoint_tools(services))
+    yield from (outline_tool(agent.desk), notebook_tool(agent.desk))
+    yield web_search_tool(agent)
+    yield from (history_tool(agent), memory_tool(agent))
     yield from (*metric_tools(services), *worktree_tools(services))
     if agent.id == MAIN:
         yield present_plan_tool(agent)  # plan mode's notice names it

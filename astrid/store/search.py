@@ -2,20 +2,22 @@
 
 import contextlib
 import re
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Container
+from functools import cache, partial
 from pathlib import Path
 from sqlite3 import Connection
 
 import msgspec
 
-from astrid.core.messages import Reply, ToolResult, UserMessage
+from astrid.core.events import Ran
+from astrid.core.messages import Notice, Reply, ToolCall, ToolResult, UserMessage
 from astrid.core.text import valid
 from astrid.store.database import Database
 from astrid.store.sessions import COLUMNS, SessionInfo, decode
 
 TITLE = 0  # in place of an event's id
 QUERY_LENGTH = 500
+LOOKING_BACK = "history: "  # starts the title of a search_history call, whose results are not indexed again
 # Chinese and Japanese have no spaces, so an invisible one makes each character a word.
 _UNSPACED, _GAP = "[\u3040-\u30ff\u3400-\u9fff]", "\u200b"
 _BEHIND = "SELECT id FROM sessions WHERE indexed < (SELECT max(id) FROM events WHERE session = sessions.id)"
@@ -40,8 +42,12 @@ async def search(
     session: str | None = None,
     one_each: bool = True,
     limit: int = 50,
+    among: Callable[[Connection, str], Container[int | None]] | None = None,
 ) -> list[Hit]:
-    """The titles, and then the messages, that hold every word; newest first. `one_each` is one hit a session."""
+    """The titles, and then the messages, that hold every word; newest first. `one_each` is one hit a session.
+
+    `among` gives the ids of a session's events that may be found.
+    """
     words = [word for word in valid(query[:QUERY_LENGTH]).replace("\0", " ").split() if any(map(str.isalnum, word))]
     if not words:
         return []
@@ -49,10 +55,13 @@ async def search(
 
     def find(db: Connection) -> list[Hit]:
         hits: dict[str | int, Hit] = {}
+        wanted = among and cache(partial(among, db))
         for column in ("title", "text"):
             for passage, owner, event in db.execute(_MATCHES, (f"{column}: ({_expression(words)})", *scope)):
                 if len(hits) == limit:
                     break
+                if wanted and event not in wanted(owner):
+                    continue
                 if (key := owner if one_each else passage) not in hits:
                     info = db.execute(f"SELECT {COLUMNS} FROM sessions WHERE id = ?", (owner,)).fetchone()
                     (text,) = db.execute(f"SELECT {column} FROM words WHERE rowid = ?", (passage,)).fetchone()
@@ -71,7 +80,7 @@ def index(db: Connection, session: str, redact: Callable[[str], str]) -> None:
         _add(db, session, TITLE, redact(title), "")
         last = done
         for last, body in db.execute("SELECT id, body FROM events WHERE session = ? AND id > ?", (session, done)):
-            if text := _text(body, redact):
+            if text := text_of(body, redact):
                 _add(db, session, last, "", text)
         db.execute("UPDATE sessions SET indexed = ? WHERE id = ?", (last, session))
 
@@ -90,26 +99,45 @@ async def purge(database: Database) -> None:
 
 def _add(db: Connection, session: str, event: int, title: str, text: str) -> None:
     passage = db.execute("INSERT INTO passages (session, event) VALUES (?, ?)", (session, event)).lastrowid
-    db.execute("INSERT INTO words (rowid, title, text) VALUES (?, ?, ?)", (passage, _spaced(title), _spaced(text)))
+    db.execute("INSERT INTO words (rowid, title, text) VALUES (?, ?, ?)", (passage, spaced(title), spaced(text)))
 
 
-def _text(body: bytes, redact: Callable[[str], str]) -> str:
+def text_of(body: bytes, redact: Callable[[str], str]) -> str:
     with contextlib.suppress(msgspec.DecodeError):  # one damaged session must not stop every search
         match event := decode(body):
-            case UserMessage() | Reply():
+            case UserMessage() | Notice(authority=False):
                 return redact(event.text)
-            case ToolResult():  # redacted by the gate
+            case Reply():
+                calls = (_call_text(call) for call in event.calls if call.meant != "search_history")
+                return redact("\n".join(filter(None, [event.text, *calls])))
+            case Ran():
+                return redact(f"{event.command}\n{event.output}")
+            case ToolResult() if not event.title.startswith(LOOKING_BACK):  # redacted by the gate
                 return f"{event.title}\n{event.content}"
     return ""
 
 
-def _spaced(text: str) -> str:
+def _call_text(call: ToolCall) -> str:
+    """With JSON's escapes undone, as they would hide words from the index and secrets from the redactor."""
+
+    def flat(value: object) -> str:
+        if isinstance(value, dict):
+            value = list(value.values())
+        return "\n".join(map(flat, value)) if isinstance(value, list) else str(value)
+
+    try:
+        return f"{call.name} {flat(msgspec.json.decode(call.arguments))}"
+    except (msgspec.DecodeError, RecursionError):
+        return ""
+
+
+def spaced(text: str) -> str:
     return text if text.isascii() else re.sub(_UNSPACED, rf"{_GAP}\g<0>{_GAP}", text)
 
 
 def _expression(words: list[str]) -> str:
     """In quotes, nothing is an operator. The last word may be unfinished."""
-    phrases = " ".join('"' + _spaced(word).replace('"', '""') + '"' for word in words)
+    phrases = " ".join('"' + spaced(word).replace('"', '""') + '"' for word in words)
     return f"{phrases}*" if re.search(r"[^\W_]{2}$", words[-1]) else phrases
 
 

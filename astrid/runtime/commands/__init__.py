@@ -13,6 +13,7 @@ from astrid.runtime.commands import (
     context,
     cost,
     jobs,
+    memory,
     model,
     permissions,
     plan,
@@ -49,6 +50,7 @@ _GROUPS = {
     "Work": (
         *prompts.COMMANDS,
         *plan.COMMANDS,
+        *memory.COMMANDS,
         *rewind.COMMANDS,
         *agents.COMMANDS,
         *jobs.COMMANDS,

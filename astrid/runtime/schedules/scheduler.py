@@ -10,6 +10,7 @@ from astrid.core.errors import AstridError, SessionBusyError
 from astrid.core.events import Remark
 from astrid.core.messages import Notice
 from astrid.runtime.lead import WAKEUP
+from astrid.runtime.memory import Memory
 from astrid.runtime.options import Options
 from astrid.runtime.schedules import jobs
 from astrid.runtime.schedules.planner import Planner
@@ -51,6 +52,7 @@ class Scheduler:
 
     async def run_due(self) -> None:
         """Fire what is due now, and wait for it to end."""
+        await self._dream()
         await asyncio.gather(*map(self._fire, _due(await self._active(), self._clock())))
 
     async def _active(self) -> list[Schedule]:
@@ -59,11 +61,20 @@ class Scheduler:
 
     async def _start_due(self, runs: asyncio.TaskGroup) -> float | None:
         """The seconds until it is time to look again, if anything is scheduled."""
+        await self._dream()
         active, now = await self._active(), self._clock()
         for item in _due(active, now):
             runs.create_task(self._fire(item))
         waits = [item.due - now for item in active if item.due > now]
         return min([LONGEST_SLEEP, *waits]) if active else None
+
+    async def _dream(self) -> None:
+        """It sets no timer of its own: a sweep that is due waits until the scheduler next looks."""
+        try:
+            for line in await Memory(self._host.main).dream(self._clock()):
+                self._report(Remark(line))
+        except AstridError as error:
+            self._host.services.journal.warn_once(str(error))
 
     async def _fire(self, item: Schedule) -> None:
         if item.name in self._firing:

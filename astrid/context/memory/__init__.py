@@ -1,0 +1,1 @@
+"""What outlasts a session: notes in Markdown files under astrid's home."""
