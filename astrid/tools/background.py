@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from astrid.core.errors import ToolError
+from astrid.tools.noise import quieten
 from astrid.tools.output import Log
 from astrid.tools.processes import Process
 
@@ -50,6 +51,7 @@ class Job:
     def report(self, output: str) -> str:
         """Some of its output, and how it stands."""
         self.reported = not self.running
+        output = quieten(output, self.command)
         rows = [output, f"[Job {self.id} {self.state}.]", *(self._explain(output) if self.failed else ())]
         return "\n".join(filter(None, rows))
 

@@ -18,12 +18,14 @@ from astrid.core.tools import Action, Arguments, Output, Running
 from astrid.guard.sandbox import Launch
 from astrid.tools.background import Job
 from astrid.tools.desk import Desk
+from astrid.tools.noise import quieten
 from astrid.tools.output import Capture, Log, as_text
 from astrid.tools.shells import BASH, Shell
 
 _NOTE_BYTES = 2000
 _LONGEST_JOB_MS = 10**10
 _NAMES_SHOWN = 10
+_QUICK_CHARACTERS = 16_000  # less than this is quietened sooner than a thread could be woken
 
 
 class Bash(Arguments, frozen=True):
@@ -69,6 +71,8 @@ def bash(desk: Desk, call: Bash) -> Action:
         else:
             await desk.sandbox.adopt_secrets(launch)
             text = as_text(capture.data())
+            quiet = partial(quieten, text, call.command)
+            text = quiet() if len(text) < _QUICK_CHARACTERS else await asyncio.to_thread(quiet)
             details, rows = end, [*notes, text or "[No output.]"]
             if end.folder:
                 rows.append(f"[The current folder is now {desk.label(desk.cwd)}]")
@@ -112,7 +116,7 @@ async def _execute(
 
 def _handover(job: Job, call: Bash) -> list[str]:
     how = "Started in" if call.background else "The user moved this to"
-    output = "" if call.background else job.log.read()
+    output = "" if call.background else quieten(job.log.read(), call.command)
     note = (
         f"[{how} the background as job {job.id}. A notice comes when it ends. With use_tool and "
         f'{{"id": {job.id}}}: job_output reads new output, job_wait (timeout?, until?) waits, job_stop stops it.]'

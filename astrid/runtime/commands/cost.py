@@ -1,5 +1,14 @@
 """`/cost`."""
 
+import asyncio
+import time
+from collections.abc import Sequence
+
+from astrid.core.errors import AstridError
+from astrid.core.events import Entry, Spent
+from astrid.core.messages import Usage
+from astrid.providers.catalogue import Listing
+from astrid.runtime.cache_misses import cache_misses
 from astrid.runtime.commands.base import Command, Response, Show
 from astrid.runtime.session import Session
 from astrid.runtime.wording import dollars
@@ -19,7 +28,47 @@ async def _cost(session: Session, argument: str) -> Response:
         "all sessions here": f"{dollars(workspace_usd)}, {workspace_tokens:,} tokens",
         **{gauge.name: str(gauge) for gauge in await spending.gauges(session.main.model.paid)},
     }
-    return Show("\n".join([f"| this session | {cost} |", "|---|---|", *(f"| {k} | {v} |" for k, v in rows.items())]))
+    entries = await session.services.journal.log.read()
+    tables = [_table(("this session", cost), list(rows.items())), await _misses(session, entries), _asides(entries)]
+    return Show("\n\n".join(filter(None, tables)))
 
 
-COMMANDS = (Command("cost", "", "Show spending, the cache hit rate and the budgets", _cost),)
+async def _misses(session: Session, entries: list[Entry]) -> str:
+    misses = await asyncio.to_thread(cache_misses, entries)
+    listings = {name: await _listing(session, name) for name in {miss.model for miss in misses}}
+    rows = [
+        (miss.cause, _clock(miss.time), miss.agent, f"{miss.tokens:,}", dollars(miss.extra_usd(listings[miss.model])))
+        for miss in misses
+    ]
+    return _table(("cache miss", "when", "agent", "tokens", "extra cost"), rows)
+
+
+async def _listing(session: Session, name: str) -> Listing:
+    try:
+        return await asyncio.to_thread((await session.services.models.get(name)).listing)
+    except AstridError:  # its provider is no longer configured
+        return Listing()
+
+
+def _asides(entries: list[Entry]) -> str:
+    spent: dict[str, list[Usage]] = {}
+    for entry in entries:
+        if isinstance(entry.event, Spent):
+            spent.setdefault(entry.event.purpose, []).append(entry.event.usage)
+    rows = []
+    for purpose, calls in spent.items():
+        total = sum(calls, Usage())
+        rows.append((purpose, f"{len(calls):,}", f"{total.tokens:,}", dollars(total.cost_usd)))
+    return _table(("spent on", "calls", "tokens", "cost"), rows)
+
+
+def _clock(moment: float) -> str:
+    return time.strftime("%b %d %H:%M", time.localtime(moment))
+
+
+def _table(head: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> str:
+    lines = [head, ("---",) * len(head), *rows] if rows else []
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+COMMANDS = (Command("cost", "", "Show spending, cache misses and the budgets", _cost),)

@@ -1,0 +1,48 @@
+"""Takes out of a command's output what only a terminal has use for. Where in doubt, the text stays."""
+
+import itertools
+import operator
+import re
+
+_LEAST_RUN = 5
+_FIRST_COLUMN = re.compile(r"\x1b\[[01]?G")
+_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[()][0B]|[78=>])")
+_PROGRESS = re.compile(r"\d ?%|(?<![\w/.])\d[\d.]{0,12}/\d|\[[=#> ]{5}|[━█⠁-⣿]|^[-\\|/ ]*$")
+_FAILURE = re.compile(
+    r"(?i)err|fail|fatal|panic|warn|exception|abort|denied|refused|invalid|missing|unable|corrupt|killed|fault"
+    r"|time[d ]*out|expected|assert|not\b|n't|\bno\b|[✗✘✖]"
+)
+_PRINTS_A_FILE = re.compile(r"(?:^|[;\n]|&&)[ \t]*(?:cat|head|tail|sed|diff|git (?:diff|show)) +[^ <>]")
+_HUNK = re.compile(r"\n@@+ -\d")
+
+
+def quieten(output: str, command: str) -> str:
+    """A file or a diff that the command prints is left as it is, since the model may quote it in an edit."""
+    if _PRINTS_A_FILE.search(command):
+        return output
+    if "\x1b" in output:
+        output = _ESCAPE.sub("", _FIRST_COLUMN.sub("\r", output))
+    if _HUNK.search(output):
+        return output
+    lines = output.split("\n")
+    if "\r" in output:
+        lines = [_without_redraws(line) if "\r" in line else line for line in lines]
+    if any(map(operator.eq, lines, lines[_LEAST_RUN - 1 :])):
+        lines = [_collapsed(line, len(list(run))) for line, run in itertools.groupby(lines)]
+    return "\n".join(lines)
+
+
+def _without_redraws(line: str) -> str:
+    """The last frame stays, and so does an earlier one that reports a failure or does not look like progress."""
+    drawn = line.rstrip("\r")
+    *earlier, last = drawn.split("\r")
+    kept = [frame for frame in earlier if not _PROGRESS.search(frame) or _FAILURE.search(frame)]
+    return "\r".join([*kept, last]) + line[len(drawn) :]
+
+
+def _collapsed(line: str, count: int) -> str:
+    if count == 1:
+        return line
+    whole = "\n".join([line] * count)
+    short = f"{line}\n[The line above came {count:,} times in a row.]"
+    return short if count >= _LEAST_RUN and len(short) < len(whole) else whole
