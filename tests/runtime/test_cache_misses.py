@@ -35,7 +35,7 @@ def test_no_cache_and_a_rewind_are_not_misses():
 
 async def test_cost_names_each_cause_with_its_price(start, server):
     agent = await start(model="anthropic/claude-opus-5-6")
-    for command in ("/cost", "/effort low", "/compact", "/model openai/gpt-6.2-sol"):
+    for command in ("/cost", "/model low", "/compact", "/model openai/gpt-6.2-sol"):
         if command == "/compact":
             server.script(Say("A summary."))
         await agent.command(command)

@@ -59,3 +59,10 @@ async def test_a_sub_agent_gets_its_own_copy(start, server, notes):
     server.script(Say("", Call("task", description="look", prompt="look")), Say("", READ), Say("seen"), Say("done"))
     await agent.turn()
     assert sum("line 399" in result.content for result in agent.events(ToolResult)) == 2
+
+
+async def test_a_rewind_takes_the_copy_away(start, server, notes):
+    agent = await start()
+    await reads(agent, server, READ)
+    await (await agent.command("/rewind 1 both")).accept([])
+    assert await reads(agent, server, READ) == [False]

@@ -94,10 +94,11 @@ async def test_an_unknown_id(bench, number):
 
 
 async def test_a_flood_keeps_its_last_whole_lines(bench):
-    await start(bench, "yes 123456 | head -n 500000; echo end")
+    await start(bench, "seq 100000 599999; echo end")
     gap, *lines, last, _ = (await bench.text("job_wait", id=1)).splitlines()
     assert gap == f"[{7 * (500_000 - len(lines)):,} bytes of output were not kept.]"
-    assert set(lines) == {"123456"} and last == "end" and 7 * len(lines) <= bench.desk.limits.job_log_bytes
+    assert lines == [str(number) for number in range(600_000 - len(lines), 600_000)]
+    assert last == "end" and 7 * len(lines) <= bench.desk.limits.job_log_bytes
 
 
 @settings(derandomize=True, deadline=None)
