@@ -18,6 +18,8 @@ class Limits(Struct, frozen=True, forbid_unknown_fields=True):
     result_bytes: Annotated[int, Meta(ge=1000)] = 30_000
     spill_bytes: Count = 16 * 1024 * 1024
     edit_bytes: Count = 32 * 1024 * 1024
+    edit_lines: Annotated[int, Meta(ge=0)] = 40
+    cell_output_characters: Count = 2000
     search_results: Count = 500
     instruction_bytes: Count = 128 * 1024
     command_seconds: Seconds = 120

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
-from astrid.core.effects import Confinement, Effect, Mode, Risk, Run, Use, Write
+from astrid.core.effects import Confinement, Effect, Mode, Reach, Risk, Run, Use, Write
+from astrid.core.hosts import authority
 from astrid.guard.boundary import Boundary
-from astrid.guard.modes import Need, Ruling, Verdict
+from astrid.guard.modes import Need, Row, Ruling, Verdict
 from astrid.guard.needs import CommandNeeds
 from astrid.guard.rulebook import Allowance, Rulebook, pin
 from astrid.guard.rules import Rule
@@ -54,6 +55,10 @@ class Policy:
         """Whether a search may show this real path, found below a folder that was approved."""
         return self._book.may_read(path)
 
+    def limits_reads(self) -> bool:
+        """Whether a rule keeps some file from the model. The sandbox does not mask such files."""
+        return any(rule.kind == "read" for _, rule in self._book.limits)
+
     def may_reveal(self, path: Path) -> bool:
         """Whether a standing rule lets every command read this secret file."""
         rule = self._reread().path_need(os.path.realpath(path), write=False).allowed_by
@@ -65,6 +70,8 @@ class Policy:
         for effect in effects:
             if isinstance(effect, Run):
                 needs += CommandNeeds(effect, confinement, book, self._holds)
+            elif isinstance(effect, Reach):
+                needs.append(_reach_need(effect, tool, book))
             elif isinstance(effect, Use):
                 needs.append(_use_need(effect, book))
             else:
@@ -82,6 +89,21 @@ def _use_need(use: Use, book: Rulebook) -> Need:
     naming = (rule for rule in book.allow if rule.names_tool(use.tool))
     allowing = (rule for rule in naming if use.row == "external" or "*" not in rule.text)
     return Need(use.row, use.reason, grant=use.tool, allowed_by=next(allowing, None))
+
+
+def _reach_need(reach: Reach, tool: str, book: Rulebook) -> Need:
+    row: Row = "private host" if reach.private else "read" if reach.typed else "external"
+    for verdict, rule in book.limits:
+        if rule.host and rule.host.covers(reach):
+            return Need.ruled(verdict, rule, reach.host, row)
+    allowing = (
+        rule
+        for rule in book.allow
+        if (rule.host.allows(reach) if rule.host else rule.names_tool(tool) and not reach.private)
+    )
+    place = authority(reach.address, reach.port) if reach.private else authority(reach.host)
+    reason = f"It connects to {place}{', a private address' if reach.private else ''}."
+    return Need(row, reason, True, f"host({place})", next(allowing, None))
 
 
 def _conclude(rulings: list[Ruling], mode: Mode) -> Decision:

@@ -23,9 +23,10 @@ TOOLS = """
     read_file write_file edit_file glob grep list_directory bash spark find_tools use_tool task send_message
     list_agents agent_status checkpoint_list checkpoint_diff schedule_wakeup schedule_job list_schedules
     scheduler_health job_output job_wait job_stop query_metrics system_health
-    apply_patch worktree_list worktree_diff worktree_apply todo memory search_history ask_user enter_plan_mode present_plan
+    apply_patch worktree_list worktree_diff worktree_apply todo ask_user enter_plan_mode present_plan
     outline edit_notebook
     web_fetch web_search
+    memory search_history
 """.split()  # noqa: SIM905
 
 

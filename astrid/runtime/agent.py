@@ -84,7 +84,8 @@ class Agent:
         self.fetcher = Fetcher(services.settings.web, self.desk)
         self.toolbox = equip(self)
         self.compactor = Compactor(self)
-        self._headstart = Headstart(Gate(self), self.show, limits.parallel_calls)
+        self.gate = Gate(self)
+        self._headstart = Headstart(self.gate, self.show, limits.parallel_calls)
         self._unread: list[FileVersion] = []
 
     @property
@@ -147,7 +148,9 @@ class Agent:
         self.briefing.instructions.rescan()
         self.compactor.failed = False
         limits = self.services.settings.limits
-        turn = Turn(self, limits, self._headstart.prepare, self._record_step, self.show, self._before_step, self._may_end)
+        turn = Turn(
+            self, limits, self._headstart.prepare, self._record_step, self.show, self._before_step, self._may_end
+        )
         outcome = await run_turn(turn)
         with contextlib.suppress(asyncio.CancelledError):  # the turn is over already
             await self._headstart.close(limits.cancel_seconds)

@@ -19,8 +19,8 @@ MATCHES_SHOWN = 5
 
 
 class FindTools(Arguments, frozen=True):
-    """Search by keywords for more tools than are listed, such as for code outlines, jobs, agents, schedules and checkpoints.
-    Call what you find with use_tool."""
+    """Search by keywords for more tools than are listed, such as for web search, code outlines, jobs, agents, schedules
+    and checkpoints. Call what you find with use_tool."""
 
     query: str
 

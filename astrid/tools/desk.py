@@ -9,6 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from astrid.config.settings import DiagnosticSettings
 from astrid.core.effects import Effect, Read
 from astrid.core.errors import ToolError
 from astrid.core.limits import Limits
@@ -16,10 +17,12 @@ from astrid.core.messages import FileVersion
 from astrid.core.text import valid
 from astrid.guard.sandbox import Launch, Sandbox
 from astrid.tools.background import Jobs
+from astrid.tools.code.diagnostics import Diagnostics
 from astrid.tools.processes import Processes
 from astrid.tools.shells import Shells
 
 _LONGEST_PATH = 4096
+_SYNTAX_ONLY = DiagnosticSettings(language_servers=False)
 # Models retype these by sight: macOS puts a narrow space in a screenshot's name.
 _LOOKALIKES = str.maketrans("‘’“”\u00a0\u202f", "''\"\"  ")
 
@@ -33,6 +36,9 @@ class Desk:
         may_read: Callable[[Path], bool],
         sandbox: Sandbox,
         notify: Callable[[str, str], None] = lambda source, text: None,
+        *,
+        diagnostics: DiagnosticSettings = _SYNTAX_ONLY,
+        limits_reads: Callable[[], bool] = lambda: True,
     ) -> None:
         self.root = _real(root)
         self.spill = _real(spill)
@@ -45,6 +51,7 @@ class Desk:
         self.shells = Shells(self.processes)
         self.jobs = Jobs(self.spill.parent / "jobs", limits.jobs, notify)
         self.leftovers: dict[asyncio.Task[None], Launch] = {}  # each watches what a command left running
+        self.diagnostics = Diagnostics(self, diagnostics, limits_reads)
         self._may_read = may_read
 
     def fit_window(self, tokens: int | None) -> None:
@@ -54,12 +61,16 @@ class Desk:
 
     def resolve(self, path_text: str) -> Path:
         """The real path that the model means, whether or not it exists."""
+        return _real(self.as_named(path_text))
+
+    def as_named(self, path_text: str) -> Path:
+        """That path before its links are followed."""
         if "\0" in path_text or len(path_text) > _LONGEST_PATH:
             raise ToolError(f"That is not a path: it holds a NUL or is over {_LONGEST_PATH} characters long.")
         if (home := self.environment.get("HOME")) and path_text.partition("/")[0] == "~":
             path_text = home + path_text[1:]
         path = self.root / os.path.expanduser(path_text)
-        return _real(path if os.path.lexists(path) else _as_on_disk(path))
+        return path if os.path.lexists(path) else _as_on_disk(path)
 
     def label(self, path: Path) -> str:
         return valid(str(path.relative_to(self.root) if path.is_relative_to(self.root) else path))
@@ -91,6 +102,7 @@ class Desk:
 
     async def close(self) -> None:
         self.shells.close()
+        await self.diagnostics.close()
         await self.jobs.close()
         await self.processes.close()
         await asyncio.gather(*self.leftovers, return_exceptions=True)

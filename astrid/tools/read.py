@@ -15,6 +15,7 @@ from astrid.core.tools import Action, Arguments, Output, Running
 from astrid.guard.secret_shapes import CONTEXT, unbroken
 from astrid.tools.desk import Desk
 from astrid.tools.images import MAX_FILE_BYTES, SUFFIXES, fit_image
+from astrid.tools.notebook import notebook_text
 from astrid.tools.textfile import SNIFF_BYTES, explained, numbered, open_regular, stamp, text_encoding
 
 _CHUNK = 1024 * 1024
@@ -59,7 +60,9 @@ def _read(desk: Desk, path: Path, call: ReadFile) -> tuple[str, str]:
         editable = os.fstat(file.fileno()).st_size <= desk.limits.edit_bytes
         version = stamp(file.read()) if editable else "too large to edit"
         file.seek(len(encoding.mark))
-        text = io.TextIOWrapper(file, encoding.name, encoding.errors, newline="\n")
+        text: TextIO = io.TextIOWrapper(file, encoding.name, encoding.errors, newline="\n")
+        if editable and path.suffix.lower() == ".ipynb":
+            text = io.StringIO(notebook_text(text.read(), desk.limits.cell_output_characters))
         first, column = call.offset or 1, call.column or 1
         _skip_lines(text, first - 1)
         column = _go_to_column(text, column)

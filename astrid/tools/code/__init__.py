@@ -1,0 +1,1 @@
+"""What parsers and language servers can tell the model about code."""

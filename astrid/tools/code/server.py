@@ -1,0 +1,83 @@
+"""Keeps one language server: starts it in the sandbox, puts edits to it in turn, and gives up on it when it fails."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import importlib
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from astrid.tools.code.problems import Problem, introduced
+from astrid.tools.code.servers import Choice
+
+if TYPE_CHECKING:
+    from astrid.guard.sandbox import Launch
+    from astrid.tools.code.client import Client
+    from astrid.tools.desk import Desk
+
+_WITHOUT_STDERR = ("/bin/sh", "-c", 'exec "$@" 2>/dev/null', "sh")  # a process's two streams are one
+
+
+class Server:
+    _client: Client  # these two exist once there is a launch
+    _listening: asyncio.Task[None]
+
+    def __init__(self, desk: Desk, choice: Choice, patience: float) -> None:
+        self.name = choice.name
+        self.failure = ""  # why it was set aside
+        self.launch: Launch | None = None
+        self._desk, self._argv, self._patience = desk, (*_WITHOUT_STDERR, *choice.argv), patience
+        self._greeted = False
+        self._newest: dict[Path, object] = {}
+        self._turn = asyncio.Lock()
+        self._running = contextlib.AsyncExitStack()
+
+    async def new_problems(self, path: Path, old: str | None, new: str) -> list[Problem]:
+        """Nothing, if the file is edited again before this edit's turn, so that a slow server can catch up."""
+        self._newest[path] = ticket = object()
+        async with self._turn:
+            if self.failure or self._newest[path] is not ticket:
+                return []
+            try:
+                async with asyncio.timeout(self._patience):
+                    await self._start()
+                    return await self._unless_it_ends(asyncio.create_task(self._compare(path, old, new)))
+            except TimeoutError:
+                self.failure = f"gave no answer in {self._patience:g} s"
+            except Exception:  # whatever another's program does, the edit stands
+                self.failure = "stopped or gave a faulty answer"
+            await self.close()
+            return []
+
+    async def close(self) -> None:
+        await self._running.aclose()
+
+    async def _start(self) -> None:
+        """Afresh, if the sandbox would now be another, as when there is a new secret to mask."""
+        desk = self._desk
+        launch = await desk.sandbox.wrap(self._argv, desk.root, read_only=True)
+        if launch != self.launch:
+            await self.close()
+            module = await asyncio.to_thread(importlib.import_module, "astrid.tools.code.client")
+            self._client, self.launch, self._greeted = module.Client(), launch, False
+            connection = self._client.connected(desk.processes, launch, desk.root)
+            self._listening = await self._running.enter_async_context(connection)
+
+    async def _compare(self, path: Path, old: str | None, new: str) -> list[Problem]:
+        if not self._greeted:
+            await self._client.initialize(self._desk.root)
+            self._greeted = True
+        self._client.written(path, created=old is None)
+        after = await self._client.problems(path, new)
+        before = await self._client.problems(path, old) if old and after else []
+        return introduced(before, old or "", after, new)
+
+    async def _unless_it_ends(self, work: asyncio.Task[list[Problem]]) -> list[Problem]:
+        try:
+            await asyncio.wait([work, self._listening], return_when=asyncio.FIRST_COMPLETED)
+            if not work.done():
+                raise ConnectionError
+            return work.result()
+        finally:
+            work.cancel()

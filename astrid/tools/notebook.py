@@ -1,0 +1,113 @@
+"""Jupyter notebooks: shown as text, and changed a cell at a time by the `edit_notebook` tool."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from functools import partial
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from astrid.core.errors import ToolError
+from astrid.core.text import valid
+from astrid.core.tools import Action, Arguments, Tool
+from astrid.guard.masks import unmasked
+from astrid.guard.secret_shapes import unbroken
+from astrid.tools import splice
+from astrid.tools.change import Step, change
+from astrid.tools.desk import Desk
+
+_HOW = (
+    "[A notebook. To change it: use_tool edit_notebook(file_path, cell, source, action=replace|insert|delete, kind?)]"
+)
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+_FIRST_WITH_IDS = 5  # the minor version of format 4
+
+
+class EditNotebook(Arguments, frozen=True):
+    """Replace, insert or delete one cell of a Jupyter notebook (.ipynb). A replaced cell loses its outputs."""
+
+    file_path: str
+    cell: Annotated[int, Meta(ge=1, description="As read_file numbers it; an inserted cell gets this number")]
+    source: str | None = None
+    action: Literal["replace", "insert", "delete"] = "replace"
+    kind: Literal["code", "markdown", "raw"] | None = None
+
+
+def notebook_text(text: str, output_length: int) -> str:
+    """What is not a notebook of format 4 stays as it is, so that it can be mended."""
+    try:
+        cells = enumerate(json.loads(text)["cells"], 1)
+        return "\n".join([_HOW, *(row for number, cell in cells for row in _rows(number, cell, output_length))])
+    except _MALFORMED:
+        return text
+
+
+def _rows(number: int, cell: dict[str, Any], output_length: int) -> Iterator[str]:
+    yield f"[cell {number}: {cell['cell_type']}]"
+    yield "".join(cell["source"]).removesuffix("\n")
+    if outputs := "\n".join(_output(each).rstrip("\n") for each in cell.get("outputs") or ()):
+        yield "[output]"
+        yield _clipped(_COLOUR.sub("", valid(outputs)), output_length)
+
+
+def _output(output: dict[str, Any]) -> str:
+    if output["output_type"] == "error":
+        return "\n".join(output.get("traceback") or [f"{output['ename']}: {output['evalue']}"])
+    data = output.get("data", {})
+    others = [f"[{kind} left out]" for kind in data if kind != "text/plain"]
+    return "\n".join(filter(None, ["".join(output.get("text") or data.get("text/plain", "")), *others]))
+
+
+def _clipped(text: str, most: int) -> str:
+    if len(text) <= most:
+        return text
+    head, tail = unbroken(text, most // 2)[0], unbroken(text, len(text) - most // 2)[1]
+    return f"{text[:head]}\n[{tail - head:,} characters left out]\n{text[tail:]}"
+
+
+def notebook_tool(desk: Desk) -> Tool:
+    return Tool.define("edit_notebook", EditNotebook, partial(_edit_notebook, desk))
+
+
+def _edit_notebook(desk: Desk, call: EditNotebook) -> Action:
+    if call.source is None and call.action != "delete":
+        raise ToolError("source is missing. Give the cell's whole text.")
+    path = desk.resolve(call.file_path)
+    label = desk.label(path)
+
+    def rewrite(text: str | None) -> tuple[str, str]:
+        if text is None:
+            raise FileNotFoundError
+        try:
+            notebook = json.loads(text)
+            _apply(notebook, call)
+        except _MALFORMED as error:
+            raise ToolError(f"{label} is not a notebook of format 4. Mend it with edit_file.") from error
+        indent = re.match(r"\s*\{\r?\n([ \t]*)", text)
+        new = json.dumps(notebook, indent=indent[1] if indent else None, ensure_ascii=text.isascii() and "\\u" in text)
+        done = {"replace": "Replaced", "insert": "Inserted", "delete": "Deleted"}[call.action]
+        return splice.overwrite(text, new + "\n" * text.endswith("\n")), f"{done} cell {call.cell} of {label}."
+
+    return change(desk, Step(path, rewrite, sweeping=True, echo=False))  # a changed file may number its cells anew
+
+
+def _apply(notebook: dict[str, Any], call: EditNotebook) -> None:
+    cells, index = notebook["cells"], call.cell - 1
+    if call.cell > len(cells) + (call.action == "insert"):
+        raise ToolError(f"There is no cell {call.cell}: the notebook has {len(cells)}.")
+    if call.action == "delete":
+        del cells[index]
+        return
+    if call.action == "insert":
+        identity = {"id": os.urandom(4).hex()} if notebook.get("nbformat_minor", 0) >= _FIRST_WITH_IDS else {}
+        cells.insert(index, {"cell_type": "code", "metadata": {}, "source": [], **identity})
+    cell = cells[index]
+    cell["source"] = unmasked(call.source or "", "".join(cell["source"])).splitlines(keepends=True)
+    cell["cell_type"] = call.kind or cell["cell_type"]
+    code = cell["cell_type"] == "code"
+    for key in ("attachments",) if code else ("execution_count", "outputs"):
+        cell.pop(key, None)
+    cells[index] = dict(sorted((cell | {"execution_count": None, "outputs": []} if code else cell).items()))

@@ -1,0 +1,46 @@
+import pytest
+
+from astrid.core.errors import ToolError
+from astrid.tools.code.outline import outline_tool
+
+
+@pytest.fixture(autouse=True)
+def equipped(bench):
+    bench.tools["outline"] = outline_tool(bench.desk)
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "rows"),
+    [
+        ("a.py", "\ufeffclass A:\r\n  def f(s):\r\n    def g(): 1\r\n", ["1-3 class A", "  2-3 def f(s)"]),
+        ("a.js", "export const f = (a) => {\n};\nfunction g() {}", ["1-2 f = (a) =>", "3-3 function g()"]),
+        ("a.ts", "interface A {\n f(): void;\n}", ["1-3 interface A", "  2-2 f(): void"]),
+        ("a.go", "package a\ntype A struct {\n}\nfunc (a A) F() {}", ["2-3 A struct", "4-4 func (a A) F()"]),
+        ("a.rs", "impl A {\n fn f() -> u8 { 1 }\n}", ["1-3 impl A", "  2-2 fn f() -> u8"]),
+        ("A.java", "class A {\n void f() {}\n}", ["1-3 class A", "  2-2 void f()"]),
+        ("a.c", "int *f(void);\nstruct s x;\nint g() {}", ["1-1 int *f(void)", "3-3 int g()"]),
+        ("a.hpp", "class A {\n void f();\n};", ["1-3 class A", "  2-2 void f()"]),
+        ("a.rb", "class A\n def f(x)\n  1\n end\nend", ["1-5 class A", "  2-4 def f(x)"]),
+        ("a.sh", "f() {\n :\n}", ["1-3 f()"]),
+    ],
+)
+async def test_each_language(bench, name, source, rows):
+    bench.put(name, source)
+    assert (await bench.text("outline", path=name)).split("\n  ") == [name, *rows]
+
+
+async def test_a_folder_leaves_out_what_is_ignored_or_may_not_be_read(bench):
+    for name in ("src/a.py", "built/b.py", "secret.py", "c.txt"):
+        bench.put(name, "def f(): 1\n")
+    bench.put(".gitignore", "built/\n")
+    assert await bench.text("outline") == "src/a.py\n  1-1 def f()"
+
+
+async def test_limits_and_bad_paths(bench):
+    bench.put("long.py", "def f(): 1\n" * 5000)
+    assert (await bench.text("outline")).endswith("use grep.]")
+    bench.put("huge.py", "#" * 1_000_001)
+    bench.put("a.txt")
+    for path, why in {"huge.py": "file_bytes", "a.txt": "no grammar", "gone": "does not exist"}.items():
+        with pytest.raises(ToolError, match=why):
+            await bench.text("outline", path=path)
