@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from astrid.core.hosts import is_public
+
 Mode = Literal["plan", "safe", "guided", "autonomous"]  # from strictest to loosest
 Access = Literal["workspace", "git", "network", "full"]
 Risk = Literal["low", "medium", "high"]
@@ -38,4 +40,18 @@ class Use:
     row: Literal["external", "guarded"]  # a guarded one asks in every mode, and no wildcard allows it
 
 
-Effect = Read | Write | Run | Use
+@dataclass(frozen=True)
+class Reach:
+    """A request to a host on the web."""
+
+    host: str  # canonical
+    port: int
+    address: str = ""  # empty until it is looked up
+    typed: bool = False  # the user wrote the link
+
+    @property
+    def private(self) -> bool:
+        return bool(self.address) and not is_public(self.address)
+
+
+Effect = Read | Write | Run | Use | Reach

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from astrid.core.effects import Effect
+from astrid.core.errors import ToolError
 from astrid.core.messages import Details, Diff, FileVersion, Image, ToolSpec
 
 
@@ -35,6 +36,10 @@ async def _unwatched(_: Awaitable[object]) -> None:
     """Outside the gate, nobody keeps track."""
 
 
+async def _refused(title: str, _: Effect) -> None:
+    raise ToolError(f"Outside the gate, nothing can clear {title}.")
+
+
 @dataclass(frozen=True)
 class Running:
     """What an action is handed once it may run."""
@@ -45,6 +50,7 @@ class Running:
     reveals: tuple[Path, ...] = ()  # secret files that it has leave to read
     warn: Callable[[str], None] = lambda _: None  # tells the user, even once the call is over
     outlive: Callable[[Awaitable[object]], Awaitable[None]] = _unwatched  # "part of me lives on until this ends"
+    clear: Callable[[str, Effect], Awaitable[None]] = _refused  # puts a further effect, with a title, to the gate
 
 
 @dataclass(frozen=True)

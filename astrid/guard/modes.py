@@ -8,7 +8,16 @@ from astrid.guard.rules import Rule
 
 Verdict = Literal["run", "ask", "refuse"]  # from loosest to strictest
 Row = Literal[
-    "read", "change", "look outside", "external", "reach out", "guarded", "walled", "half walled", "unwalled read"
+    "read",
+    "change",
+    "look outside",
+    "external",
+    "reach out",
+    "guarded",
+    "walled",
+    "half walled",
+    "unwalled read",
+    "private host",
 ]
 
 _TABLE: dict[Row, tuple[Risk, tuple[Verdict, ...]]] = {
@@ -19,6 +28,7 @@ _TABLE: dict[Row, tuple[Risk, tuple[Verdict, ...]]] = {
     "external": ("medium", ("ask", "ask", "ask", "run")),
     "reach out": ("medium", ("refuse", "ask", "ask", "run")),
     "guarded": ("high", ("refuse", "ask", "ask", "ask")),
+    "private host": ("high", ("ask", "ask", "ask", "ask")),
     # A write that the sandbox stops or keeps private; a command under a partial sandbox; a read-only one under none.
     "walled": ("low", ("refuse", "run", "run", "run")),
     "half walled": ("medium", ("refuse", "ask", "ask", "run")),

@@ -1,6 +1,7 @@
 """One model at one provider: getting ready, the retry loop, and the price of a reply."""
 
 import asyncio
+import copy
 import math
 import time
 from collections.abc import AsyncGenerator, Callable
@@ -26,6 +27,7 @@ from astrid.providers.openai_chat import Chat
 from astrid.providers.openai_responses import Responses
 from astrid.providers.presets import Endpoint
 from astrid.providers.transcript import Transcript
+from astrid.providers.web_search import SEARCH_WIRES, SearchWire
 from astrid.providers.window import served_window
 from astrid.providers.wire import Json, Wire
 
@@ -98,6 +100,18 @@ class Model:
                     show(Retrying(reason, attempt, retries, delay))
             await asyncio.sleep(delay)
 
+    def search_wire(self, output_tokens: int, most_searches: int) -> SearchWire | None:
+        """None where the provider has no web search."""
+        wire = SEARCH_WIRES.get((self._endpoint.vendor, self._endpoint.api))
+        return wire(self._endpoint, self._model_id, output_tokens, most_searches=most_searches) if wire else None
+
+    async def aside(self, wire: Wire, history: History) -> Reply:
+        """A quick, unseen reply in another format, over the same connection."""
+        await self.prepare()
+        twin = copy.copy(self)
+        twin._wire, twin.effort = wire, "low"
+        return await twin.reply(history, lambda _: None)
+
     async def _sit_out(self, attempt: int, show: Callable[[Retrying], None]) -> None:
         retries, seconds = self._limits.retries, self._breaker.seconds_left
         if attempt > retries:
@@ -109,6 +123,10 @@ class Model:
         return (
             f"{self._endpoint.name} is paused after {self._breaker.failures} failures in a row: {self._breaker.reason}"
         )
+
+    def listing(self) -> Listing:
+        """Its prices and window, without connecting. Call it off the event loop."""
+        return look_up(self._endpoint, self._model_id, self._home)
 
     async def aclose(self) -> None:
         if preparing := self._preparing:
@@ -143,7 +161,7 @@ class Model:
         from astrid.providers.direct import Direct
         from astrid.providers.sdk import Sdk
 
-        self._listing = look_up(self._endpoint, self._model_id, self._home)
+        self._listing = self.listing()
         try:
             self._key = read_key(self._endpoint, self._home)
             return (Sdk if self._endpoint.sdk else Direct)(self._endpoint, self._key, self._limits.stall_seconds)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn, get_args
 
-from astrid.core.effects import Effect, Read, Run, Scope, Use
+from astrid.core.effects import Effect, Reach, Read, Run, Scope, Use
 from astrid.core.errors import ToolError
 from astrid.core.events import Answer, Approval
 from astrid.core.messages import DENIED, THEIR_REASON, Diff
@@ -136,6 +136,8 @@ def _redacted(effect: Effect, clean: Callable[[str], str]) -> Effect:
     match effect:
         case Run():
             return replace(effect, command=clean(effect.command))
+        case Reach():
+            return replace(effect, host=clean(effect.host))
         case Use():
             return replace(effect, reason=clean(effect.reason))
     return effect

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from astrid.core.effects import Mode, Read, Run, Write
+from astrid.core.effects import Effect, Mode, Read, Run, Write
 from astrid.core.errors import AstridError, ToolError
 from astrid.core.events import CallOutput, CallStarted, Event, Remark
 from astrid.core.messages import CallStatus, Exit, ToolCall, ToolResult
 from astrid.core.text import valid
-from astrid.core.tools import Output, Running
+from astrid.core.tools import Action, Output, Running
 from astrid.guard.policy import Decision
 from astrid.guard.redaction import Redactor
 from astrid.kernel.batch import Prepared
@@ -62,6 +63,21 @@ class Gate:
         together = decision.read_only and not (call.action.ordered or decision.ordered)
         return Prepared(together, partial(self._settle, call, decision, mode), call.action.delegates)
 
+    async def act(self, tool: str, action: Action) -> Output:
+        """An action that no model asked for, judged and audited as if one had. Raises `ToolError`."""
+        title = self._services.results.clean(action.title)
+        call = Call(f"own_{os.urandom(6).hex()}", tool, "", action, title, self._show)
+        status: CallStatus = "cancelled"
+        try:
+            output = await self._perform(call, None)
+            status = "ok"
+        except Exception as error:
+            status, output = _failure(error)
+            raise ToolError(output.content) from error
+        finally:
+            self._services.audit.outcome(self._agent.id, call.id, status, "")
+        return output
+
     async def _settle(self, call: Call, decision: Decision, decided_in: Mode) -> ToolResult:
         services = self._services
         call.show(CallStarted(call.id, call.tool, call.title))
@@ -87,8 +103,8 @@ class Gate:
         self._services.sandbox.approve(effect.path for effect in effects if isinstance(effect, Write))
         async with self._checkpoint(call, decision):
             with live_output(self._services.redactor, call.id, call.show) as show:
-                outlive = partial(self._outlive, call)
-                running = Running(call.id, show, decision.read_only, decision.reveals, self._warn, outlive)
+                outlive, clear = partial(self._outlive, call), partial(self._clear_further, call)
+                running = Running(call.id, show, decision.read_only, decision.reveals, self._warn, outlive, clear)
                 output = await call.action.run(running)
         for effect in effects:
             if isinstance(effect, Read | Write | Run):
@@ -101,6 +117,11 @@ class Gate:
                 _, sequel = _failure(error)
             output = replace(output, content=f"{output.content}\n{sequel.content}")
         return output
+
+    async def _clear_further(self, call: Call, title: str, effect: Effect) -> None:
+        action = replace(call.action, title=title, effects=(effect,))
+        further = replace(call, action=action, title=self._services.results.clean(title))
+        await self._clearance.clear(further, await self._clearance.decide(call.tool, action.effects))
 
     def _warn(self, text: str) -> None:
         self._show(Remark(self._services.results.clean(text), "warning"))

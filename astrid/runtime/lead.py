@@ -16,6 +16,7 @@ from astrid.kernel.turn import Ending, out_of_steps
 from astrid.providers.connect import Model
 from astrid.runtime.agent import Agent, Mail
 from astrid.runtime.attachments import with_attachments
+from astrid.runtime.links import linked_pages
 from astrid.runtime.planning.plans import HOW_TO_PLAN, review
 from astrid.runtime.receipt import make_receipt
 from astrid.runtime.services import Services
@@ -32,6 +33,7 @@ class Lead(Agent):
         self.busy = False
         self._turn: asyncio.Task[Outcome] | None = None
         self._cancellable = self._cancelled = self._closed = False
+        self._links: set[str] = set()  # tried in this turn
         self._errands: list[Errand] = []
         self._errands_only = False  # the turn was started for them, and ends with them
         self._steps = 0  # since the user last spoke, so that being woken does not renew the step limit
@@ -116,7 +118,9 @@ class Lead(Agent):
                 self.show(Remark(str(error), "warning"))
 
     async def _opened(self, mail: Mail) -> list[Mail]:
-        return await with_attachments(self, mail) if isinstance(mail, UserMessage) else [mail]
+        if not isinstance(mail, UserMessage):
+            return [mail]
+        return [*await with_attachments(self, mail), *await linked_pages(self, mail.text, self._links)]
 
     @property
     def _awaits_approval(self) -> bool:
@@ -144,6 +148,8 @@ class Lead(Agent):
         self._cancellable = True
         outcome = await self.take_turn()
         self._cancellable = False
+        if not (outcome.stop == "cancelled" and self.mailbox):  # or an undelivered message would try its links again
+            self._links.clear()
         return await self._conclude(outcome)
 
     def _rest(self, turn: asyncio.Task[Outcome]) -> None:

@@ -98,7 +98,11 @@ def check(request):
     body = request.body
     check_parameters(request)
     for tool in body.get("tools", []):
-        check_tool(tool["name"], tool["input_schema"], request.tools)
+        if tool.get("type") == "web_search_20250305":
+            only(tool, "type name max_uses allowed_domains blocked_domains user_location cache_control", "tools")
+            require(tool["name"] == "web_search", "tools.name: Input should be 'web_search'")
+        else:
+            check_tool(tool["name"], tool["input_schema"], request.tools)
     check_messages(body["messages"])
     every = [*parts(body.get("system")), *nested(block for each in body["messages"] for block in blocks(each))]
     for block in every:
@@ -213,6 +217,14 @@ def stream(say, request, input_tokens):
         deltas.append({"type": "signature_delta", "signature": Binding(request.body).sign(say.reasoning)})
         yield from stream_block(index, {"type": "thinking", "thinking": "", "signature": ""}, deltas)
         index += 1
+    if say.sources:
+        use = {"type": "server_tool_use", "id": fresh_id("srvtoolu"), "name": "web_search", "input": {}}
+        yield from stream_block(index, use, [{"type": "input_json_delta", "partial_json": '{"query": "q"}'}])
+        page = {"type": "web_search_result", "title": "Page", "encrypted_content": "sealed"}
+        found = [page | {"url": url} for url in say.sources]
+        result = {"type": "web_search_tool_result", "tool_use_id": use["id"], "content": found}
+        yield from stream_block(index + 1, result, [])
+        index += 2
     if say.text:
         deltas = [{"type": "text_delta", "text": piece} for piece in say.pieces(say.text)]
         yield from stream_block(index, {"type": "text", "text": ""}, deltas)

@@ -31,7 +31,7 @@ def read(request):
     opening = list(itertools.takewhile(lambda item: item.get("role") in ("system", "developer"), every))
     later = [item for item in every[len(opening) :] if item.get("role") in ("user", "system", "developer")]
     request.system = text_of([*parts(body.get("instructions")), *(p for i in opening for p in parts(i["content"]))])
-    request.tools = [tool["name"] for tool in body.get("tools", [])]
+    request.tools = [tool.get("name", tool["type"]) for tool in body.get("tools", [])]
     request.results = [text_of(parts(item["output"])) for item in every if item.get("type") == "function_call_output"]
     request.user_text = text_of(part for item in later for part in parts(item["content"]))
     inner = [part for item in every for part in parts(item.get("content") or item.get("output"))]
@@ -46,6 +46,9 @@ def check(request):
     require(len(body.get("prompt_cache_key", "")) <= 64, "prompt_cache_key: string too long")
     require(body.get("max_output_tokens", 16) >= 16, "max_output_tokens: integer below minimum value")
     for tool in body.get("tools", []):
+        if tool["type"] == "web_search":
+            only(tool, "type filters search_context_size user_location external_web_access", "tools")
+            continue
         require(tool["type"] == "function" and "strict" in tool, "a tool must be a function that sets strict")
         check_tool(tool["name"], tool["parameters"], request.tools)
     ids = [item["id"] for item in every if item.get("id")]
@@ -117,8 +120,12 @@ def events(say, request, input_tokens):
 
 def output_items(say):
     output = []
+    if say.sources:
+        action = {"type": "search", "queries": ["q"]}
+        output.append({"type": "web_search_call", "id": fresh_id("ws"), "status": "completed", "action": action})
     if say.text or say.finish == "refusal":
-        part = {"type": "output_text", "text": say.text, "annotations": []}
+        citation = {"type": "url_citation", "title": "Page", "start_index": 0, "end_index": len(say.text)}
+        part = {"type": "output_text", "text": say.text, "annotations": [citation | {"url": u} for u in say.sources]}
         if say.finish == "refusal":
             part = {"type": "refusal", "refusal": say.text}
         message = {"type": "message", "id": fresh_id("msg"), "role": "assistant", "status": "completed"}
@@ -152,6 +159,8 @@ def stream_item(say, index, item):
         yield event("reasoning_summary_part.added", summary_index=0, part=part | {"text": ""})
         yield from written("reasoning_summary_text", "text", part["text"], summary_index=0)
         yield event("reasoning_summary_part.done", summary_index=0, part=part)
+    elif item["type"] == "web_search_call":
+        yield added(status="in_progress")
     elif item["type"] == "message":
         (part,) = item["content"]
         key, extra = ("refusal", {}) if part["type"] == "refusal" else ("text", {"logprobs": []})

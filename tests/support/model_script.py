@@ -28,6 +28,7 @@ class Say:
     text: str
     calls: tuple[Call, ...]
     reasoning: str = ""
+    sources: tuple[str, ...] = ()  # the URLs that one search on the server's side found
     finish: str | None = None  # "output_limit", "refusal", or on Anthropic "paused"
     input_tokens: int | None = None  # with the cached ones; by default a quarter of the request's bytes
     output_tokens: int = 20

@@ -1,0 +1,39 @@
+"""The pattern of a `host(...)` rule."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from astrid.core.effects import Reach
+from astrid.core.hosts import canonical
+
+
+@dataclass(frozen=True)
+class HostPattern:
+    host: str
+    port: int | None  # None for any
+
+    @classmethod
+    def parse(cls, text: str) -> HostPattern:
+        found = re.fullmatch(r"(?:\[([^\]]+)\]|([^:/]+))(?::(\d{1,5}))?", text.strip())
+        if not found or not 0 < int(found[3] or 1) < 65536:
+            raise ValueError("the brackets must hold a host and perhaps a port, as in *.python.org or [::1]:8000")
+        host, port = found[1] or found[2], int(found[3]) if found[3] else None
+        if "*" not in host:
+            return cls(canonical(host), port)
+        if not re.fullmatch(r"[\w*.-]+", host, re.ASCII):
+            raise ValueError("a host with * has only ascii letters, digits, dots, _ and -")
+        return cls(host.lower().removesuffix("."), port)
+
+    def covers(self, reach: Reach) -> bool:
+        return self.port in (None, reach.port) and any(
+            fnmatchcase(name, self.host) for name in (reach.host, reach.address) if name
+        )
+
+    def allows(self, reach: Reach) -> bool:
+        """A private address must be named exactly. A name will not do, as its owner can point it anywhere."""
+        if not reach.private:
+            return self.covers(reach)
+        return self.covers(reach) and self.host in (reach.address, "localhost")
