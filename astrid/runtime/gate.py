@@ -26,6 +26,8 @@ from astrid.runtime.toolbox import InvalidCallError
 if TYPE_CHECKING:
     from astrid.runtime.agent import Agent
 
+MAY_ONLY_READ = ("read_file", "glob", "grep", "list_directory", "bash")
+
 
 class Gate:
     def __init__(self, agent: Agent) -> None:
@@ -46,14 +48,15 @@ class Gate:
 
     async def prepare_harmless(self, asked: ToolCall, show: Callable[[Event], None]) -> Prepared | None:
         """Only a call that asks nobody and changes nothing, so that it can be run in vain."""
-        with contextlib.suppress(Exception):  # `prepare` meets it again, and tells the model
+        if asked.name not in MAY_ONLY_READ:
+            return None
+        try:
             call, mode = self._resolve(asked, show), self._agent.mode
-            if (effects := call.action.effects) and all(isinstance(effect, Read | Run) for effect in effects):
-                decision = await self._clearance.decide(call.tool, effects)
-                prepared = self._prepared(call, decision, mode)
-                free = decision.verdict == "run" and not decision.single_use
-                return prepared if free and prepared.read_only and not call.action.delegates else None
-        return None
+            decision = await self._clearance.decide(call.tool, call.action.effects)
+        except Exception:  # `prepare` meets it again, and tells the model
+            return None
+        prepared = self._prepared(call, decision, mode)
+        return prepared if prepared.read_only and decision.verdict == "run" and not decision.single_use else None
 
     def _resolve(self, asked: ToolCall, show: Callable[[Event], None]) -> Call:
         tool, action = self._agent.toolbox.resolve(asked.name, asked.arguments)
