@@ -11,7 +11,7 @@ from astrid.context.spark import SparkFiles, describe, fields_of, parse_spark
 from astrid.core.effects import Write
 from astrid.core.errors import ToolError
 from astrid.core.tools import Action, Arguments, Output, Running, Tool
-from astrid.tools.change import change
+from astrid.tools.change import Step, change
 from astrid.tools.desk import Desk
 
 
@@ -53,7 +53,7 @@ def _evolve(files: SparkFiles, desk: Desk, fields: dict[str, str]) -> Action:
         parse_spark(evolved := document.as_string(), path)
         return evolved, f"Changed {', '.join(fields)}."
 
-    writing = change(desk, path.resolve(), rewrite, sweeping=False)
+    writing = change(desk, Step(path.resolve(), rewrite, sweeping=False, echo=False))
 
     async def run(running: Running) -> Output:
         before = await asyncio.to_thread(read_text, path)
