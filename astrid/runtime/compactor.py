@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from astrid.context.handoff import PLAN, STATE, SUMMARY, hand_off, is_notice, summary_in
+from astrid.context.handoff import OMITTED, PLAN, STATE, SUMMARY, hand_off, is_notice, summary_in
 from astrid.context.size import fixed_tokens, tokens
 from astrid.context.summary import summarise
 from astrid.core.errors import ContextOverflowError, ProviderError, ProviderSetupError
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 WAY_OUT = "`/compact drop` drops the oldest exchanges; or choose a model with a larger window."
 DROPPED = "[Older exchanges were dropped without a summary. search_history has them.]"
 LOOK_BACK = 'To find what was dropped: use_tool(name="search_history", arguments={"query": "some words"}).'
+PLAN_YIELDS = "The user approved this plan. Where their messages differ from it, follow those."
 LEAST_ROOM = 1000
 FILES_NAMED = 100
 
@@ -59,7 +60,8 @@ class Compactor:
         room = await self._room(overflowed)
         agent.show(Remark("Compacting the conversation…"))
         same_model = history.prefix.model == agent.serving.name  # or its reasoning cannot be sent back
-        summary = await summarise(self._ask, history, room, focus, fits=same_model and not overflowed)
+        too_full = overflowed or bool(window and agent.conversation.context_tokens >= window)
+        summary = await summarise(self._ask, history, room, focus, fits=same_model and not too_full)
         carried = await self._carry(summary, room)
         if tokens(*carried) > max(LEAST_ROOM, min(room, tokens(*history.messages) - 1)):
             raise ProviderError("The summary would not make it any shorter.")
@@ -101,7 +103,7 @@ class Compactor:
         state = "\n".join(self._state(await self._agent.services.checkpoints.files(0), room))
         notes = [
             Notice(SUMMARY, summary, verbatim=True),
-            Notice(PLAN, conversation.plan, authority=True),
+            Notice(PLAN, conversation.plan and f"{PLAN_YIELDS}\n\n{conversation.plan}", verbatim=True),
             Notice(STATE, self._agent.services.results.clean(state)),
         ]
         return hand_off(conversation.portable(), [note for note in notes if note.text], room)
@@ -123,6 +125,7 @@ class Compactor:
     async def _begin_with(self, carried: Sequence[Message], report: str) -> None:
         prefix = await self._agent.prefix_carrying(tuple(carried))
         share = tokens(*carried) / tokens(*self._agent.conversation.history.messages)
-        await self._agent.record(prefix, Remark(report.format(f"{share:.0%} of its size")))
+        omission = " Not all of your own messages fit, so repeat any that still matter." * (OMITTED in carried)
+        await self._agent.record(prefix, Remark(report.format(f"{share:.0%} of its size") + omission))
         self.failed = False
         self._agent.team.update()

@@ -35,7 +35,7 @@ async def test_every_kind_of_call_gets_one_result(start, server, model):
     assert agent.statuses == ["invalid", "invalid", "denied", "failed", "failed", "ok", "skipped"]
     results = server.requests[-1].results
     assert "Did you mean `read_file`?" in results[0]
-    assert "read_file(file_path, offset?, limit?" in results[1]
+    assert 'Call read_file with {"file_path": "README.md"}' in results[1]
     assert [NUDGE in result for result in results] == [False, False, False, True, True, False, False]
 
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from astrid.context.handoff import SUMMARY, hand_off
+from astrid.context.handoff import OMITTED, SUMMARY, hand_off
 from astrid.context.size import tokens
 from astrid.core.errors import UsageError
 from astrid.core.events import Picked, Question, Remark, Spent
@@ -173,6 +173,13 @@ async def test_a_sub_agent_compacts_its_own_history(window, server, project):
 async def test_a_first_message_that_cannot_fit_is_not_cut_behind_the_users_back(window, server):
     outcome = await (await window(8000)).turn("word " * 20_000)
     assert outcome.stop == "context_full" and "Send less" in outcome.reason
+
+
+def test_a_short_rule_outlasts_huge_pastes_and_an_omission_is_named():
+    rule = UserMessage("Use tabs.")
+    carried = hand_off([UserMessage(TASK), rule, UserMessage("a" * 9000), UserMessage("b" * 11_000)], [], 3000)
+    assert carried[:2] == (UserMessage(TASK), rule) and OMITTED in carried
+    assert OMITTED in hand_off(carried, [], 100_000)
 
 
 def exchange(number, kind, size):

@@ -55,7 +55,9 @@ class Terminal:
 
     @property
     def text(self):
-        return "\n".join(line.rstrip() for line in self.screen.display)
+        # pyte's own `display` trips over the remains of a wide character.
+        rows = ([self.screen.buffer[y][x].data for x in range(self.screen.columns)] for y in range(self.screen.lines))
+        return "\n".join("".join(row).rstrip() for row in rows)
 
     def type(self, text):
         os.write(self.fd, text.encode())

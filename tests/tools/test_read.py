@@ -13,8 +13,8 @@ from astrid.tools.spill import clip
 
 
 async def test_specs_are_small(bench):
-    assert len(bench.tools) == 10  # with the three for jobs
-    assert len(msgspec.json.encode([tool.spec for tool in bench.tools.values()])) < 4200
+    assert len(bench.tools) == 11  # with the three for jobs
+    assert len(msgspec.json.encode([tool.spec for tool in bench.tools.values()])) < 4800
 
 
 async def test_effects_name_real_paths_and_resolving_touches_nothing(bench, tmp_path):

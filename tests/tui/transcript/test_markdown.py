@@ -115,7 +115,8 @@ def test_parsers_are_not_imported_for_a_plain_answer():
 import sys, textual.widget
 before = set(sys.modules)
 from astrid.tui.palette import DEFAULT
-from astrid.tui.transcript.view import Answer
+import astrid.tui.transcript.view
+from astrid.tui.transcript.items import Answer
 Answer("Hello there.").blocks()[0].lines(80, DEFAULT)
 print([name for name in set(sys.modules) - before if name.startswith(("markdown_it", "pygments"))])
 """
