@@ -1,6 +1,5 @@
 """Changing one setting in the user's config.toml, and nothing else in it."""
 
-import fcntl
 from collections.abc import MutableMapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from astrid.config import toml
 from astrid.config.settings import Settings
 from astrid.core.errors import UsageError
 from astrid.core.files import write_atomically
+from astrid.core.locks import Lock
 from astrid.core.text import Encoding
 
 
@@ -16,8 +16,7 @@ def set_setting(home: Path, dotted_key: str, value: object) -> None:
     """Blocks. None removes the key. If the result would not be valid, the file is left as it is."""
     path = home / "config.toml"
     try:
-        with open(home / "config.lock", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with Lock(home / "config.lock"):
             text = toml.read_text(path)
             toml.parse(text, path)
             text = _edited(text, dotted_key, value)

@@ -1,14 +1,13 @@
 """What the user was still typing in one project."""
 
 import contextlib
-import fcntl
 from itertools import chain, count
 from pathlib import Path
 
 import msgspec
 
 from astrid.core.files import write_atomically
-from astrid.runtime.prompt_history import open_lock, prompts_folder
+from astrid.runtime.prompt_history import lock_beside, prompts_folder
 
 
 class Unsent(msgspec.Struct, frozen=True):
@@ -24,11 +23,9 @@ class DraftFile:
         folder = prompts_folder(home, workspace)
         left, numbered = sorted(folder.glob("*.draft")), (folder / f"{number}.draft" for number in count())
         for path in chain(left if restore else (), (path for path in numbered if path not in left)):
-            self._path, self._lock = path, open_lock(path)
             with contextlib.suppress(BlockingIOError):
-                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self._path, self._lock = path, lock_beside(path, wait=False)
                 return
-            self._lock.close()
 
     def read(self) -> Unsent:
         try:

@@ -1,7 +1,6 @@
 """The allow rules that the user gave along the way: for the session, the workspace or always."""
 
 import asyncio
-import fcntl
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
@@ -18,6 +17,7 @@ from astrid.core.effects import Scope
 from astrid.core.errors import UsageError
 from astrid.core.events import Granted, Revoked
 from astrid.core.files import write_atomically
+from astrid.core.locks import Lock
 from astrid.core.text import readable
 from astrid.guard.policy import Decision, Policy
 from astrid.guard.rules import Rule
@@ -158,8 +158,7 @@ class Grants:
     def _locked(self) -> Iterator[None]:
         """Against other astrids. Readers need no lock, since a file is replaced whole."""
         try:
-            with self._lock_path.open("a") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
+            with Lock(self._lock_path):
                 yield
         except OSError as error:
             raise UsageError(f"Cannot save grants in {self._lock_path.parent}: {error.strerror}.") from error

@@ -2,15 +2,14 @@
 
 import asyncio
 import contextlib
-import fcntl
 import hashlib
 import os
 from pathlib import Path
-from typing import IO
 
 import msgspec
 
 from astrid.core.files import write_atomically
+from astrid.core.locks import Lock
 from astrid.core.text import Prose
 from astrid.runtime.session import Session
 
@@ -22,9 +21,9 @@ def prompts_folder(home: Path, workspace: Path) -> Path:
     return home / "prompts" / hashlib.sha256(os.fsencode(workspace)).hexdigest()[:16]
 
 
-def open_lock(path: Path) -> IO[bytes]:
+def lock_beside(path: Path, wait: bool = True) -> Lock:
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
-    return path.with_suffix(".lock").open("ab")
+    return Lock(path.with_suffix(".lock"), wait=wait)
 
 
 class PromptHistory:
@@ -52,8 +51,7 @@ class PromptHistory:
 
     def _add(self, text: str) -> None:
         text = type(text)(self._services.redactor.redact(text))
-        with contextlib.suppress(OSError), open_lock(self._path) as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with contextlib.suppress(OSError), lock_beside(self._path):
             entries = [*(entry for entry in self._read() if entry != text), text]
             stored = [(str(entry),) if isinstance(entry, Prose) else entry for entry in entries[-ENTRIES:]]
             write_atomically(self._path, msgspec.json.encode(stored), 0o600)

@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import IO
 
 from astrid.config.layers import Config
 from astrid.config.settings import Settings
@@ -16,6 +15,7 @@ from astrid.context.spark import SparkFiles
 from astrid.core.errors import UsageError
 from astrid.core.events import MAIN
 from astrid.core.files import write_atomically
+from astrid.core.locks import Lock
 from astrid.guard.audit import Audit
 from astrid.guard.boundary import Boundary
 from astrid.guard.policy import Policy
@@ -88,7 +88,7 @@ class Services:
             workspace, boundary, home, folder, settings.sandbox, self._environment, policy.may_reveal
         )
 
-    def _enter_worktree(self, options: Options, log: Log) -> IO[bytes] | None:
+    def _enter_worktree(self, options: Options, log: Log) -> Lock | None:
         """A session that once worked in a worktree goes on in it, and so does its fork."""
         marks = [log.folder / WORKTREE_MARK]
         if options.fork and options.resume:

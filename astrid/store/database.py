@@ -1,7 +1,6 @@
 """The SQLite file that all astrids share. One thread talks to it, so the event loop never waits on a disk."""
 
 import asyncio
-import fcntl
 import sqlite3
 import time
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from astrid.core.errors import AstridError
+from astrid.core.locks import Lock
 
 T = TypeVar("T")
 
@@ -76,8 +76,7 @@ class Database:
 
     def _open(self) -> sqlite3.Connection:
         # Turning on WAL does not wait for other processes, so they take turns to open.
-        with open(self.home / "astrid.lock", "a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with Lock(self.home / "astrid.lock"):
             try:
                 return self._connect()
             except sqlite3.DatabaseError as error:

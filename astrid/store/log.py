@@ -5,12 +5,12 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 from sqlite3 import Connection
-from typing import IO
 
 import msgspec
 
 from astrid.core.errors import AstridError, UsageError
 from astrid.core.events import MAIN, Entry, Outcome, Spent, Stored
+from astrid.core.locks import Lock
 from astrid.core.messages import Reply, Usage, UserMessage
 from astrid.core.text import valid
 from astrid.store.database import Database
@@ -30,7 +30,7 @@ class Log:
         self._workspace = valid(str(workspace))
         self._schedule = schedule
         self._title = ""  # as the user gave it, perhaps before the first event
-        self._lock: IO[str] | None = None
+        self._lock: Lock | None = None
 
     async def claim(self) -> None:
         await self.database.read(lambda _: self._hold())

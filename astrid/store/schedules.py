@@ -1,11 +1,10 @@
 """One workspace's stored jobs and wake-ups."""
 
 import contextlib
-import fcntl
 from collections.abc import Callable
 from pathlib import Path
 from sqlite3 import Connection
-from typing import IO, Literal, TypeVar
+from typing import Literal, TypeVar
 from urllib.parse import quote
 
 import msgspec
@@ -13,6 +12,7 @@ from msgspec import Struct
 
 from astrid.config.home import workspace_folder
 from astrid.core.effects import Mode
+from astrid.core.locks import Lock
 from astrid.core.text import valid
 from astrid.store.bells import ring
 from astrid.store.database import Database
@@ -88,14 +88,11 @@ class Schedules:
             ring(self.folder)
         return result
 
-    def claim(self, job: str) -> IO[str] | None:
-        """Hold a job until the file is closed or this process ends, however it ends. None if another holds it."""
+    def claim(self, job: str) -> Lock | None:
+        """Hold a job until the lock is closed. None if another holds it."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        lock = (self.folder / f"{quote(job, safe='')}.lock").open("a")
         with contextlib.suppress(BlockingIOError):
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return lock
-        lock.close()
+            return Lock(self.folder / f"{quote(job, safe='')}.lock", wait=False)
         return None
 
     def is_running(self, job: Job) -> bool:

@@ -1,17 +1,16 @@
 """The list of sessions: finding, claiming and deleting them."""
 
-import fcntl
 import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 from sqlite3 import Connection
-from typing import IO
 
 from msgspec import Struct, json
 
 from astrid.core.errors import SessionBusyError, UsageError
 from astrid.core.events import Stored
+from astrid.core.locks import Lock
 from astrid.core.text import valid
 from astrid.store.database import Database
 
@@ -62,19 +61,16 @@ async def find_session(database: Database, start: str) -> SessionInfo:
     return SessionInfo(*rows[0])
 
 
-def claim(home: Path, session_id: str) -> IO[str]:
-    """Hold a session until the file is closed or this process ends, however it ends."""
+def claim(home: Path, session_id: str) -> Lock:
+    """Hold a session until the lock is closed."""
     folder = session_folder(home, session_id)
     folder.mkdir(parents=True, exist_ok=True)
-    lock = (folder / "lock").open("a")
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return Lock(folder / "lock", wait=False)
     except BlockingIOError:
-        lock.close()
         raise SessionBusyError(
             f"Session {session_id} is open in another astrid. Close that one, or add --fork to go on in a copy."
         ) from None
-    return lock
 
 
 async def delete_session(database: Database, info: SessionInfo) -> None:

@@ -30,6 +30,7 @@ class User:
             self.app.post_message(key)
 
     async def click(self, text):
+        await self.sees(text)
         y, line = next((y, line) for y, line in enumerate(self.text.split("\n")) if text in line)
         await self.pilot.click(offset=(line.index(text), y))
 

@@ -1,7 +1,6 @@
 """One scope's memory: its digest, its other notes, and a tally of recalls. All of it blocks."""
 
 import contextlib
-import fcntl
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from astrid.config.settings import MemorySettings
 from astrid.context.memory.page import Note, Page
 from astrid.core.errors import UsageError
 from astrid.core.files import write_atomically
+from astrid.core.locks import Lock
 
 DIGEST, NOTES, TALLY = "digest.md", "notes.md", "recalls.json"
 
@@ -94,8 +94,7 @@ class Shelf:
     def locked(self) -> Iterator[None]:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with open(self.folder / ".lock", "a") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
+            with Lock(self.folder / ".lock"):
                 yield
         except OSError as error:
             way_out = "Free some disk space or check its permissions."

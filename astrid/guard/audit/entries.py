@@ -1,11 +1,12 @@
 """What the audit log holds, and where. Field names are the stored format, so only add."""
 
 import contextlib
-import fcntl
 from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
+
+from astrid.core.locks import Lock
 
 
 class Entry(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -57,8 +58,7 @@ class Files:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        with open(self._lock, "ab", buffering=0) as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with Lock(self._lock):
             yield
 
 

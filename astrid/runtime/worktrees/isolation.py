@@ -3,10 +3,10 @@
 import asyncio
 import copy
 from pathlib import Path
-from typing import IO
 
 from astrid.config.home import astrid_home
 from astrid.core.errors import AstridError, ToolError
+from astrid.core.locks import Lock
 from astrid.runtime.changes import as_text
 from astrid.runtime.services import Services
 from astrid.runtime.wording import counted
@@ -56,7 +56,7 @@ class Worktree:
         )
 
 
-def move_in(services: Services, name: str) -> IO[bytes]:
+def move_in(services: Services, name: str) -> Lock:
     """Root a whole session at this worktree, which is made if it is not there. Blocks."""
     shelf = shelf_of(services)
     tree = shelf.get(name) or shelf.add(name, services.workspace, services.policy.may_read)
@@ -76,7 +76,7 @@ def move_out(workspace: Path, name: str) -> str:
     )
 
 
-def _enter(services: Services, tree: Tree, folder: Path, *, keep_added: bool) -> IO[bytes]:
+def _enter(services: Services, tree: Tree, folder: Path, *, keep_added: bool) -> Lock:
     """A sub-agent gets no added folder outside the repository, as its changes there could not be taken back."""
     outer, mirror = services.boundary, Mirror(tree.top, top_of(services.workspace))
     added = []

@@ -1,7 +1,6 @@
 """The worktrees of one workspace, as they lie in astrid's home. All of it blocks."""
 
 import contextlib
-import fcntl
 import os
 import re
 import shutil
@@ -9,13 +8,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 import msgspec
 
 from astrid.config.home import workspace_folder
 from astrid.core.errors import UsageError
 from astrid.core.files import write_atomically
+from astrid.core.locks import Lock
 from astrid.core.spelling import did_you_mean
 from astrid.guard.losses import is_cache
 from astrid.guard.repository import GitError, repository_root
@@ -49,15 +48,12 @@ class Tree:
     def workspace(self) -> Path:
         return self.top / os.fsdecode(self.record.inner)
 
-    def claim(self, *, shared: bool = False) -> IO[bytes]:
-        """Until the file is closed. Those who work in it share it; whoever may remove it must be alone."""
-        lock = (self.folder / "in.use").open("ab")
+    def claim(self, *, shared: bool = False) -> Lock:
+        """Those who work in it share it; whoever may remove it must be alone."""
         try:
-            fcntl.flock(lock, fcntl.LOCK_SH if shared else fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return Lock(self.folder / "in.use", wait=shared, shared=shared)
         except BlockingIOError:
-            lock.close()
             raise UsageError(f"An agent is still working in the worktree {self.name}. Let it end first.") from None
-        return lock
 
     def changes(self) -> list[Change]:
         changes = changes_since(self.top, self.record.base)

@@ -1,6 +1,5 @@
 """Opens and closes steps, and decides whose each change is."""
 
-import fcntl
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from astrid.config.settings import CheckpointSettings
+from astrid.core.locks import Lock
 from astrid.core.text import printable, valid
 from astrid.store.checkpoints.states import SECOND, is_file, is_folder, is_held, is_within, look, pack, tick
 from astrid.store.checkpoints.store import Store
@@ -49,10 +49,8 @@ class Journal:
         self._warn = warn
         private = {os.path.realpath(home), os.path.realpath(store.path.parent)}
         self._trees = [Tree(root, store, settings, private) for root in dict.fromkeys(map(os.path.realpath, roots))]
-        # The kernel drops this lock when the process dies, however it dies.
         self._owner = f"astrid-{os.urandom(8).hex()}.alive"
-        self._lock = os.open(store.path.with_name(self._owner), os.O_CREAT | os.O_RDWR, 0o600)
-        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        self._lock = Lock(store.path.with_name(self._owner))
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -105,7 +103,7 @@ class Journal:
             tree.close()
         self.store.close()
         self.store.path.with_name(self._owner).unlink(missing_ok=True)
-        os.close(self._lock)
+        self._lock.close()
 
     def _refresh(self) -> Differences:
         differences: Differences = {}
@@ -167,11 +165,10 @@ class Journal:
         if owner == self._owner:
             return step in self.running
         file = self.store.path.with_name(owner)
-        with open(file, "a") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return True
+        try:
+            Lock(file, wait=False).close()
+        except BlockingIOError:
+            return True
         file.unlink(missing_ok=True)
         return False
 

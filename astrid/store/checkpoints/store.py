@@ -1,6 +1,5 @@
 """A workspace's checkpoint file: its tables, the contents that it holds, and pruning."""
 
-import fcntl
 import hashlib
 import os
 import sqlite3
@@ -14,6 +13,7 @@ from pathlib import Path
 from astrid.config.home import workspace_folder
 from astrid.config.settings import CheckpointSettings
 from astrid.core.errors import AstridError
+from astrid.core.locks import Lock
 from astrid.store.checkpoints.states import State, locate, look, read_file, stamp
 
 VERSION = 1
@@ -52,8 +52,7 @@ class Store:
         self._tolerated = 0
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         # Turning on WAL does not wait for other processes, so they take turns to open.
-        with open(path.with_suffix(".lock"), "a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with Lock(path.with_suffix(".lock")):
             self._db = sqlite3.connect(path, timeout=120, isolation_level=None)
             self.run = self._db.execute
             self.run_many = self._db.executemany
