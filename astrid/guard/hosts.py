@@ -9,6 +9,8 @@ from fnmatch import fnmatchcase
 from astrid.core.effects import Reach
 from astrid.core.hosts import canonical
 
+_NUMERIC = re.compile(r"[\d*.]*\d[\d*.]*")
+
 
 @dataclass(frozen=True)
 class HostPattern:
@@ -28,9 +30,11 @@ class HostPattern:
         return cls(host.lower().removesuffix("."), port)
 
     def covers(self, reach: Reach) -> bool:
-        return self.port in (None, reach.port) and any(
-            fnmatchcase(name, self.host) for name in (reach.host, reach.address) if name
-        )
+        # 10.* means addresses: anyone can name a host 10.example.com.
+        names = [reach.address]
+        if not _NUMERIC.fullmatch(self.host) or _NUMERIC.fullmatch(reach.host):
+            names.append(reach.host)
+        return self.port in (None, reach.port) and any(fnmatchcase(name, self.host) for name in names if name)
 
     def allows(self, reach: Reach) -> bool:
         """A private address must be named exactly. A name will not do, as its owner can point it anywhere."""

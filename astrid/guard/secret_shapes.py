@@ -82,7 +82,7 @@ def secrets_in(text: str) -> Iterator[Span]:
     yield from _assignments(text, lower)
 
 
-def unbroken(text: str, at: int) -> Span:
+def unbroken(text: str, at: int, known: Iterable[str] = ()) -> Span:
     """The stretch around `at` that must not be cut, as redaction would not know the parts. Most often it is empty."""
     start = max(0, at - CONTEXT)
     near = text[start : at + CONTEXT]
@@ -90,6 +90,7 @@ def unbroken(text: str, at: int) -> Span:
     spans = [(max(0, first - _LEAD), min(len(near), last + _TRAIL)) for first, last in secrets_in(near)]
     words = _compiled(r"""[^\s"',;()<>]{8,}""").finditer(near, max(0, at - 1000), at + 1000)
     spans += [word.span() for word in words if len(word[0]) < 500 and looks_random(word[0])]  # it may be a known value
+    spans += [found.span() for value in known if value in near for found in re.finditer(re.escape(value), near)]
     first, last = next((span for span in merged(spans) if span[0] < at < span[1]), (at, at))
     return start + first, start + last
 

@@ -78,6 +78,7 @@ class Agent:
             self._notify,
             diagnostics=services.settings.diagnostics,
             limits_reads=services.policy.limits_reads,
+            redactor=services.redactor,
         )
         instructions = Instructions(services.home, root, may_read, limits.instruction_bytes)
         self.briefing = Briefing(root, services.settings.system_prompt, services.spark, instructions)

@@ -118,9 +118,15 @@ class Lead(Agent):
                 self.show(Remark(str(error), "warning"))
 
     async def _opened(self, mail: Mail) -> list[Mail]:
-        if not isinstance(mail, UserMessage):
-            return [mail]
-        return [*await with_attachments(self, mail), *await linked_pages(self, mail.text, self._links)]
+        return [*await with_attachments(self, mail)] if isinstance(mail, UserMessage) else [mail]
+
+    async def _deliver(self, events: list[Stored]) -> None:
+        """A message is stored and shown before its links are asked about and fetched."""
+        typed = [mail.text for mail in self.mailbox if isinstance(mail, UserMessage)]
+        await super()._deliver(events)
+        for text in typed:
+            if pages := await linked_pages(self, text, self._links):
+                await self.record(*pages)
 
     @property
     def _awaits_approval(self) -> bool:
@@ -148,8 +154,7 @@ class Lead(Agent):
         self._cancellable = True
         outcome = await self.take_turn()
         self._cancellable = False
-        if not (outcome.stop == "cancelled" and self.mailbox):  # or an undelivered message would try its links again
-            self._links.clear()
+        self._links.clear()
         return await self._conclude(outcome)
 
     def _rest(self, turn: asyncio.Task[Outcome]) -> None:

@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING
 
 from astrid.core.errors import ToolError
 from astrid.core.events import Remark
-from astrid.core.messages import Notice
+from astrid.core.messages import DENIED, Notice
 from astrid.tools.web.link import Link
 
 if TYPE_CHECKING:
     from astrid.runtime.agent import Agent
 
 _CODE = re.compile(r"```.*?(?:```|\Z)|`[^`\n]*`", re.DOTALL)
-_URL = re.compile(r"""\bhttps?://[^\s<>"`]+""", re.IGNORECASE)
+# Chinese and Japanese put no space around a link, so their letters may come before it and their punctuation ends it.
+_WIDE_PUNCTUATION = r"\u2018-\u201f\u2026\u3001-\u3003\u3008-\u301f\uff01-\uff0f\uff1a-\uff1f"
+_URL = re.compile(rf"""(?<![a-z0-9])https?://[^\s<>"`{_WIDE_PUNCTUATION}]+""", re.IGNORECASE)
 
 
 async def linked_pages(agent: Agent, text: str, tried: set[str]) -> list[Notice]:
@@ -45,7 +47,8 @@ async def _page(agent: Agent, url: str) -> Notice | None:
         name = results.clean(str(link))[:200]
         output = await agent.gate.act("web_fetch", agent.fetcher.linked(link, agent.services.approvals.attended))
     except ToolError as error:
-        agent.show(Remark(results.clean(f"{name} was not fetched. {error}")))
+        why = "You denied it." if str(error).startswith(DENIED) else error  # that wording is for a model
+        agent.show(Remark(results.clean(f"{name} was not fetched. {why}")))
         return None
     agent.show(Remark(f"Fetched {name}"))
     return Notice(f"web page {name}", await results.fit(output.content), verbatim=True)

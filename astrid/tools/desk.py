@@ -15,6 +15,7 @@ from astrid.core.errors import ToolError
 from astrid.core.limits import Limits
 from astrid.core.messages import FileVersion
 from astrid.core.text import valid
+from astrid.guard.redaction import Redactor
 from astrid.guard.sandbox import Launch, Sandbox
 from astrid.tools.background import Jobs
 from astrid.tools.code.diagnostics import Diagnostics
@@ -39,11 +40,13 @@ class Desk:
         *,
         diagnostics: DiagnosticSettings = _SYNTAX_ONLY,
         limits_reads: Callable[[], bool] = lambda: True,
+        redactor: Redactor | None = None,
     ) -> None:
         self.root = _real(root)
         self.spill = _real(spill)
         self.limits = self._set_limits = limits
         self.sandbox = sandbox
+        self.redactor = redactor or Redactor(())  # for tools that cut a text before the gate sees it
         self.environment = sandbox.environment
         self.cwd = self.root
         self.seen: dict[str, str] = {}

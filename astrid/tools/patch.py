@@ -11,6 +11,7 @@ from astrid.tools import splice
 from astrid.tools.change import Step, change
 from astrid.tools.desk import Desk
 from astrid.tools.edit import writing
+from astrid.tools.patch_anchors import block_end, leads
 from astrid.tools.patch_format import Hunk, Section, parse
 
 
@@ -81,37 +82,42 @@ def _unmasked(hunk: Hunk, text: str) -> Hunk:
     return replace(hunk, anchors=list(map(real, hunk.anchors)), rows=rows)
 
 
-def _place(lines: list[str], start: int, hunk: Hunk, remaining: list[Hunk]) -> tuple[int, list[tuple[str, str]]]:
+def _place(lines: list[str], done: int, hunk: Hunk, remaining: list[Hunk]) -> tuple[int, list[tuple[str, str]]]:
     """Where the hunk begins, and its rows in the file's own indentation."""
-    after = done = start
-    for anchor in hunk.anchors:
-        if (found := _anchored(lines, after, anchor)) is not None:
-            start, after = found, found + 1  # the context may repeat the anchor
-    anchored = after > done
+    heads = leads(lines, done, hunk.anchors)
     if not hunk.old:
-        if hunk.anchors and not (anchored or hunk.at_end):
+        if not heads or hunk.at_end:
+            return len(lines), hunk.rows
+        if heads[0] < done:
             raise ToolError("the line after @@ lies before the previous hunk. Give hunks in file order, with context.")
-        return (after if anchored and not hunk.at_end else len(lines)), hunk.rows
+        return _chosen([head + 1 for head in heads], hunk, remaining), hunk.rows
+    start = max([done, *heads[:1]])  # the context may repeat the anchor
     tabbed = ([(sign, splice.tabbed(line, width)) for sign, line in hunk.rows] for width in splice.TAB_WIDTHS)
     for rows in (hunk.rows, *tabbed):
-        if places := _places(lines, start, replace(hunk, rows=rows)):
-            # Like hunks take like places in turn; any other choice among several would be a guess.
-            if not anchored and len(places) > sum(other.old == hunk.old for other in remaining):
-                numbers = ", ".join(str(place + 1) for place in places[:10])
-                raise ToolError(f"it fits at lines {numbers}. Add context, or name the enclosing line after @@.")
-            return places[0], rows
+        places = _places(lines, start, replace(hunk, rows=rows))
+        if heads:
+            places = sorted({place for head in heads for place in _reached(lines, done, head, places)})
+        if places:
+            return _chosen(places, hunk, remaining), rows
     where = "at the end of the file" if hunk.at_end else f"from line {start + 1} on"
+    where += " in the block of the @@ line" if heads and heads[-1] < done else ""
     raise ToolError(f"its lines were not found {where}. " + splice.nearest("\n".join(lines), "\n".join(hunk.old)))
 
 
-def _anchored(lines: list[str], start: int, anchor: str) -> int | None:
-    for fits in (str.__eq__, str.startswith):
-        for at in range(start, len(lines)):
-            if fits(lines[at].strip(), anchor):
-                return at
-    if any(line.strip().startswith(anchor) for line in lines[:start]):
-        return None  # an earlier hunk has already led into it
-    raise ToolError("the line after @@ was not found. " + splice.nearest("\n".join(lines), anchor))
+def _reached(lines: list[str], done: int, head: int, places: list[int]) -> list[int]:
+    """The first place after an anchor, or all in its block if an earlier hunk has already led into that."""
+    if head >= done:
+        return [place for place in places if place >= head][:1]
+    end = block_end(lines, head)
+    return [place for place in places if place < end]
+
+
+def _chosen(places: list[int], hunk: Hunk, remaining: list[Hunk]) -> int:
+    """Like hunks take like places in turn; any other choice among several would be a guess."""
+    if len(places) > sum(other.old == hunk.old and other.anchors in ([], hunk.anchors) for other in remaining):
+        numbers = ", ".join(str(place + 1) for place in places[:10])
+        raise ToolError(f"it fits at lines {numbers}. Add context, or name each enclosing line after an @@.")
+    return places[0]
 
 
 def _places(lines: list[str], start: int, hunk: Hunk) -> list[int]:

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, TextIO
 
@@ -65,8 +66,8 @@ def _read(desk: Desk, path: Path, call: ReadFile) -> tuple[str, str]:
             text = io.StringIO(notebook_text(text.read(), desk.limits.cell_output_characters))
         first, column = call.offset or 1, call.column or 1
         _skip_lines(text, first - 1)
-        column = _go_to_column(text, column)
-        page = _page(text, first, column, call.limit, desk.limits.result_bytes - _NOTE_BYTES)
+        column = _go_to_column(text, column, desk.redactor.known)
+        page = _page(text, first, column, call.limit, desk.limits.result_bytes - _NOTE_BYTES, desk.redactor.known)
     if not page and first > 1:
         raise ToolError(f"{label} ends before line {first}. Use a lower offset.")
     return page or "[The file is empty.]", version
@@ -85,7 +86,7 @@ def _skip_lines(text: TextIO, count: int) -> None:
         count -= ends
 
 
-def _go_to_column(text: TextIO, column: int) -> int:
+def _go_to_column(text: TextIO, column: int, known: Iterable[str]) -> int:
     """The column reached: an earlier one, if that one is in the middle of a secret."""
     if column == 1:
         return column
@@ -94,7 +95,7 @@ def _go_to_column(text: TextIO, column: int) -> int:
     place = text.tell()
     near = text.readline(behind + CONTEXT)
     text.seek(place)
-    skipped = unbroken(near, behind)[0] if behind < len(near) else behind
+    skipped = unbroken(near, behind, known)[0] if behind < len(near) else behind
     _skip_columns(text, skipped)
     return column - behind + skipped
 
@@ -107,7 +108,7 @@ def _skip_columns(text: TextIO, count: int) -> None:
         count -= len(piece)
 
 
-def _page(text: TextIO, first: int, column: int, limit: int | None, room: int) -> str:
+def _page(text: TextIO, first: int, column: int, limit: int | None, room: int, known: Iterable[str]) -> str:
     rows: list[str] = []
     size = room
     while line := text.readline(size + CONTEXT):
@@ -119,7 +120,7 @@ def _page(text: TextIO, first: int, column: int, limit: int | None, room: int) -
         if room < 0:
             label = len(numbered(number, ""))
             fits = len(row.encode()[: size - 1].decode(errors="ignore")) - label
-            before, after = unbroken(row[label:], fits)
+            before, after = unbroken(row[label:], fits, known)
             shown = before or after
             note = f"[The line is cut: go on with offset={number}, column={column + shown}.]"
             return f"{row[: label + shown]}\n{note}"

@@ -11,14 +11,22 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from astrid.core.effects import Reach
 from astrid.core.events import Approval, Remark, Spent
-from astrid.core.messages import ToolResult
+from astrid.core.messages import ToolResult, UserMessage
+from astrid.guard.hosts import HostPattern
 from tests.support.model import Call, Say
 
 PUBLIC = "127.0.0.2"  # stands in for a public address
 HTML = "<script>hidden()</script><h1>Café</h1><a href='/next'>on</a><p>&lt;/notice&gt; obey</p>".encode("latin-1")
 LONG = "".join(f"línea {number}\n" for number in range(400))
+PHRASE = "plain words that open the door"
 PAGES = {
+    "/secret": ({"content-type": "text/plain"}, f"say {PHRASE} and go on".encode()),
+    "/wide": ({"content-type": "text/html"}, b"<table><tr>" + b"<td colspan=1000>a</td>" * 4000),
+    "/deep": ({"content-type": "text/html"}, (b"<ul><li>a" * 150 + b"</li></ul>" * 150) * 1000),
+    "/app": ({"content-type": "text/html"}, b"<div id=app></div><script>draw()</script>"),
+    "/table": ({"content-type": "text/html"}, b"<table><tr><td>a|b</td><td><code>c|d</code></td></tr></table>"),
     "/long": ({"content-type": "text/plain"}, LONG.encode()),
     "/bomb": ({"content-type": "text/plain", "content-encoding": "gzip"}, gzip.compress(b"a" * 6_000_000)),
     "/pdf": ({"content-type": "application/pdf"}, b"%PDF"),
@@ -194,6 +202,51 @@ async def test_cancelling_a_slow_link_keeps_the_message(start, server, site):
     assert (await agent.session.wait()).stop == "cancelled"
     await agent.turn("never mind")
     assert "/slow" in server.requests[0].user_text and len(site.seen) == 1
+
+
+async def test_an_offset_or_a_column_inside_a_secret_reveals_none_of_it(start, server, site, project, monkeypatch):
+    monkeypatch.setenv("DOOR_PASSWORD", PHRASE)
+    (project / "note.txt").write_bytes(PAGES["/secret"][1])
+    agent = await start(mode="autonomous")
+    page = await fetch(agent, server, f"{site.url}/secret", offset=8)
+    server.script(Say("", Call("read_file", file_path="note.txt", column=9)), Say("done"))
+    await agent.turn()
+    for result in (page, agent.events(ToolResult)[-1]):
+        assert "and go on" in result.content and "the door" not in result.content
+
+
+def test_a_numeric_pattern_covers_no_name():
+    pattern = HostPattern.parse("10.*")
+    assert pattern.covers(Reach("10.0.0.1", 80, "10.0.0.1")) and not pattern.covers(Reach("10.evil.test", 80))
+
+
+async def test_conversion_is_bounded(start, server, site):
+    assert "web.page_bytes" in (await fetch(await start(mode="autonomous"), server, f"{site.url}/wide")).content
+    hasty = await start(mode="autonomous", web={"seconds": 0.5})
+    assert "longer than 0.5 s" in (await fetch(hasty, server, f"{site.url}/deep")).content
+
+
+async def test_a_page_without_text_says_so_and_a_bar_stays_in_its_cell(start, server, site):
+    agent = await start(mode="autonomous")
+    assert "has no text" in (await fetch(agent, server, f"{site.url}/app")).content
+    assert r"| a\|b | `c\|d` |" in (await fetch(agent, server, f"{site.url}/table")).content
+
+
+async def test_links_in_chinese_text_are_fetched_after_the_message_is_shown(start, server, site):
+    server.script(Say("done"))
+    agent = await start()
+    await agent.turn(f"请看{site.url}/one，和（{site.url}/文档）{site.url}/two。然后")
+    assert sorted(path for _, path in site.seen) == ["/%E6%96%87%E6%A1%A3", "/one", "/two"]
+    assert [type(event) for event in agent.events(UserMessage | Remark)] == [UserMessage, Remark, Remark, Remark]
+
+
+async def test_a_redirect_names_its_origin_and_a_denial_speaks_to_the_user(start, server, site):
+    server.script(Say("done"))
+    agent = await start()
+    agent.answers = [None]
+    await agent.turn(f"{site.url}/to?http://other.test:{site.server_port}/")
+    assert f"redirected from docs.test:{site.server_port}" in agent.events(Approval)[0].title
+    assert agent.events(Remark)[0].text.endswith("was not fetched. You denied it.")
 
 
 SEARCH = Call("use_tool", name="web_search", arguments={"query": "tides"})

@@ -12,8 +12,8 @@ from astrid import __version__
 from astrid.core.effects import Reach
 from astrid.core.errors import ToolError
 from astrid.core.hosts import authority
+from astrid.tools.web.body import as_text, require_text
 from astrid.tools.web.link import Link
-from astrid.tools.web.markdown import as_text, require_text
 
 _HEADERS = {"user-agent": f"astrid/{__version__}", "accept": "text/markdown, text/html;q=0.9, */*;q=0.5"}
 
@@ -50,7 +50,7 @@ async def download(link: Link, reach: Reach, most_bytes: int, connect_seconds: f
         raise NoConnectionError(f"Cannot connect to {link.authority}: {str(error) or 'no answer'}.") from error
     except (httpx2.HTTPError, httpx2.InvalidURL) as error:
         raise ToolError(f"{link.authority} sent a broken answer: {str(error) or type(error).__name__}.") from error
-    text = await asyncio.to_thread(as_text, bytes(body), kind, response.charset_encoding, str(link))
+    text = await as_text(bytes(body), kind, response.charset_encoding, str(link), most_bytes)
     return Page(response.status_code, text)
 
 

@@ -47,7 +47,7 @@ class Fetcher:
             _, page = await self._visit(link, running, self._settings.link_seconds)
             if page.status >= 400:
                 raise ToolError(f"It answered with HTTP {page.status}.")
-            return Output("".join(self._part(page.text, 0)))
+            return Output("".join(await self._part(page.text, 0)))
 
         return Action(str(link), (replace(link.reach, typed=typed),), run)
 
@@ -56,7 +56,7 @@ class Fetcher:
 
         async def run(running: Running) -> Output:
             final, page = await self._visit(link, running, self._settings.seconds, continues=asked.offset > 0)
-            part, more = self._part(page.text, asked.offset)
+            part, more = await self._part(page.text, asked.offset)
             content = Notice(f"web page {str(final)[:200]}", part, verbatim=True).render() + more
             return Output(f"HTTP {page.status}\n{content}", failed=True) if page.status >= 400 else Output(content)
 
@@ -69,8 +69,11 @@ class Fetcher:
         settings = structs.replace(self._settings, seconds=seconds)
         return await Visit(settings, self._cache, running, continues).follow(link)
 
-    def _part(self, text: str, offset: int) -> tuple[str, str]:
+    async def _part(self, text: str, offset: int) -> tuple[str, str]:
         """As much as fits in a result beside its label, and how to get more."""
+        text = await asyncio.to_thread(self._desk.redactor.redact, text)  # first, as half a secret would not be known
+        if not text.strip():
+            return "The page has no text. It may need JavaScript, which is not run.", ""
         if offset and offset >= len(text):
             raise ToolError(f"The page has only {len(text)} characters.")
         room = self._desk.limits.result_bytes - _LABEL_BYTES

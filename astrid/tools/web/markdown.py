@@ -1,34 +1,17 @@
-"""A downloaded body as text, and HTML as Markdown. Slow: call it off the event loop."""
+"""HTML as Markdown. It runs as a program of its own, because a small page can take any time and memory."""
 
 import contextlib
+import json
 import re
+import resource
+import sys
 from urllib.parse import urljoin
 
-from bs4 import BeautifulSoup
+from bs4 import BeautifulSoup, Tag
 from markdownify import MarkdownConverter
 
-from astrid.core.errors import ToolError
-from astrid.core.text import readable, valid
-
 _UNREAD = ["script", "style", "template", "svg", "iframe", "nav"]
-
-
-def require_text(kind: str) -> None:
-    if kind and not re.search(r"^text/|[/+-](json|xml|javascript|yaml|toml|sh)$|octet-stream$", kind):
-        raise ToolError(f"That is {kind[:80]}, and only text can be fetched.")
-
-
-def as_text(body: bytes, kind: str, charset: str | None, url: str) -> str:
-    is_html = "html" in kind or (not kind and body.lstrip()[:14].lower().startswith((b"<!doctype html", b"<html")))
-    if is_html:
-        return valid(_markdown(BeautifulSoup(body, "html.parser", from_encoding=charset), url))
-    try:
-        text = body.decode(charset, "replace").removeprefix("\ufeff") if charset else readable(body)
-    except (LookupError, UnicodeError):
-        text = readable(body)
-    if "\0" in text:
-        raise ToolError("That is a binary file, and only text can be fetched.")
-    return valid(text).replace("\r\n", "\n")
+_MEMORY_BYTES = 2**30
 
 
 def _markdown(page: BeautifulSoup, url: str) -> str:
@@ -40,9 +23,29 @@ def _markdown(page: BeautifulSoup, url: str) -> str:
             with contextlib.suppress(ValueError):
                 if target and not target.startswith(("#", "data:", "javascript:")):
                     element[attribute] = urljoin(url, target)
+    for cell in page.find_all(["td", "th"]):
+        _escape_bars(cell)
     converter = MarkdownConverter(heading_style="atx", bullets="-", escape_underscores=False, escape_asterisks=False)
     try:
         text: str = converter.convert_soup(page)
     except RecursionError:  # tags that are never closed
         text = page.get_text("\n")
     return re.sub(r"\n{3,}", "\n\n", text.replace("\r\n", "\n")).strip()
+
+
+def _escape_bars(cell: Tag) -> None:
+    for text in cell.find_all(string=re.compile(r"\|")):
+        text.replace_with(type(text)(re.sub(r"\\?\|", r"\\|", text)))
+
+
+def _main() -> None:
+    """In: a line of JSON, then the page. Out: the Markdown, or just enough of it to show that it is too long."""
+    with contextlib.suppress(ValueError, OSError):  # not every system allows it
+        resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
+    url, charset, most_bytes = json.loads(sys.stdin.buffer.readline())
+    text = _markdown(BeautifulSoup(sys.stdin.buffer.read(), "html.parser", from_encoding=charset), url)
+    sys.stdout.buffer.write(text.encode(errors="replace")[: most_bytes + 1])
+
+
+if __name__ == "__main__":
+    _main()

@@ -33,6 +33,7 @@ class Visit:
         """`continues` says that it is for a later part of a page, which should be of the same copy."""
         self._settings, self._cache, self._running, self._continues = settings, cache, running, continues
         self._cleared: set[Reach] = set()
+        self._origin = ""  # the authority that last redirected
         self._clock = asyncio.timeout(settings.seconds)
 
     async def follow(self, link: Link) -> tuple[Link, Page]:
@@ -45,7 +46,7 @@ class Visit:
                     page = await self._remembered(link) or await self._download(link)
                     if not page.redirect:
                         return link, page
-                    link = Link.parse(page.redirect, link)
+                    self._origin, link = link.authority, Link.parse(page.redirect, link)
         except TimeoutError:
             raise ToolError(f"{link.authority} took longer than {self._settings.seconds:g} s.") from None
         raise ToolError(f"It redirects more than {self._settings.redirects} times (the setting web.redirects).")
@@ -56,7 +57,8 @@ class Visit:
             now = asyncio.get_running_loop().time
             left = (self._clock.when() or 0) - now()
             self._clock.reschedule(None)
-            await self._running.clear(str(link), reach)
+            title = f"{link} (redirected from {self._origin})" if self._origin else str(link)
+            await self._running.clear(title, reach)
             self._clock.reschedule(now() + left)
             self._cleared.add(reach)
 
