@@ -1,0 +1,1 @@
+"""What plugs in: MCP servers, hooks, skills and capsules."""
