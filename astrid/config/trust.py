@@ -13,7 +13,8 @@ from astrid.config.home import CLAUDE_FOLDER, PROJECT_FOLDER, claude_home, works
 from astrid.core.errors import UsageError
 from astrid.core.files import write_atomically
 
-FILES = (f"{PROJECT_FOLDER}/config.toml", f"{PROJECT_FOLDER}/spark.toml")
+CLAUDE_SETTINGS = (f"{CLAUDE_FOLDER}/settings.json", f"{CLAUDE_FOLDER}/settings.local.json")
+FILES = (f"{PROJECT_FOLDER}/config.toml", f"{PROJECT_FOLDER}/spark.toml", *CLAUDE_SETTINGS)
 THEMES = f"{PROJECT_FOLDER}/themes"  # colours can hide text, so these need trust too
 AGENT_FOLDERS = (f"{CLAUDE_FOLDER}/agents", f"{PROJECT_FOLDER}/agents")
 FOLDERS = AGENT_FOLDERS  # of Markdown files, which may change while astrid runs
