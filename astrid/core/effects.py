@@ -37,7 +37,7 @@ class Use:
 
     tool: str
     reason: str  # a sentence for whoever is asked
-    row: Literal["external", "guarded"]  # a guarded one asks in every mode, and no wildcard allows it
+    row: Literal["external", "guarded", "own notes"]  # a guarded one asks in every mode, and no wildcard allows it
 
 
 @dataclass(frozen=True)

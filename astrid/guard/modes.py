@@ -14,6 +14,7 @@ Row = Literal[
     "external",
     "reach out",
     "guarded",
+    "own notes",
     "walled",
     "half walled",
     "unwalled read",
@@ -28,6 +29,7 @@ _TABLE: dict[Row, tuple[Risk, tuple[Verdict, ...]]] = {
     "external": ("medium", ("ask", "ask", "ask", "run")),
     "reach out": ("medium", ("refuse", "ask", "ask", "run")),
     "guarded": ("high", ("refuse", "ask", "ask", "ask")),
+    "own notes": ("low", ("refuse", "run", "run", "run")),
     "private host": ("high", ("ask", "ask", "ask", "ask")),
     # A write that the sandbox stops or keeps private; a command under a partial sandbox; a read-only one under none.
     "walled": ("low", ("refuse", "run", "run", "run")),

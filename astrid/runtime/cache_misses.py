@@ -51,14 +51,17 @@ class _Place:
 
 
 def cache_misses(entries: Sequence[Entry]) -> list[Miss]:
-    """A model that never reported any use of a cache is taken to have none."""
+    """A model that never reported any use of a cache is taken to have none.
+
+    A new prefix is the exception, in a session that did use one: there the first call reports none either way.
+    """
     pairs = list(_calls(entries))
     caching = {call.model for _, call in pairs if _cached(call.usage)}
     misses = []
     for before, call in pairs:
         if (
             before
-            and call.model in caching
+            and (call.model in caching or (call.new_prefix and caching))
             and (_cached(before.usage) or before.usage.input_tokens >= SURELY_CACHED_TOKENS)
         ):
             tokens = min(before.usage.input_tokens, call.usage.input_tokens) - call.usage.cache_read_tokens

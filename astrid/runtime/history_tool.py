@@ -45,7 +45,7 @@ async def _search(agent: Agent, given: HistoryArguments, _: Running) -> Output:
     own = await find(session=log.id, among=_in_force)
     others = await find(
         workspace=agent.services.project.root,
-        among=lambda db, session: set() if session == log.id else _in_force(db, session),
+        among=lambda db, session: set() if session == log.id else _in_force(db, session) - _shared(db, session, log.id),
     )
     lines = [*_section("This session", own), *_section("Earlier sessions", others)]
     return Output("\n".join(lines) or "No message holds all of those words. Try fewer.")
@@ -86,3 +86,10 @@ def _in_force(db: Connection, session: str) -> set[int | None]:
     """The ids of the events that no rewind has undone, found without decoding any."""
     rows = db.execute("SELECT agent, id, parent FROM events WHERE session = ? ORDER BY id", (session,))
     return {entry.id for entry in in_force([Entry(_NO_BODY, *row) for row in rows])}
+
+
+def _shared(db: Connection, other: str, own: str) -> set[int | None]:
+    """The events that a fork copied between the two, and that are already listed as this session's."""
+    query = "SELECT id FROM events a JOIN events b USING (id, time, body) WHERE a.session = ? AND b.session = ?"
+    copied: set[int | None] = {event for (event,) in db.execute(query, (other, own))}
+    return copied and copied & _in_force(db, own)

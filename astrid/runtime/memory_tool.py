@@ -43,15 +43,16 @@ class _Tool:
         write = self._remember if given.action == "remember" else self._forget
 
         async def change(_: Running) -> Output:
-            if self._agent.mode == "plan":
-                raise ToolError("Plan mode only reads, so memory can be recalled but not changed.")
             report = self._agent.services.results.clean(await write(shelf, text))
             self._agent.services.journal.show(MAIN, Remark(report))
             return Output(report)
 
-        reason = f"It would change the {shelf.scope}'s memory, which sessions in every project read."
-        effects = () if shelf.scope == "project" else (Use("memory", reason, "guarded"),)
-        return Action(f"{given.action} ({shelf.scope}) {text}", effects, change, ordered=True)
+        if shelf.scope == "project":
+            use = Use("memory", "It would change the project's memory.", "own notes")
+        else:
+            reason = f"It would change the {shelf.scope}'s memory, which sessions in every project read."
+            use = Use("memory", reason, "guarded")
+        return Action(f"{given.action} ({shelf.scope}) {text}", (use,), change, ordered=True)
 
     async def _recall(self, shelves: list[Shelf], query: str, _: Running) -> Output:
         found = await asyncio.to_thread(recall, shelves, query, self._memory.settings.recall_notes)

@@ -18,6 +18,8 @@ def abridged(result: ToolResult, history: Sequence[Message]) -> ToolResult:
         if isinstance(earlier, ToolResult) and earlier.seen:
             if any(other.path == version.path and other != version for other in earlier.seen):
                 break  # the model's latest idea of the file is another, even if it has since changed back
+            if (earlier.seen, earlier.title, earlier.content) == (result.seen, result.title, UNCHANGED):
+                break  # it was told to read again if it must, and has
             if earlier.seen == result.seen and earlier.content == result.content:
                 return replace(result, content=UNCHANGED)
     return result

@@ -51,7 +51,6 @@ class Job:
     def report(self, output: str) -> str:
         """Some of its output, and how it stands."""
         self.reported = not self.running
-        output = quieten(output, self.command)
         rows = [output, f"[Job {self.id} {self.state}.]", *(self._explain(output) if self.failed else ())]
         return "\n".join(filter(None, rows))
 
@@ -161,7 +160,8 @@ class Jobs:
     def _announce(self, job: Job) -> None:
         if not (job.running or job.reported or job.waiters or job.stopped_by == "the model" or self._closed):
             command = job.command if len(job.command) <= _NOTICE_COMMAND else job.command.partition(" ")[0] + " …"
-            self._notify(f"job {job.id}", f"$ {command}\n{job.report(job.log.last(_NOTICE_LINES))}")
+            output = quieten(job.log.last(_NOTICE_LINES), job.command)
+            self._notify(f"job {job.id}", f"$ {command}\n{job.report(output)}")
 
 
 def job_number(text: int | str) -> int | None:

@@ -11,6 +11,7 @@ from astrid.core.errors import ToolError
 from astrid.core.tools import Action, Arguments, Output, Running, Tool
 from astrid.tools.background import Job, job_number
 from astrid.tools.desk import Desk
+from astrid.tools.noise import quieten_aside
 
 
 class JobOutput(Arguments, frozen=True):
@@ -43,7 +44,7 @@ def job_tools(desk: Desk) -> list[Tool]:
 
 def _output(desk: Desk, call: JobOutput) -> Action:
     async def run(_: Running) -> Output:
-        return _news(_find(desk, call.id))
+        return await _news(_find(desk, call.id))
 
     return Action(_title(call.id), (), run, ordered=True)
 
@@ -55,7 +56,7 @@ def _wait(desk: Desk, call: JobWait) -> Action:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(desk.patience(call.timeout)):
                     await job.wait(call.until)
-            return _news(job)
+            return await _news(job)
 
     return Action(_title(call.id), (), run, ordered=True)
 
@@ -65,7 +66,7 @@ def _stop(desk: Desk, call: JobStop) -> Action:
         job = _find(desk, call.id)
         with desk.jobs.attending(job):
             await job.stop("the model")
-            return Output(_news(job).content)
+            return Output((await _news(job)).content)
 
     return Action(_title(call.id), (), run, ordered=True)
 
@@ -82,8 +83,11 @@ def _find(desk: Desk, given: int | str) -> Job:
     raise ToolError(f"You have no such job (yours: {known}). Jobs from before a resume ended when astrid did.")
 
 
-def _news(job: Job) -> Output:
-    output = job.log.read() or "[No new output.]"
+async def _news(job: Job) -> Output:
+    was_running, output = job.running, await quieten_aside(job.log.read(), job.command)
+    if was_running and not job.running:  # it ended meanwhile, and the report of its end must hold its last words
+        output = "\n".join(filter(None, [output, await quieten_aside(job.log.read(), job.command)]))
+    output = output or "[No new output.]"
     if held := job.log.unfinished:
         output += f"\n[{held:,} more bytes will be shown once their line ends.]"
     return Output(job.report(output), job.failed)

@@ -1,15 +1,20 @@
 """Runs ripgrep the same way for every search tool."""
 
+from __future__ import annotations
+
 import asyncio
 import os
 import shutil
 import sysconfig
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from astrid.core.errors import ToolError
 from astrid.core.programs import find_program
-from astrid.tools.desk import Desk
+
+if TYPE_CHECKING:
+    from astrid.tools.desk import Desk
 
 # A name with a line break in it could pass for another file's in the output.
 _ALWAYS = ("--no-config", "--no-messages", "--color=never", "--hidden", "--glob=!.git", "--glob=!*\n*")

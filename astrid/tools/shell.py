@@ -18,14 +18,13 @@ from astrid.core.tools import Action, Arguments, Output, Running
 from astrid.guard.sandbox import Launch
 from astrid.tools.background import Job
 from astrid.tools.desk import Desk
-from astrid.tools.noise import quieten
+from astrid.tools.noise import quieten_aside
 from astrid.tools.output import Capture, Log, as_text
 from astrid.tools.shells import BASH, Shell
 
 _NOTE_BYTES = 2000
 _LONGEST_JOB_MS = 10**10
 _NAMES_SHOWN = 10
-_QUICK_CHARACTERS = 16_000  # less than this is quietened sooner than a thread could be woken
 
 
 class Bash(Arguments, frozen=True):
@@ -67,12 +66,10 @@ def bash(desk: Desk, call: Bash) -> Action:
             if not (shell.process.gone or read_only):
                 await running.outlive(_watch_leftovers(desk, shell, launch, running))
         if isinstance(end, Job):
-            details, rows = None, [*notes, *_handover(end, call)]
+            details, rows = None, [*notes, *await _handover(end, call)]
         else:
             await desk.sandbox.adopt_secrets(launch)
-            text = as_text(capture.data())
-            quiet = partial(quieten, text, call.command)
-            text = quiet() if len(text) < _QUICK_CHARACTERS else await asyncio.to_thread(quiet)
+            text = await quieten_aside(as_text(capture.data()), call.command)
             details, rows = end, [*notes, text or "[No output.]"]
             if end.folder:
                 rows.append(f"[The current folder is now {desk.label(desk.cwd)}]")
@@ -114,9 +111,9 @@ async def _execute(
         return job
 
 
-def _handover(job: Job, call: Bash) -> list[str]:
+async def _handover(job: Job, call: Bash) -> list[str]:
     how = "Started in" if call.background else "The user moved this to"
-    output = "" if call.background else quieten(job.log.read(), call.command)
+    output = "" if call.background else await quieten_aside(job.log.read(), call.command)
     note = (
         f"[{how} the background as job {job.id}. A notice comes when it ends. With use_tool and "
         f'{{"id": {job.id}}}: job_output reads new output, job_wait (timeout?, until?) waits, job_stop stops it.]'

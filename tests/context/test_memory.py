@@ -13,7 +13,7 @@ from astrid.context.memory.page import Note, Page, one_line
 from astrid.context.memory.recall import recall
 from astrid.context.memory.shelf import DIGEST, NOTES, Shelf
 
-SAMPLE = "# Notes\n\n- Use pnpm\n* Deploy on Fridays\n  never before noon\n1. Café first\nA plain line"
+SAMPLE = "# Notes\n\n- Use pnpm\n* Deploy on Fridays\n  never before noon\n1. Café first\n\nA plain line"
 
 
 @pytest.fixture
@@ -30,8 +30,8 @@ def models(text):
 def test_a_file_reads_alike_however_it_was_saved_and_keeps_its_bytes(shelf, encoding, newline):
     (shelf.folder / NOTES).write_bytes(data := SAMPLE.replace("\n", newline).encode(encoding))
     shelf.add(models("New"), NOTES)
-    texts = ["Use pnpm", "Deploy on Fridays never before noon", "Café first", "A plain line", "New"]
-    assert [note.text for note in shelf.notes()] == texts
+    texts = ["Use pnpm", "Deploy on Fridays never before noon", "Café first", "A plain line"]
+    assert [note.text for note in shelf.notes()] == [*(f"Notes: {text}" for text in texts), "New"]
     assert (shelf.folder / NOTES).read_bytes().startswith(data)
 
 
@@ -92,3 +92,34 @@ def test_dreaming_is_idempotent_and_deletes_nothing_of_a_person(in_digest, in_no
         assert {note.id for note in shelf.notes()} == known
         files = {path: path.read_bytes() for path in shelf.folder.iterdir()}
         assert dream(shelf) == Dream() and files == {path: path.read_bytes() for path in shelf.folder.iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("written", "texts"),
+    [
+        ("# A\n## Never\n- push\n## Do\n- test", ["A: Never: push", "A: Do: test"]),
+        ("Never\n---\n- push", ["Never: push"]),
+        ("Never:\n\n- push\n- pull", ["Never: - push - pull"]),
+        ("Do not\npush\n\n- a\n  - b\n- c", ["Do not push", "a - b", "c"]),
+        ("Run:\n\n```\n# a\n\n- b\n```\n- c", ["Run: ⏎ ``` ⏎ # a ⏎ - b ⏎ ```", "c"]),
+        ("```\nunclosed", ["``` ⏎ unclosed"]),
+    ],
+)
+def test_a_note_keeps_its_context_and_a_new_one_takes_none(shelf, written, texts):
+    (shelf.folder / DIGEST).write_text(written)
+    shelf.add(models("New"), DIGEST)
+    assert [note.text for note in shelf.notes()] == [*texts, "New"]
+    assert texts[0] in digest([shelf], 999, str)
+
+
+def test_a_heading_is_recalled_and_promoted_with_its_note(shelf):
+    (shelf.folder / NOTES).write_text("## Staging\n- port 81\n")
+    for query in ("staging", "staging", "port"):
+        recall([shelf], query, 8)
+    dream(shelf)
+    assert [note.text for note in shelf.page(DIGEST).notes] == ["Staging: port 81"]
+
+
+def test_case_tells_notes_apart(shelf):
+    added = [shelf.add(models(text), NOTES) for text in ("Use flag -v", "Use flag -V", "use flag -v.")]
+    assert added == [True, True, False]

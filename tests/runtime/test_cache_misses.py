@@ -47,3 +47,13 @@ async def test_cost_names_each_cause_with_its_price(start, server):
     causes = re.findall(r"\| ([a-z ]+) \|[^|]+\| main \| 48,000 \| \$0\.\d\d \|", shown)
     assert causes == ["a change of effort", "compaction", "a change of model"], shown
     assert "| compaction | 1 |" in shown
+
+
+def test_a_new_model_and_compaction_count_though_nothing_is_cached_and_each_step_is_a_process(astrid, server):
+    claude, gpt = "anthropic/claude-opus-5-6", "openai/gpt-6.2-sol"
+    server.script(Say("words " * 1000, input_tokens=50_000, cached_tokens=2000, chunk=6000))
+    server.script(*(Say("Short.", input_tokens=50_000) for _ in range(3)))
+    astrid("--model", claude, "-p", "go")
+    for prompt in ("go", "/compact", "go", "/cost"):
+        shown = astrid("--model", gpt, "-c", "-p", prompt).stdout
+    assert re.findall(r"\| ([a-z ]+) \|[^|]+\| main \| 50,000 ", shown) == ["a change of model", "compaction"], shown

@@ -93,3 +93,17 @@ async def test_history_leaves_out_what_was_rewound(start, call):
     found = await call(driver, history(query="walrus"))
     assert "kept" in found and "undone" not in found
     assert "no such message" in await call(driver, history(id=f"{driver.session.id}:{undone.id}"))
+
+
+@pytest.mark.parametrize(("mode", "status"), [("plan", "denied"), ("safe", "ok")])
+async def test_the_gate_decides_on_a_project_note_without_asking(start, call, mode, status):
+    await call(driver := await start(mode=mode), memory("remember", "Tabs"))
+    assert driver.statuses == [status] and not driver.events(Approval)
+
+
+async def test_a_fork_lists_a_shared_message_once(start, call):
+    await call(origin := await start(), prompt="walrus shared")
+    fork = await start(resume=origin.session.id, fork=True)
+    await call(origin, prompt="walrus later")
+    own, others = (await call(fork, history(query="walrus"))).split("Earlier sessions")
+    assert "shared" in own and "shared" not in others and "later" in others

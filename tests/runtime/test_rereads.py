@@ -53,6 +53,10 @@ def test_a_resumed_session_has_its_copy(astrid, server, notes):
     assert [read(), read("-c")] == [False, True]
 
 
+async def test_reading_again_as_the_hint_says_gives_the_text(start, server, notes):
+    assert await reads(await start(), server, READ, READ, READ, READ) == [False, True, False, True]
+
+
 async def test_a_sub_agent_gets_its_own_copy(start, server, notes):
     agent = await start()
     await reads(agent, server, READ)

@@ -1,8 +1,10 @@
 import random
 import re
+import threading
 
 import pytest
 
+from astrid.tools import noise
 from astrid.tools.noise import quieten
 
 
@@ -11,9 +13,10 @@ from astrid.tools.noise import quieten
     [
         ("\x1b[1;31merror\x1b(B\x1b[m: x", "error: x"),
         ("\x1b]8;;file:///a\x1b\\a.py\x1b]8;;\x07", "a.py"),
-        ("10%\r50%\r100%\r\ndone", "100%\r\ndone"),
+        ("10%\r50%\r100%\r\ndone", "100% [2 overwritten by carriage returns, not shown]\r\ndone"),
+        ("a,5%\rb,6%\rc,7%", "c,7% [2 overwritten by carriage returns, not shown]"),
         ("⠙\x1b[1G\x1b[0Kadded 1 package", "added 1 package"),
-        ("1/3 failed: disk\r2/3\r3/3", "1/3 failed: disk\r3/3"),
+        ("1/3 failed: disk\r2/3\r3/3", "1/3 failed: disk\r3/3 [1 overwritten by carriage returns, not shown]"),
         ("retrying now\n" * 1000 + "end", "retrying now\n[The line above came 1,000 times in a row.]\nend"),
     ],
 )
@@ -40,9 +43,9 @@ def test_plain_lines_can_be_rebuilt_exactly(seed):
 @pytest.mark.parametrize("seed", range(50))
 def test_no_failure_is_lost_among_noise(seed):
     dice = random.Random(seed)
-    noise = ["\r", "\n", "\x1b[2K", "\x1b[31m", "\x1b[1G", "\x1b[1A", " 45% ", "3/9 ", "━━"]
+    junk = ["\r", "\n", "\x1b[2K", "\x1b[31m", "\x1b[1G", "\x1b[1A", " 45% ", "3/9 ", "━━"]
     failures = [f"{dice.choice(['error:', 'FAILED', 'cannot open'])} case {number}." for number in range(20)]
-    sent = quieten("".join("".join(dice.choices(noise, k=8)) + failure for failure in failures), "make")
+    sent = quieten("".join("".join(dice.choices(junk, k=8)) + failure for failure in failures), "make")
     assert all(failure in sent for failure in failures) and "\x1b" not in sent
 
 
@@ -55,3 +58,17 @@ async def test_commands_and_jobs_are_quietened_but_a_printed_file_is_exact(bench
     assert await bench.text("bash", command="seq 5000") == "\n".join(map(str, range(1, 5001)))
     await bench.call("bash", command="tee < f", background=True)
     assert short in await bench.text("job_wait", id=1)
+
+
+def test_a_log_that_the_command_wrote_is_output():
+    raw = "\x1b[31mE\x1b[0m"
+    assert quieten(raw, "pytest > log 2>&1; tail -n 20 log") == "E"
+    assert quieten(raw, "pytest > log; tail log; cat a.py") == quieten(raw, "cat a; make > a") == raw
+
+
+async def test_a_job_s_long_output_is_cleaned_off_the_event_loop(bench, monkeypatch):
+    threads = []
+    monkeypatch.setattr(noise, "quieten", lambda output, _: threads.append(threading.current_thread()) or output)
+    await bench.call("bash", command="seq 100000", background=True)
+    await bench.call("job_wait", id=1)
+    assert threads and threading.main_thread() not in threads

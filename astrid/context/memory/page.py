@@ -3,29 +3,29 @@
 import hashlib
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
+from astrid.context.memory.blocks import BULLET, FENCE, FRESH_START, blocks
 from astrid.core.text import Encoding, valid
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
-_BULLET = re.compile(r"\A(?:[-*+•]|\d{1,9}[.)])(?:\s+|\Z)")
-_HEADING = re.compile(r"#{1,6}(?:\s|\Z)|[-=*_]{3,}\Z")
 _SOURCE = re.compile(r"<!-- from ([^<>#]{1,200}?)(?: #([0-9a-f]{6}))? -->", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Note:
-    text: str  # on one line
+    text: str  # on one line, after its headings
     source: str = ""
     by_model: bool = False  # and no person has changed it since
     lines: range = range(0)
 
     @cached_property
     def id(self) -> str:
-        """Duplicates share it: they differ only in case, spacing or a closing full stop."""
-        return _checksum(unicodedata.normalize("NFC", self.text).casefold().rstrip(". "), 10)
+        """Duplicates share it: they differ only in an opening capital, spacing or a closing full stop."""
+        text = unicodedata.normalize("NFC", self.text).rstrip(". ")
+        return _checksum(text[:1].lower() + text[1:], 10)
 
     def written(self) -> str:
         """A model's note is sealed with a checksum, which any edit by a person breaks."""
@@ -38,14 +38,17 @@ class Page:
         self._encoding = Encoding.of(data)
         self._lines: list[str] = _LINE.findall(self._encoding.decode(data))
         self._newline = next((end for line in self._lines if (end := line[len(line.rstrip("\r\n")) :])), "\n")
-        self.notes = [note for span in _spans(self._lines) if (note := _note(self._lines, span)).text]
+        self.notes = _notes(self._lines)
 
     def changed(self, add: Iterable[Note] = (), drop: Iterable[Note] = ()) -> bytes:
         gone = {number for note in drop for number in note.lines}
-        kept = "".join(line for number, line in enumerate(self._lines) if number not in gone)
-        added = "".join(note.written() + self._newline for note in add)
-        gap = self._newline if added and kept and not kept.endswith(("\r", "\n")) else ""
-        return self._encoding.encode(kept + gap + added)
+        kept = [line for number, line in enumerate(self._lines) if number not in gone]
+        if added := [note.written() + self._newline for note in add]:
+            if kept and not kept[-1].endswith(("\r", "\n")):
+                kept[-1] += self._newline
+            if [note.text for note in _notes(kept + added)[-len(added) :]] != [note.text for note in _notes(added)]:
+                kept += [self._newline, FRESH_START + self._newline]  # or they would fall under a person's heading
+        return self._encoding.encode("".join(kept + added))
 
 
 def one_line(text: str) -> str:
@@ -53,26 +56,17 @@ def one_line(text: str) -> str:
     return " ".join(valid(text).replace("\0", " ").replace("<!--", "<! --").split())
 
 
-def _spans(lines: list[str]) -> Iterator[range]:
-    """A note is a line, with the lines indented below it."""
-    start, end, depth = 0, 0, 0
-    for number, line in enumerate(lines):
-        if not (text := line.strip()):
-            continue
-        indent = len(line) - len(line.lstrip())
-        if end > start and indent > depth:
-            end = number + 1
-            continue
-        yield range(start, end)
-        start, end, depth = number, number + (not _HEADING.match(text)), indent
-    yield range(start, end)
-
-
-def _note(lines: list[str], span: range) -> Note:
-    whole = _BULLET.sub("", " ".join(valid("".join(lines[span.start : span.stop])).split()))
-    found = _SOURCE.search(whole)
-    text = " ".join(_SOURCE.sub("", whole, count=1).split())
-    return Note(text, found[1] if found else "", bool(found and found[2] == _checksum(text, 6)), span)
+def _notes(lines: list[str]) -> list[Note]:
+    notes = []
+    for headings, span in blocks(lines):
+        rows = list(filter(None, (line.strip() for line in lines[span.start : span.stop])))
+        gap = " ⏎ " if any(map(FENCE.match, rows)) else " "  # in code, a line's end has meaning
+        whole = BULLET.sub("", " ".join(valid(gap.join(rows)).split()))
+        found = _SOURCE.search(whole)
+        if text := " ".join(_SOURCE.sub("", whole, count=1).split()):
+            by_model = bool(found and found[2] == _checksum(text, 6))
+            notes.append(Note(": ".join([*map(one_line, headings), text]), found[1] if found else "", by_model, span))
+    return notes
 
 
 def _checksum(text: str, digits: int) -> str:

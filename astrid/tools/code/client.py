@@ -25,7 +25,6 @@ _QUIET_SECONDS = 0.2  # a server that pushes its findings may do so in several r
 _SEVERITIES = {1: "error", 2: "warning"}
 _LANGUAGE_IDS = {".tsx": "typescriptreact", ".jsx": "javascriptreact", ".sh": "shellscript", ".bash": "shellscript"}
 _CAPABILITIES = {"textDocument": {"publishDiagnostics": {"versionSupport": True}, "diagnostic": {}}}
-_CREATED, _CHANGED = 1, 2
 _CONVERTER = get_converter()  # unlike pygls's own, it leaves messages as plain JSON
 
 logging.getLogger("pygls").addHandler(logging.NullHandler())  # or its complaints would land on the screen
@@ -69,9 +68,9 @@ class Client:
         self._pulls = answer["capabilities"].get("diagnosticProvider") is not None
         self._rpc.protocol.notify("initialized", {})
 
-    def written(self, path: Path, created: bool) -> None:
-        change = {"uri": path.as_uri(), "type": _CREATED if created else _CHANGED}
-        self._rpc.protocol.notify("workspace/didChangeWatchedFiles", {"changes": [change]})
+    def changed(self, files: dict[Path, int]) -> None:
+        changes = [{"uri": path.as_uri(), "type": how} for path, how in files.items()]
+        self._rpc.protocol.notify("workspace/didChangeWatchedFiles", {"changes": changes})
 
     async def problems(self, path: Path, text: str) -> list[Problem]:
         """Of this file alone, were it to hold `text`. It is closed again, so that no stale copy hides the disk's."""

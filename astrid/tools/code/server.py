@@ -8,6 +8,7 @@ import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from astrid.tools.code.changes import CHANGED, CREATED, Changes
 from astrid.tools.code.problems import Problem, introduced
 from astrid.tools.code.servers import Choice
 
@@ -29,6 +30,7 @@ class Server:
         self.launch: Launch | None = None
         self._desk, self._argv, self._patience = desk, (*_WITHOUT_STDERR, *choice.argv), patience
         self._greeted = False
+        self._changes = Changes(desk)
         self._newest: dict[Path, object] = {}
         self._turn = asyncio.Lock()
         self._running = contextlib.AsyncExitStack()
@@ -65,10 +67,11 @@ class Server:
             self._listening = await self._running.enter_async_context(connection)
 
     async def _compare(self, path: Path, old: str | None, new: str) -> list[Problem]:
+        changes = await self._changes.since_last_look()
         if not self._greeted:
             await self._client.initialize(self._desk.root)
             self._greeted = True
-        self._client.written(path, created=old is None)
+        self._client.changed({path: CREATED if old is None else CHANGED} | changes)
         after = await self._client.problems(path, new)
         before = await self._client.problems(path, old) if old and after else []
         return introduced(before, old or "", after, new)

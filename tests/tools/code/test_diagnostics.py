@@ -123,3 +123,15 @@ async def test_in_a_session_the_model_hears_of_problems_and_can_outline(start, s
     problems = server.requests[1].results[-1].partition("New problems:\n")[2]
     assert problems.startswith("a.py:2: error") and ("fresh" in problems) == (not deny)
     assert server.requests[2].results[-1] == "a.py\n  1-2 def f()"
+
+
+async def test_a_server_learns_what_changed_behind_its_back(writer, tmp_path):
+    put(library := tmp_path / "work/b.py", "one = 1\n")
+    write = writer(("ty", "server"))
+    assert await write("a.py", "from b import one\n") == []
+    library.write_text("one = 1\ntwo = 2\n")
+    put(tmp_path / "work/c.py", "")
+    assert await write("a.py", "from b import one, two\nimport c\n") == []
+    library.unlink()
+    assert await write("a.py", "import c\n") == []
+    assert len(await write("a.py", "import c\nimport b\n")) == 1
