@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -90,6 +91,19 @@ def astrid(project):
         return subprocess.run(["astrid", *arguments], cwd=cwd, input=stdin, capture_output=True, text=True, timeout=90)
 
     return run
+
+
+@pytest.fixture
+def node_program():
+    """The path of a program that tests/node/package.json pins."""
+
+    def find(name):
+        program = Path(__file__).parent / "node/node_modules/.bin" / name
+        if not (program.exists() and shutil.which("node")):
+            pytest.skip(f"needs Node and {name}: run `npm install --no-package-lock` in tests/node")
+        return str(program)
+
+    return find
 
 
 @pytest.fixture

@@ -41,12 +41,14 @@ class Config:
 
     def origin(self, key: Key) -> str:
         sources = [source for source, values in self.layers.items() if key in values]
-        adds_up = isinstance(self.values()[key], tuple | list)
+        adds_up = isinstance(self.values()[key], tuple | list) and key[0] != "mcp"
         return ", ".join(sources if adds_up else sources[-1:]) or "default"
 
     def _add(self, source: str, values: dict[Key, Any]) -> None:
         self.layers[source] = values
         merged = msgspec.to_builtins(self.settings)
+        for server in {key[1] for key in values if key[0] == "mcp"}:  # replaced whole, as half of each would not run
+            merged["mcp"].pop(server, None)
         for (*sections, name), value in values.items():
             table = merged
             for section in sections:
@@ -92,6 +94,6 @@ def _loosens(key: Key, value: Any, current: Any) -> bool:
             return key[1] != "enabled" or not value
         case "limits" | "budget":
             return current is not None and value > current
-        case "model" | "effort" | "system_prompt" | "spark" | "theme" | "permissions" | "compaction":
+        case "model" | "effort" | "system_prompt" | "spark" | "theme" | "permissions" | "compaction" | "mcp":
             return False
     return True

@@ -124,6 +124,31 @@ class MemorySettings(Section, frozen=True):
     dream_hours: Annotated[float, Meta(ge=0)] = 24  # between scheduled sweeps; 0 for none
 
 
+class McpServer(Section, frozen=True):
+    """Either a `command` to start or a `url`."""
+
+    command: str = ""
+    args: tuple[str, ...] = ()
+    env: dict[str, str] = {}
+    cwd: str = ""
+    url: str = ""
+    headers: dict[str, str] = {}
+    client_id: str = ""  # for OAuth, where the server lets no client register itself
+    client_secret: str = ""
+    callback_port: Annotated[int, Meta(ge=0, le=65535)] = 0  # 0 is any that is free
+    enabled: bool = True
+    hooks: bool = False  # its tools that start with `_` are hooks, which no model sees
+    start_seconds: Seconds = 30
+    call_seconds: Seconds = 600
+
+
+class McpListing(Section, frozen=True):
+    """How much of the servers' tools a request may list. `find_tools` reaches the rest."""
+
+    tools: Annotated[int, Meta(ge=0)] = 15
+    bytes: Count = 10_000
+
+
 class AttentionSettings(Section, frozen=True):
     notify: Literal["bell", "desktop", "off"] = "bell"
     when_focused: bool = False
@@ -148,6 +173,8 @@ class Settings(Section, frozen=True):
     diagnostics: DiagnosticSettings = DiagnosticSettings()
     web: WebSettings = WebSettings()
     memory: MemorySettings = MemorySettings()
+    mcp: dict[str, McpServer] = {}
+    mcp_listing: McpListing = McpListing()
     breaker: BreakerSettings = BreakerSettings()
     attention: AttentionSettings = AttentionSettings()
     redact: bool = True
