@@ -26,7 +26,7 @@ class SettingsFile:
 
 
 def claude_settings(project: Project) -> list[tuple[Path, dict[str, Any]]]:
-    """The user's, then the project's once it is trusted. A broken one is left out: `Config` names it."""
+    """The user's, then the project's once it is trusted. A broken one is left out: opening a session names it."""
     files = settings_files(project)
     return [(file.path, file.values) for file in files if file.values and (project.trusted or not file.from_project)]
 
@@ -35,10 +35,13 @@ def settings_files(project: Project) -> Iterator[SettingsFile]:
     """All that exist, trusted or not."""
     user = claude_home() / "settings.json"
     for path in (user, *(project.root / name for name in CLAUDE_SETTINGS)):
+        text = ""
         try:
             if (text := toml.read_text(path) if path is user else project.text(path)).strip():
                 yield SettingsFile(path, path is not user, parse_json(text, path))
         except UsageError as error:
+            if "deny" in text:
+                raise UsageError(f"{error} Fix it: astrid does not run without its deny rules.") from error
             yield SettingsFile(path, path is not user, {}, str(error))
 
 

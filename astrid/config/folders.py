@@ -34,6 +34,20 @@ def markdown_files(folder: Path, within: Path | None = None) -> list[Path]:
     return sorted(found)
 
 
+def skill_files(folder: Path) -> list[Path]:
+    """The SKILL.md, in any letter case, of each folder in this one."""
+    names = _visible_names(folder) if os.path.isdir(folder) else []
+    if len(names) > MAX_ENTRIES:
+        raise UsageError(f"{folder}: over the limit of {MAX_ENTRIES:,} files and folders. Move some away.")
+    found = []
+    for name in names:
+        if os.path.isfile(usual := f"{folder}/{name}/SKILL.md"):
+            found.append(Path(usual))
+        else:
+            found += sorted((folder / name).glob("[sS][kK][iI][lL][lL].[mM][dD]"))[:1]
+    return found
+
+
 def _visible_names(folder: Path) -> list[str]:
     try:
         return sorted(name for name in os.listdir(folder) if not name.startswith("."))

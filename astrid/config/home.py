@@ -8,6 +8,7 @@ from astrid.core.errors import UsageError
 
 PROJECT_FOLDER = ".astrid"
 CLAUDE_FOLDER = ".claude"
+SHARED_FOLDER = ".agents"  # which several agents read
 
 
 def astrid_home() -> Path:

@@ -28,12 +28,12 @@ class Config:
     def load(cls, home: Path, project: Project, flags: Table) -> "Config":
         config = cls()
         user = home / "config.toml"
-        config._add(str(user), _checked(toml.parse(toml.read_text(user), user), user))
+        config.add(str(user), _checked(toml.parse(toml.read_text(user), user), user))
         config._add_project(project)
         for variable, key in VARIABLES.items():
             if value := os.environ.get(variable):
-                config._add(variable, _checked({key: value}, variable))
-        config._add("command line", _checked(flags, "command line"))
+                config.add(variable, _checked({key: value}, variable))
+        config.add("command line", _checked(flags, "command line"))
         return config
 
     def values(self) -> dict[Key, Any]:
@@ -44,7 +44,7 @@ class Config:
         adds_up = isinstance(self.values()[key], tuple | list) and key[0] != "mcp"
         return ", ".join(sources if adds_up else sources[-1:]) or "default"
 
-    def _add(self, source: str, values: dict[Key, Any]) -> None:
+    def add(self, source: str, values: dict[Key, Any]) -> None:
         self.layers[source] = values
         merged = msgspec.to_builtins(self.settings)
         for server in {key[1] for key in values if key[0] == "mcp"}:  # replaced whole, as half of each would not run
@@ -68,7 +68,7 @@ class Config:
                 f"{path}: `{'.'.join(key)}` is ignored, as a project may not widen astrid's reach. "
                 "Set it in your own config.toml."
             )
-        self._add(str(path), values)
+        self.add(str(path), values)
 
 
 def _checked(table: Table, source: object) -> dict[Key, Any]:

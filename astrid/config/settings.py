@@ -149,6 +149,11 @@ class McpListing(Section, frozen=True):
     bytes: Count = 10_000
 
 
+class SkillSettings(Section, frozen=True):
+    list_characters: Count = 4000  # of all the names and descriptions that a model is told
+    description_characters: Count = 400
+
+
 class AttentionSettings(Section, frozen=True):
     notify: Literal["bell", "desktop", "off"] = "bell"
     when_focused: bool = False
@@ -175,6 +180,7 @@ class Settings(Section, frozen=True):
     memory: MemorySettings = MemorySettings()
     mcp: dict[str, McpServer] = {}
     mcp_listing: McpListing = McpListing()
+    skills: SkillSettings = SkillSettings()
     breaker: BreakerSettings = BreakerSettings()
     attention: AttentionSettings = AttentionSettings()
     redact: bool = True

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from astrid.config import toml
-from astrid.config.folders import markdown_files
-from astrid.config.home import CLAUDE_FOLDER, PROJECT_FOLDER, claude_home, workspace_folder
+from astrid.config.folders import markdown_files, skill_files
+from astrid.config.home import CLAUDE_FOLDER, PROJECT_FOLDER, SHARED_FOLDER, claude_home, workspace_folder
 from astrid.core.errors import UsageError
 from astrid.core.files import write_atomically
 
@@ -17,7 +17,9 @@ CLAUDE_SETTINGS = (f"{CLAUDE_FOLDER}/settings.json", f"{CLAUDE_FOLDER}/settings.
 FILES = (f"{PROJECT_FOLDER}/config.toml", f"{PROJECT_FOLDER}/spark.toml", *CLAUDE_SETTINGS)
 THEMES = f"{PROJECT_FOLDER}/themes"  # colours can hide text, so these need trust too
 AGENT_FOLDERS = (f"{CLAUDE_FOLDER}/agents", f"{PROJECT_FOLDER}/agents")
-FOLDERS = AGENT_FOLDERS  # of Markdown files, which may change while astrid runs
+COMMAND_FOLDERS = tuple(f"{folder}/commands" for folder in (CLAUDE_FOLDER, SHARED_FOLDER, PROJECT_FOLDER))
+SKILL_FOLDERS = tuple(f"{folder}/skills" for folder in (CLAUDE_FOLDER, SHARED_FOLDER, PROJECT_FOLDER))
+FOLDERS = (*AGENT_FOLDERS, *COMMAND_FOLDERS, *SKILL_FOLDERS)  # of Markdown files, which may change while astrid runs
 
 
 class Project:
@@ -43,7 +45,7 @@ class Project:
     def owns(self, name: str) -> bool:
         """Started in the user's home, the project's folders are the user's own."""
         real = Path(os.path.realpath((self.root / name).parent))
-        return not (real.is_relative_to(self._home) or real == claude_home())
+        return not (real.is_relative_to(self._home) or real in (claude_home(), Path.home().resolve() / SHARED_FOLDER))
 
     def read(self, path: Path) -> str:
         """What a file in one of `FOLDERS` says now."""
@@ -56,7 +58,8 @@ class Project:
         texts = dict(self._texts)
         for name in filter(self.owns, FOLDERS):
             with contextlib.suppress(UsageError):
-                for path in markdown_files(self.root / name, self.root):
+                folder = self.root / name
+                for path in skill_files(folder) if name in SKILL_FOLDERS else markdown_files(folder, self.root):
                     with contextlib.suppress(UsageError):
                         texts[path] = self.read(path)
         return self.unaccepted(texts)

@@ -11,6 +11,7 @@ Seconds = Annotated[float, Meta(gt=0, le=1e7)]
 class Limits(Struct, frozen=True, forbid_unknown_fields=True):
     steps: Count = 500
     stuck_calls: Count = 3
+    schema_retries: Annotated[int, Meta(ge=0)] = 2
     parallel_calls: Count = 8
     calls_per_reply: Count = 64
     cancel_seconds: Seconds = 5
@@ -22,6 +23,7 @@ class Limits(Struct, frozen=True, forbid_unknown_fields=True):
     cell_output_characters: Count = 2000
     search_results: Count = 500
     instruction_bytes: Count = 128 * 1024
+    import_depth: Annotated[int, Meta(ge=0)] = 5
     command_seconds: Seconds = 120
     command_max_seconds: Seconds = 600
     jobs: Count = 16

@@ -17,6 +17,7 @@ CLAUDE_TOOLS = {
     "AskUserQuestion": ("ask_user",),
     "EnterPlanMode": ("enter_plan_mode",),
     "ExitPlanMode": ("present_plan",),
+    "Skill": ("skill",),
     "WebFetch": ("web_fetch",),
 }
 # Claude Code's name for an argument, where it is not astrid's.

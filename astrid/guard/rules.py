@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
@@ -26,7 +27,7 @@ TOOLS = """
     apply_patch worktree_list worktree_diff worktree_apply todo ask_user enter_plan_mode present_plan
     outline edit_notebook
     web_fetch web_search
-    memory search_history
+    memory search_history skill
 """.split()  # noqa: SIM905
 
 
@@ -41,15 +42,16 @@ class Rule:
     once: bool = False  # a grant for one call
 
     @classmethod
-    def parse(cls, text: str, source: str = "config") -> Rule:
+    def parse(cls, text: str, source: str = "config", own_tools: Collection[str] = ()) -> Rule:
+        """`own_tools` are names that are no typos, however like a built-in one they look."""
         try:
-            return replace(cls._parse(text.strip()), source=source)
+            return replace(cls._parse(text.strip(), own_tools), source=source)
         except ValueError as error:
             example = "read(docs/**), write(src/**), bash(git push *) or a tool's name such as edit_file"
             raise ValueError(f"{text!r} is not a rule: {str(error).lower()}. Write it like {example}.") from None
 
     @classmethod
-    def _parse(cls, text: str) -> Rule:
+    def _parse(cls, text: str, own_tools: Collection[str]) -> Rule:
         kind, bracket, rest = text.partition("(")
         kinds = (*_PATH_KINDS, *COMMAND_KINDS.values(), "host")
         if not bracket:
@@ -57,7 +59,8 @@ class Rule:
                 raise ValueError(f"{text} needs a pattern in brackets")
             if not text or not all(char.isalnum() or char in "_-*" for char in text):
                 raise ValueError("a tool's name has only letters, digits, _, - and *")
-            if "*" not in text and text.lower() not in TOOLS and (hint := did_you_mean(text, TOOLS)):
+            known = "*" in text or text.lower() in TOOLS or text in own_tools
+            if not known and (hint := did_you_mean(text, TOOLS)):
                 raise ValueError(f"no tool has that name;{hint[:-1]}")
             return cls(text, "tool")
         if kind not in kinds:

@@ -28,6 +28,7 @@ from astrid.core.messages import (
     UserMessage,
 )
 from astrid.core.text import valid
+from astrid.extensions.skills.tool import listing
 from astrid.kernel.turn import Ending, Turn, run_turn
 from astrid.providers.connect import Model
 from astrid.runtime.compactor import WAY_OUT, Compactor
@@ -80,7 +81,7 @@ class Agent:
             limits_reads=services.policy.limits_reads,
             redactor=services.redactor,
         )
-        instructions = Instructions(services.home, root, may_read, limits.instruction_bytes)
+        instructions = Instructions(services.home, root, may_read, limits.instruction_bytes, limits.import_depth)
         self.briefing = Briefing(root, services.settings.system_prompt, services.spark, instructions)
         self.fetcher = Fetcher(services.settings.web, self.desk)
         self.toolbox = equip(self)
@@ -231,6 +232,10 @@ class Agent:
         if self.definition:
             self.definition = roster.get(self.definition.name, self.definition)
             parts["role"] = f"# Your role\n{self.definition.prompt}"
+        skills = listing(self.services.skills.refresh(warn), self.services.settings.skills)
+        self.services.boundary.lend(self.services.skills.folders)
+        if skills and self.may_use("skill"):
+            parts["skills"] = skills
         if self.may_delegate:
             above = {agent.definition.name for agent in self.lineage if agent.definition}
             parts["agents"] = describe({name: found for name, found in roster.items() if name not in above})

@@ -16,6 +16,7 @@ from astrid.guard.boundary import Boundary
 from astrid.guard.repository import git
 from astrid.guard.sandbox import Sandbox
 from astrid.providers.connect import connect, default_model
+from astrid.runtime.inventory import inventory
 from astrid.runtime.opening import configure
 from astrid.runtime.options import Options
 from astrid.runtime.services import added_folders, parse_rules
@@ -40,6 +41,7 @@ async def examine(options: Options) -> list[Check]:
         of_settings,
         await asyncio.to_thread(_model, settings, home),
         await _store(home),
+        *(Check(*finding) for finding in await asyncio.to_thread(inventory, options, home)),
     ]
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from astrid.context.spark_tool import spark_tool
 from astrid.core.events import MAIN
 from astrid.core.tools import Tool
+from astrid.extensions.skills.tool import for_model, skill_tool
 from astrid.runtime.memory_tool import memory_tool
 from astrid.runtime.planning.asking import ask_user_tool
 from astrid.runtime.planning.plans import enter_plan_mode_tool, present_plan_tool
@@ -22,7 +23,9 @@ if TYPE_CHECKING:
 
 def equip(agent: Agent) -> Toolbox:
     listed = builtin_tools(agent.desk)
-    listed.append(agent.fetcher.tool)
+    listed += [agent.fetcher.tool, *agent.services.own_tools]
+    if for_model(agent.services.skills.current):
+        listed.append(_skill_tool(agent))
     if agent.may_delegate:
         listed.append(task_tool(agent))
     if agent.id == MAIN:
@@ -30,6 +33,11 @@ def equip(agent: Agent) -> Toolbox:
         listed += [todo_tool(agent.services.results.clean), ask_user_tool(agent), enter_plan_mode_tool(agent)]
         listed.append(memory_tool(agent))
     return Toolbox(listed, lambda: _rare(agent), agent.may_use, lambda: spare_editor(agent.serving.name))
+
+
+def _skill_tool(agent: Agent) -> Tool:
+    services = agent.services
+    return skill_tool(services.skills, services.settings.skills, services.workspace, services.journal.log.id)
 
 
 def _rare(agent: Agent) -> Iterator[Tool]:
@@ -50,6 +58,7 @@ def _rare(agent: Agent) -> Iterator[Tool]:
     yield from (*job_tools(agent.desk), *coordination_tools(agent), *checkpoint_tools(services))
     yield from (outline_tool(agent.desk), notebook_tool(agent.desk))
     yield web_search_tool(agent)
+    yield _skill_tool(agent)  # for skills that appear later
     yield from (history_tool(agent), memory_tool(agent))
     yield from (*metric_tools(services), *worktree_tools(services))
     if agent.id == MAIN:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from astrid.core.errors import UsageError
 from astrid.core.events import MAIN
 from astrid.core.files import write_atomically
 from astrid.core.locks import Lock
+from astrid.extensions.skills.library import Library, standard_sources
 from astrid.guard.audit import Audit
 from astrid.guard.boundary import Boundary
 from astrid.guard.policy import Policy
@@ -58,12 +59,14 @@ class Services:
         log.database.redact = self.redactor.redact
         self._environment = {name: value for name, value in os.environ.items() if name not in key_names}
         boundary = Boundary(workspace, added_folders(settings, workspace), (log.folder / "spill",), home)
-        self.root_at(workspace, boundary, parse_rules(config), log.folder)
-        self.grants = Grants(home, workspace, self.policy, partial(journal.record, MAIN))
+        self.own_tools, own_names = options.tools, [tool.spec.name for tool in options.tools]
+        self.root_at(workspace, boundary, parse_rules(config, own_names), log.folder)
+        self.grants = Grants(home, workspace, self.policy, partial(journal.record, MAIN), own_names)
 
         self.project = project
         self.spark = SparkFiles(home, project, settings.spark)
-        self.roster = Roster(home, project, settings, TOOLS)
+        self.roster = Roster(home, project, settings, [*TOOLS, *own_names])
+        self.skills = Library(home, project, standard_sources(home, project))
         self.models = Models(settings, home, options.scripted)
         self.worktree_name: str | None = None
         self._worktree = self._enter_worktree(options, log)
@@ -110,6 +113,7 @@ class Services:
         """Read the files that are watched. Blocks."""
         self.spark.refresh(warn)
         self.roster.refresh(warn)
+        self.skills.refresh(warn)
 
     async def learn_secrets(self, named: Iterable[Path] = (), everywhere: bool = False) -> None:
         """Teach the redactor these files and the top `.env` files. `everywhere` costs a search of the workspace."""
@@ -131,12 +135,12 @@ class Services:
                 closing.push_async_callback(part.close)
 
 
-def parse_rules(config: Config) -> list[list[Rule]]:
+def parse_rules(config: Config, own_tools: Collection[str] = ()) -> list[list[Rule]]:
     """The allow, ask and deny rules. One that is malformed stops everything: running without it is not safe."""
 
     def parse(text: str, source: str, verdict: str) -> Rule:
         try:
-            return Rule.parse(text, source)
+            return Rule.parse(text, source, own_tools)
         except ValueError as error:
             raise UsageError(f"{source}: `permissions.{verdict}`: {error}") from error
 

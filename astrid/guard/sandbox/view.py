@@ -24,6 +24,8 @@ class View:
         self._top = str(boundary.root) if within(self._user_home, [top]) else top
         self._roots = _outermost([self._top, *self.writable])
         self._surveys = [Survey(root, boundary) for root in self._roots]
+        self._boundary = boundary
+        self._lent: dict[str, Survey] = {}
         self._checkouts: dict[str, tuple[object, Checkout]] = {}
         self._generated: dict[str, tuple[int, ...]] = {}
         self._shown: list[str] = []
@@ -34,7 +36,9 @@ class View:
         self.private = sorted({*map(os.path.realpath, [str(home), *credentials, *SYSTEM_SECRETS])} - {*self.writable})
 
     def refresh(self) -> None:
-        for survey in self._surveys:
+        for folder in set(self._boundary.lent) - self._lent.keys():
+            self._lent[folder] = Survey(os.path.normpath(folder), self._boundary)
+        for survey in (*self._surveys, *self._lent.values()):
             survey.refresh()
         known, self._checkouts = self._checkouts, {}
         for root, _, name in (path.rpartition("/") for survey in self._surveys for path in survey.protected):
@@ -84,6 +88,11 @@ class View:
         if access == "git":
             rights |= {store: mine for store in stores if os.path.isdir(store)}
         rights |= {file: "masked" for file in self._untracked_secrets() if not reveal(Path(file))}
+        for folder, survey in self._lent.items():
+            if folder in self._boundary.lent and os.path.isdir(folder):
+                rights[os.path.normpath(folder)] = "read"
+                files = (file for file in survey.secret if os.path.isfile(file) and not os.path.islink(file))
+                rights |= {file: "masked" for file in files if not reveal(Path(file))}
         plan = Plan(rights, self._links, temp, access)
         for path in self.private:
             holder = path if path in rights else plan.holder(path)
@@ -97,7 +106,7 @@ class View:
         return file.removeprefix(checkout.root + "/") if checkout else ""
 
     def close(self) -> None:
-        for survey in self._surveys:
+        for survey in (*self._surveys, *self._lent.values()):
             survey.close()
 
     def _is_ours(self, checkout: Checkout) -> bool:

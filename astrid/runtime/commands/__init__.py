@@ -12,6 +12,7 @@ from astrid.runtime.commands import (
     config,
     context,
     cost,
+    custom,
     jobs,
     memory,
     model,
@@ -33,11 +34,13 @@ _FORM = re.compile(r"/([a-z][\w:-]*)(?:\s+(.*))?", re.IGNORECASE | re.DOTALL)
 
 
 async def _help(session: Session, argument: str) -> Response:
+    await custom.refresh(session)
     if argument:
         command = _find(session, argument.lower().removeprefix("/"))
         names = ", ".join(f"`/{name}`" for name in (command.name, *command.aliases))
         return Show(f"{names} {literal(command.usage)}\n{literal(command.summary)}.")
-    rows = (f"**{group}:** " + " ".join(f"`/{each.name}`" for each in commands) for group, commands in _GROUPS.items())
+    groups = {**_GROUPS, "Yours": custom.commands(session, BUILT_IN)}
+    rows = (f"**{group}:** " + " ".join(f"`/{each.name}`" for each in some) for group, some in groups.items() if some)
     return Help("\n".join([*rows, "", "`/help NAME` explains one."]))
 
 
@@ -69,10 +72,11 @@ _GROUPS = {
     "Session": sessions.COMMANDS,
 }
 COMMANDS = (_HELP, *(command for commands in _GROUPS.values() for command in commands))
+BUILT_IN = frozenset(name for command in COMMANDS for name in (command.name, *command.aliases))
 
 
 def available(session: Session) -> list[Command]:
-    return list(COMMANDS)
+    return [*COMMANDS, *custom.commands(session, BUILT_IN)]
 
 
 def is_command(text: str) -> bool:
@@ -91,6 +95,8 @@ async def run_command(session: Session, text: str) -> Response:
         return None
     form = _FORM.fullmatch(text)
     name, argument = (form[1].lower(), form[2] or "") if form else (text, "")
+    if name not in BUILT_IN:
+        await custom.refresh(session)
     return await _find(session, name).run(session, argument)
 
 

@@ -1,11 +1,9 @@
 """The command that shows what waits for the user's trust, and accepts it."""
 
 import asyncio
-import re
 
 from astrid.core.errors import UsageError
-from astrid.core.text import printable
-from astrid.runtime.commands.base import Command, Response, Show, literal, one_of
+from astrid.runtime.commands.base import Command, Response, Show, fenced, literal, one_of
 from astrid.runtime.session import Session
 from astrid.runtime.trust import Untrusted
 
@@ -20,17 +18,12 @@ async def _trust(session: Session, argument: str) -> Response:
     waiting = Untrusted(project)
     if not argument or pending != project.unseen:  # only what was last shown can be accepted
         project.unseen = pending
-        files = [f"**{literal(name)}**\n\n{_fenced(text)}" for name, text in waiting.files.items()]
+        files = [f"**{literal(name)}**\n\n{fenced(text)}" for name, text in waiting.files.items()]
         return Show("\n\n".join([*files, "Not trusted yet. `/trust accept` trusts exactly these contents."]))
     await waiting.accept()
-    await asyncio.to_thread(services.roster.refresh, services.journal.warn_once)
+    await asyncio.to_thread(services.refresh, services.journal.warn_once)
     later = " Its settings and spark apply from the next start." if any(map(project.text, pending)) else ""
     return Show(f"Trusted {literal(', '.join(waiting.files))}.{later}")
-
-
-def _fenced(text: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}\n{printable(text).rstrip()}\n{fence}"
 
 
 COMMANDS = (

@@ -1,0 +1,1 @@
+"""Skills and Markdown commands: prompts that are kept in files."""

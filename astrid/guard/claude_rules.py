@@ -1,0 +1,134 @@
+"""Claude Code's permission rules, as astrid's."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from astrid.config.claude_settings import SettingsFile
+from astrid.config.home import claude_home
+from astrid.config.layers import Key
+from astrid.config.trust import Project
+from astrid.core.errors import UsageError
+from astrid.core.tool_names import CLAUDE_TOOLS
+from astrid.guard.patterns import escape_path
+from astrid.guard.rules import Rule
+
+VERDICTS = ("allow", "ask", "deny")
+_FORM = re.compile(r"([\w*-]+)\s*(?:\((.*)\))?", re.DOTALL)
+_TOOLS = {name.lower(): tools for name, tools in CLAUDE_TOOLS.items()} | {
+    "read": ("read_file", "grep", "outline"),
+    "edit": ("edit_file", "write_file", "edit_notebook"),
+    "notebookedit": ("edit_notebook",),
+    "websearch": ("web_search",),
+}
+_PATH_KINDS = dict.fromkeys(("read", "glob", "grep", "ls"), "read")
+_PATH_KINDS |= dict.fromkeys(("edit", "write", "multiedit", "notebookedit"), "write")
+_CHOICE = re.compile(r"(?<!\\)(?:\[[^\]/]+\]|\{[^}/]*,[^}/]*\})")
+
+
+@dataclass
+class Translation:
+    values: dict[Key, Any] = field(default_factory=dict)  # a layer of settings
+    warnings: list[str] = field(default_factory=list)  # of limits that do not hold as written
+    unused: list[str] = field(default_factory=list)  # of what would only have allowed more
+
+    def add(self, key: Key, items: list[str]) -> None:
+        if items:
+            self.values[key] = list(dict.fromkeys([*self.values.get(key, ()), *items]))
+
+
+def translate(file: SettingsFile, project: Project) -> Translation:
+    result = Translation(warnings=[f"{file.problem} It is left out."] if file.problem else [])
+    permissions = file.values.get("permissions") or {}
+    if not isinstance(permissions, dict):
+        raise UsageError(f"{file.path}: `permissions` must be an object with lists named allow, ask and deny.")
+    permissions = {key.lower(): value for key, value in permissions.items()}
+    for verdict in VERDICTS if project.trusted or not file.from_project else ("deny",):
+        for text in _texts(permissions.get(verdict)):
+            _add_rule(result, text, verdict, file)
+    for name in _texts(permissions.get("additionaldirectories")):
+        if file.from_project:
+            result.unused.append(f"{file.path}: the folder {name} is not added, as a project may not widen the reach.")
+        elif os.path.isdir(project.root / os.path.expanduser(name)):
+            result.add(("add_dirs",), [name])
+        else:
+            result.unused.append(f"{file.path}: the folder {name} is not added, as it does not exist.")
+    others = [key for key in file.values if key not in ("permissions", "hooks", "disableAllHooks", "$schema")]
+    others += [f"permissions.{key}" for key in permissions if key not in (*VERDICTS, "additionaldirectories")]
+    if others:
+        result.unused.append(f"{file.path}: no effect here: {', '.join(others)}.")
+    return result
+
+
+def _texts(value: object) -> list[str]:
+    return [str(item).strip() for item in (value if isinstance(value, list) else [value]) if item]
+
+
+def _add_rule(result: Translation, text: str, verdict: str, file: SettingsFile) -> None:
+    form = _FORM.fullmatch(text)
+    tool, pattern = (form[1], (form[2] or "").strip()) if form else (text.partition("(")[0], None)
+    rules = [] if pattern is None else list(_exact(tool, pattern, verdict != "allow", file))
+    if rules and all(map(_is_rule, rules)):
+        result.add(("permissions", verdict), rules)
+        return
+    named = f"{file.path}: the {verdict} rule {text} cannot be translated"
+    if verdict == "allow":
+        result.unused.append(f"{named}, so it allows nothing.")
+    elif wider := _wider(tool, pattern or "", file):
+        result.add(("permissions", "ask"), wider)
+        result.warnings.append(f"{named}, so astrid asks before {', '.join(wider)}.")
+    else:
+        result.warnings.append(f"{named}, and has no effect.")
+
+
+def _exact(tool: str, pattern: str, limit: bool, file: SettingsFile) -> Iterator[str]:
+    name = tool.lower()
+    if not pattern or (pattern == "*" and name not in _PATH_KINDS):
+        if name.startswith("mcp__"):
+            yield tool if "__" in tool[5:] or tool.endswith("*") else f"{tool}__*"
+        elif name == "*" and limit:
+            yield name
+        else:
+            yield from _TOOLS.get(name, ())
+    elif name == "bash":
+        yield f"bash({pattern})"
+        if limit and re.search(r"\W:\*$", pattern):  # `rm -rf /:*` also means every path that starts so
+            yield f"bash({pattern[:-2]}*)"
+    elif name == "webfetch" and pattern.lower().startswith("domain:"):
+        yield f"host({pattern.partition(':')[2].strip()})"
+    elif name in _PATH_KINDS and not _CHOICE.search(pattern) and not pattern.startswith("!"):
+        yield f"{_PATH_KINDS[name]}({_path(pattern, limit, file)})"
+
+
+def _path(pattern: str, limit: bool, file: SettingsFile) -> str:
+    """Its patterns are those of .gitignore, where a lone name is at any depth."""
+    if pattern.startswith("//"):
+        return pattern[1:]
+    if pattern.startswith("/"):
+        return ("." if file.from_project else escape_path(str(claude_home()))) + pattern
+    if pattern.startswith(("~", "..")) or pattern == ".":
+        return pattern
+    name = pattern.removeprefix("./") if limit else pattern
+    if "/" not in name:
+        return name if limit else f"**/{name}"  # astrid's own limits take a lone name that way
+    return f"**/{name}" if limit and "/" not in name.removesuffix("/**").rstrip("/") else name
+
+
+def _wider(tool: str, pattern: str, file: SettingsFile) -> list[str]:
+    """Rules that cover at least as much as one that has no translation."""
+    if tool.lower() in _PATH_KINDS and pattern.startswith("!"):
+        return []  # an exception to another limit, which then holds whole
+    # Of a pipeline, every match runs the first command.
+    part = re.split(r"[;|&<>]", pattern)[0].strip() if tool.lower() == "bash" else _CHOICE.sub("*", pattern)
+    choices = (list(_exact(tool, looser, True, file)) for looser in (part, ""))
+    return next((rules for rules in choices if rules and all(map(_is_rule, rules))), [])
+
+
+def _is_rule(text: str) -> bool:
+    try:
+        Rule.parse(text)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,87 @@
+"""For `astrid doctor`: the files that were picked up, and those that could not be used."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Literal
+
+from astrid.config.claude_settings import settings_files
+from astrid.config.layers import Config
+from astrid.config.trust import Project
+from astrid.context.instructions import Instructions
+from astrid.context.roster import Roster
+from astrid.core.errors import AstridError
+from astrid.extensions.skills.library import Library, standard_sources
+from astrid.guard.boundary import Boundary
+from astrid.guard.claude_rules import VERDICTS, translate
+from astrid.guard.policy import Policy
+from astrid.guard.rules import TOOLS
+from astrid.runtime.commands import BUILT_IN
+from astrid.runtime.opening import configure
+from astrid.runtime.options import Options
+from astrid.runtime.services import parse_rules
+
+Finding = tuple[str, Literal["ok", "warning"], str]
+
+
+def inventory(options: Options, home: Path) -> list[Finding]:
+    try:
+        project, config = configure(options, home)
+        return [
+            *_instructions(project, config, home),
+            *_agents(project, config, home),
+            *_skills(project, home),
+            *_claude_settings(project),
+        ]
+    except AstridError:  # the check of the settings names it
+        return []
+
+
+def _instructions(project: Project, config: Config, home: Path) -> Iterator[Finding]:
+    allow, ask, deny = parse_rules(config)
+    policy, limits = Policy(Boundary(project.root, (), (), home), allow, ask, deny, bool), config.settings.limits
+    instructions = Instructions(home, project.root, policy.may_read, limits.instruction_bytes, limits.import_depth)
+    problems: list[str] = []
+    read = instructions.read(problems.append)
+    real = {file.resolve() for file in read}
+    unread = (file for file in instructions.passed_over() if file.resolve() not in real)
+    problems += [f"{file} is not read: another file in its folder comes first. Import it with @." for file in unread]
+    yield from _findings("instructions", map(str, read), problems)
+
+
+def _agents(project: Project, config: Config, home: Path) -> Iterator[Finding]:
+    roster = Roster(home, project, config.settings, TOOLS)
+    names = sorted(roster.refresh(lambda _: None))
+    yield from _findings("agents", names, [*roster.problems, *_untrusted(roster.waiting)])
+
+
+def _skills(project: Project, home: Path) -> Iterator[Finding]:
+    library = Library(home, project, standard_sources(home, project))
+    skills = library.refresh(lambda _: None)
+    problems = [*library.problems, *_untrusted(library.waiting)]
+    problems += [f"{skill.path} is overridden by {skills[skill.name].path}." for skill in library.overridden]
+    for name, skill in skills.items():
+        if skill.for_user and name in BUILT_IN:
+            problems.append(f"{skill.path}: /{name} is a built-in command. Rename it to run it that way.")
+        if skill.ignored:
+            problems.append(f"{skill.path}: no effect here: {', '.join(skill.ignored)}.")
+    yield from _findings("commands", sorted(f"/{name}" for name, skill in skills.items() if not skill.folder), [])
+    yield from _findings("skills", sorted(name for name, skill in skills.items() if skill.folder), problems)
+
+
+def _claude_settings(project: Project) -> Iterator[Finding]:
+    for file in settings_files(project):
+        if not file.problem:
+            found = translate(file, project)
+            counts = ", ".join(f"{len(found.values.get(('permissions', kind), ()))} {kind}" for kind in VERDICTS)
+            yield from _findings("claude", [f"{file.path}: rules: {counts}"], found.unused)
+
+
+def _untrusted(paths: list[Path]) -> list[str]:
+    return [f"{path} waits for your trust." for path in paths]
+
+
+def _findings(subject: str, used: Iterable[str], problems: list[str]) -> Iterator[Finding]:
+    if names := ", ".join(used):
+        yield subject, "ok", names
+    for problem in problems:
+        yield subject, "warning", problem
