@@ -18,6 +18,7 @@ def arguments(parser: ArgumentParser) -> None:
     add("prompt", nargs="?", metavar="PROMPT", help="the first message")
     add("-p", "--print", action="store_true", help="run headless on PROMPT, standard input or both")
     add("--output-format", choices=("text", "json", "stream-json"), help="with --print (default: text)")
+    add("--json-schema", metavar="JSON|FILE", help="with --print: answer in JSON that fits this schema")
     add("--plain", action="store_true", help="use plain lines, for screen readers and simple terminals")
     earlier = parser.add_mutually_exclusive_group().add_argument
     earlier("-c", "--continue", dest="latest", action="store_true", help="resume this folder's latest session")
@@ -72,9 +73,10 @@ def _talk(options: Options, given: Namespace) -> int:
             raise UsageError("With --print, --resume needs an id. `astrid sessions list` shows them.")
         from astrid.cli.headless import run_headless
 
-        return run_headless(options, given.prompt, given.output_format or "text")
-    if given.output_format:
-        raise UsageError("--output-format is for headless runs. Add --print.")
+        return run_headless(options, given.prompt, given.output_format or "text", given.json_schema)
+    if given.output_format or given.json_schema is not None:
+        flag = "--output-format" if given.output_format else "--json-schema"
+        raise UsageError(f"{flag} is for headless runs. Add --print.")
     if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
         raise UsageError("There is no terminal to draw on. To run without one, use `astrid --print PROMPT`.")
     return converse(options, given.prompt, wants_plain(given), pick_session=given.resume == "")

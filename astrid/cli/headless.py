@@ -8,11 +8,12 @@ from typing import Any
 
 import msgspec
 
+from astrid.api.result import Tally
 from astrid.cli.console import complain, say, write
 from astrid.config.home import astrid_home
 from astrid.core.errors import AstridError, UsageError
-from astrid.core.events import MAIN, Entry, Outcome, Remark, Retrying, Spent, Status
-from astrid.core.messages import Plan, Prefix, Reply, ToolResult, Usage
+from astrid.core.events import Entry, Outcome, Remark, Retrying, Status
+from astrid.core.messages import Prefix, ToolResult, Usage
 from astrid.core.text import readable
 from astrid.runtime.changes import as_text
 from astrid.runtime.commands import is_command, run_command
@@ -20,43 +21,51 @@ from astrid.runtime.commands.base import Choose, Copy, LogIn, Preview, Show, Sho
 from astrid.runtime.opening import configure
 from astrid.runtime.options import Options
 from astrid.runtime.session import Session
+from astrid.runtime.structured import Schema
 
 PATIENCE_SECONDS = 3
 NOTICEABLE_SECONDS = 2
 
 
-def run_headless(options: Options, prompt: str | None, output_format: str) -> int:
-    report = Report(output_format)
+def run_headless(options: Options, prompt: str | None, output_format: str, json_schema: str | None = None) -> int:
+    report = Report(output_format, structured=json_schema is not None)
     try:
-        outcome = asyncio.run(_run(options, _whole_prompt(prompt, options), report))
+        schema = None if json_schema is None else Schema.load(json_schema, _prompt_limit(options))
+        outcome = asyncio.run(_run(options, _whole_prompt(prompt, options), schema, report))
     except AstridError as error:
         outcome = Outcome("error", Usage(), 0, 0, str(error), error.exit_code)
     report.finish(outcome)
     return outcome.exit_code
 
 
-async def _run(options: Options, text: str, report: "Report") -> Outcome:
+async def _run(options: Options, text: str, schema: Schema | None, report: "Report") -> Outcome:
     session = await Session.open(options)
     try:
         session.subscribe(report.hear)
         if is_command(text):
-            report.answer = await _command_text(session, text)
+            report.tally.answer = await _command_text(session, text)
             if not session.main.busy:
+                if schema:
+                    raise UsageError("That command asks no model, so it has no JSON answer. Drop --json-schema.")
                 return Outcome("done", Usage(), 0, 0)
         else:
             session.send(text)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, session.cancel)
-        return await session.wait()
+        return await report.tally.wait(session, schema)
     finally:
         report.session_id = session.id if session.saved else None
         await session.close()
 
 
+def _prompt_limit(options: Options) -> int:
+    return configure(options, astrid_home())[1].settings.limits.prompt_bytes
+
+
 def _whole_prompt(argument: str | None, options: Options) -> str:
     if not sys.stdin or sys.stdin.isatty():
         return argument or ""
-    limit = configure(options, astrid_home())[1].settings.limits.prompt_bytes
+    limit = _prompt_limit(options)
     if not select.select([sys.stdin], [], [], PATIENCE_SECONDS)[0]:
         complain("Waiting for standard input. If there is none, add `< /dev/null`.")
     piped = sys.stdin.buffer.read(limit + 1)
@@ -84,28 +93,16 @@ async def _command_text(session: Session, text: str) -> str:
 class Report:
     """Writes what the chosen format wants of each event, and of the end."""
 
-    def __init__(self, output_format: str) -> None:
-        self.format = output_format
+    def __init__(self, output_format: str, structured: bool) -> None:
+        self.format, self._structured = output_format, structured
         self.session_id: str | None = None
-        self.answer = ""
-        self._denied: list[dict[str, str]] = []
-        self._usage, self._steps, self._seconds = Usage(), 0, 0.0  # background agents can make it several turns
+        self.tally = Tally()
         self._broken_pipe = False
 
     def hear(self, entry: Entry) -> None:
+        self.tally.hear(entry)
         match event := entry.event:
-            case Reply():
-                self._usage += event.usage
-                self.answer = event.text if entry.agent == MAIN else self.answer
-            case Spent():
-                self._usage += event.usage
-            case Outcome() if entry.agent == MAIN:
-                self._steps += event.steps
-                self._seconds += event.model_seconds
-            case ToolResult(details=Plan(text)):
-                self.answer = text
             case ToolResult(status="denied"):
-                self._denied.append({"title": event.title, "message": event.content})
                 complain(f"{event.title}: {event.content}")
             case Remark():
                 complain(event.text)
@@ -123,12 +120,14 @@ class Report:
         if outcome.reason:
             kept = f" (Session {self.session_id} is saved.)" if self.session_id else ""
             complain(outcome.reason + kept)
+        result = self.tally.result(outcome, self.session_id)
         if self.format != "text":
-            result = {"type": "result", "session_id": self.session_id, "result": self.answer, "denied": self._denied}
-            totals = {"usage": self._usage, "steps": self._steps, "model_seconds": self._seconds}
-            write(msgspec.json.encode(result | msgspec.structs.asdict(outcome) | totals))
-        elif self.answer and outcome.stop not in ("error", "cancelled"):
-            say(self.answer)
+            write(msgspec.json.encode(result))
+        elif self._structured:
+            if outcome.stop == "done":
+                say(msgspec.json.encode(result.structured_output).decode())
+        elif result.text and outcome.stop not in ("error", "cancelled"):
+            say(result.text)
 
 
 def as_json(entry: Entry) -> bytes:

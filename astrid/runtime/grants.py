@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -31,7 +31,11 @@ class Grant(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     once: bool = False
 
     def __post_init__(self) -> None:
-        Rule.parse(self.rule)
+        self.parsed("")
+
+    def parsed(self, source: str) -> Rule:
+        """It may name a tool that only another session has."""
+        return replace(Rule.parse(self.rule, source, own_tools=[self.rule]), once=self.once)
 
     @property
     def live(self) -> bool:
@@ -68,7 +72,15 @@ class _File:
 
 
 class Grants:
-    def __init__(self, home: Path, workspace: Path, policy: Policy, record: Callable[..., Awaitable[None]]) -> None:
+    def __init__(
+        self,
+        home: Path,
+        workspace: Path,
+        policy: Policy,
+        record: Callable[..., Awaitable[None]],
+        own_tools: Collection[str] = (),
+    ) -> None:
+        self._own_tools = own_tools
         self.standing: list[tuple[Scope, Grant]] = []
         self.problems: list[str] = []  # one line for each file that cannot be read
         self._policies, self._record = WeakSet([policy]), record
@@ -113,7 +125,8 @@ class Grants:
     async def add(self, rules: Iterable[str], scope: Scope, expires: float | None = None, once: bool = False) -> None:
         """A yes for one call, the scope "once", leaves no grant."""
         try:
-            grants = {rule: Grant(rule, expires, once) for rule in map(str.strip, rules)}
+            texts = [Rule.parse(rule, own_tools=self._own_tools).text for rule in rules]
+            grants = {rule: Grant(rule, expires, once) for rule in texts}
         except ValueError as error:
             raise UsageError(str(error)) from error
         if scope == "session":
@@ -165,7 +178,7 @@ class Grants:
 
 
 def _rules(standing: list[tuple[Scope, Grant]]) -> list[Rule]:
-    return [replace(Rule.parse(grant.rule, _source(scope)), once=grant.once) for scope, grant in standing]
+    return [grant.parsed(_source(scope)) for scope, grant in standing]
 
 
 def _source(scope: Scope) -> str:

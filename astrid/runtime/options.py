@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from astrid.core.tools import Tool
     from astrid.providers.model import Model
 
 
@@ -23,4 +24,5 @@ class Options:
     schedule: str = ""  # the job or wake-up that opens it
     worktree: str | None = None  # the name of a git worktree to work in, which is made if need be
     entered: Callable[[str], None] = lambda _: None  # is told of the worktree that a session works in
+    tools: "tuple[Tool, ...]" = ()  # the front end's own, for every agent
     scripted: "Model | None" = None  # the demo's model; its session is thrown away
