@@ -23,7 +23,7 @@ _MARKED = tuple("\"'[{|>&!#")  # a value that starts otherwise is plain text
 
 def parse(text: str, source: Path, home: Path) -> tuple[Fields, str]:
     """The fields and the body. A text with no front matter is all body."""
-    text = text.strip()
+    text = text.replace("\r\n", "\n").replace("\r", "\n").strip()
     if not (opening := _FENCE.match(text)):
         return {}, text
     if not (closing := _FENCE.search(text, opening.end())):
