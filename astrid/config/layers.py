@@ -88,6 +88,8 @@ def _loosens(key: Key, value: Any, current: Any) -> bool:
     match key[0]:
         case "mode":
             return get_args(Mode).index(value) > get_args(Mode).index(current)
+        case "hooks":
+            return False
         case "redact":
             return not value
         case "sandbox":

@@ -154,6 +154,13 @@ class SkillSettings(Section, frozen=True):
     description_characters: Count = 400
 
 
+class HookLimits(Section, frozen=True):
+    seconds: Seconds = 600  # for a hook that names no timeout
+    end_seconds: Seconds = 2  # the same at the session's end, which also waits so long for hooks in the background
+    output_bytes: Count = 1_000_000
+    objections: Annotated[int, Meta(ge=0)] = 3  # to ending a turn, in one session
+
+
 class AttentionSettings(Section, frozen=True):
     notify: Literal["bell", "desktop", "off"] = "bell"
     when_focused: bool = False
@@ -183,6 +190,8 @@ class Settings(Section, frozen=True):
     skills: SkillSettings = SkillSettings()
     breaker: BreakerSettings = BreakerSettings()
     attention: AttentionSettings = AttentionSettings()
+    hooks: dict[str, tuple[dict[str, Any], ...]] = {}  # by event; checked one by one, so that a fault stops nothing
+    hook_limits: HookLimits = HookLimits()
     redact: bool = True
     theme: str = "dark"
     keys: dict[str, Any] = {}  # by action; the screen checks them, so that a fault stops nothing

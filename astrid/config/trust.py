@@ -10,11 +10,13 @@ from pathlib import Path
 from astrid.config import toml
 from astrid.config.folders import markdown_files, skill_files
 from astrid.config.home import CLAUDE_FOLDER, PROJECT_FOLDER, SHARED_FOLDER, claude_home, workspace_folder
+from astrid.config.hook_scripts import as_judged, commands_in, scripts_named
 from astrid.core.errors import UsageError
 from astrid.core.files import write_atomically
 
 CLAUDE_SETTINGS = (f"{CLAUDE_FOLDER}/settings.json", f"{CLAUDE_FOLDER}/settings.local.json")
 FILES = (f"{PROJECT_FOLDER}/config.toml", f"{PROJECT_FOLDER}/spark.toml", *CLAUDE_SETTINGS)
+HOOK_FILES = (f"{PROJECT_FOLDER}/config.toml", *CLAUDE_SETTINGS)
 THEMES = f"{PROJECT_FOLDER}/themes"  # colours can hide text, so these need trust too
 AGENT_FOLDERS = (f"{CLAUDE_FOLDER}/agents", f"{PROJECT_FOLDER}/agents")
 COMMAND_FOLDERS = tuple(f"{folder}/commands" for folder in (CLAUDE_FOLDER, SHARED_FOLDER, PROJECT_FOLDER))
@@ -36,6 +38,8 @@ class Project:
         for path in self.themes:
             with contextlib.suppress(UsageError):
                 self._texts[path] = self.read(path)
+        self.hook_files = [root / name for name in HOOK_FILES if self.text(root / name)]
+        self._texts |= self._scripts()
         self.unseen = self.pending()
         self.trusted = not self.unseen
 
@@ -55,7 +59,7 @@ class Project:
 
     def pending(self) -> dict[Path, str]:
         """All that waits for the user's trust now. A file that cannot be read is named by whatever would use it."""
-        texts = dict(self._texts)
+        texts = self._texts | self._scripts()
         for name in filter(self.owns, FOLDERS):
             with contextlib.suppress(UsageError):
                 folder = self.root / name
@@ -80,6 +84,19 @@ class Project:
         """A change that the user approved keeps a trusted file trusted."""
         if self._accepted().get(str(path)) == _digest(before):
             self.accept({path: after})
+
+    def changed_script(self, command: str, workspace: Path) -> Path | None:
+        """One that a hook's command names and is not as it was trusted, here or in the worktree where it runs."""
+        for path in scripts_named(command, self.root, self._texts):
+            name = path.relative_to(self.root)
+            texts = {as_judged(path, self.root), as_judged(workspace / name, workspace) or as_judged(path, self.root)}
+            if any(text != self.text(path) and _digest(text) != self._accepted().get(str(path)) for text in texts):
+                return name
+        return None
+
+    def _scripts(self) -> dict[Path, str]:
+        commands = (command for path in self.hook_files for command in commands_in(path, self.text(path)))
+        return {path: as_judged(path, self.root) for it in commands for path in scripts_named(it, self.root)}
 
     def _accepted(self) -> dict[str, str]:
         try:

@@ -36,6 +36,7 @@ from astrid.runtime.conversation import Conversation
 from astrid.runtime.equipment import equip
 from astrid.runtime.gate import Gate
 from astrid.runtime.headstart import Headstart
+from astrid.runtime.hook_turns import TurnHooks
 from astrid.runtime.memory import Memory
 from astrid.runtime.rereads import abridged
 from astrid.runtime.services import Services
@@ -86,6 +87,7 @@ class Agent:
         self.fetcher = Fetcher(services.settings.web, self.desk)
         self.toolbox = equip(self)
         self.compactor = Compactor(self)
+        self.hooks = TurnHooks(self)
         self.gate = Gate(self)
         self._headstart = Headstart(self.gate, self.show, limits.parallel_calls)
         self._unread: list[FileVersion] = []
@@ -148,7 +150,7 @@ class Agent:
 
     async def take_turn(self) -> Outcome:
         self.briefing.instructions.rescan()
-        self.compactor.failed = False
+        self.compactor.failed, self.hooks.halt = False, ""
         limits = self.services.settings.limits
         turn = Turn(
             self, limits, self._headstart.prepare, self._record_step, self.show, self._before_step, self._may_end
@@ -210,7 +212,7 @@ class Agent:
         await self.record(abridged(event, history) if isinstance(event, ToolResult) else event)
 
     async def _may_end(self) -> bool:
-        return not self.mailbox
+        return not self.mailbox and await self.hooks.may_end()
 
     async def _before_step(self) -> History | Ending:
         await self.answer_open_calls()
@@ -220,6 +222,8 @@ class Agent:
         self.services.journal.warn_once(*warnings)
         await self._deliver(events)
         self.team.update()
+        if self.hooks.halt:
+            return Ending("refusal", self.hooks.halt)
         self.desk.fit_window(await self.window())
         await self.compactor.keep_room()
         if objection := await self.objection():

@@ -1,11 +1,12 @@
 """A call on its way through the gate."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from astrid.core.errors import ToolError
 from astrid.core.events import Event
 from astrid.core.tools import Action
+from astrid.extensions.hooks.verdict import SILENCE, Verdict
 
 
 class DeniedError(ToolError):
@@ -20,3 +21,8 @@ class Call:
     action: Action
     title: str  # fit to show and store
     show: Callable[[Event], None]
+    verdict: Verdict = SILENCE  # of its hooks
+
+    def further(self, action: Action, title: str) -> "Call":
+        """One more action of this call, which no hook has seen."""
+        return replace(self, action=action, title=title, verdict=SILENCE)

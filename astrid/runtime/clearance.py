@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn, get_args
 
-from astrid.core.effects import Effect, Reach, Read, Run, Scope, Use
+from astrid.core.effects import Effect, Mode, Reach, Read, Run, Scope, Use
 from astrid.core.errors import ToolError
 from astrid.core.events import Answer, Approval
 from astrid.core.messages import DENIED, THEIR_REASON, Diff
@@ -26,14 +26,14 @@ class Clearance:
     def __init__(self, agent: Agent) -> None:
         self._agent, self._services = agent, agent.services
 
-    async def decide(self, tool: str, effects: tuple[Effect, ...]) -> Decision:
+    async def decide(self, tool: str, effects: tuple[Effect, ...], mode: Mode | None = None) -> Decision:
         services = self._services
         # Only a command's fate depends on the sandbox, so nothing else waits for that to start.
         confinement = await services.sandbox.start() if any(isinstance(e, Run) for e in effects) else "full"
 
         def decide() -> Decision:
             services.grants.refresh()
-            return services.policy.decide(tool, effects, self._agent.mode, confinement)
+            return services.policy.decide(tool, effects, mode or self._agent.mode, confinement)
 
         decision = await asyncio.to_thread(decide)
         services.journal.warn_once(*services.grants.problems)
@@ -41,8 +41,9 @@ class Clearance:
 
     async def clear(self, call: Call, decision: Decision) -> Decision:
         """Return only if the call may run, and that is on record."""
+        decision = await self._heed_hooks(call, decision)
         while decision.verdict == "run" and not await self._services.grants.spend(decision):
-            decision = await self.decide(call.tool, call.action.effects)
+            decision = await self._judge(call)
         if decision.verdict == "ask":
             with self._agent.asking():
                 return await self._put_to_user(call)
@@ -51,10 +52,25 @@ class Clearance:
         await self._audit(call, True, decision.by)
         return decision
 
+    async def _judge(self, call: Call) -> Decision:
+        return await self._heed_hooks(call, await self.decide(call.tool, call.action.effects))
+
+    async def _heed_hooks(self, call: Call, decision: Decision) -> Decision:
+        """A hook can always tighten. It can spare the user only a question that autonomous mode would not ask."""
+        said = call.verdict
+        match said.permission, decision.verdict:
+            case "deny", "run" | "ask":
+                return replace(decision, verdict="refuse", by=said.by, reasons=(f"A hook blocked it. {said.reason}",))
+            case "ask", "run":
+                return replace(decision, verdict="ask", by=said.by, reasons=(f"A hook asks. {said.reason}",))
+            case "allow", "ask" if (await self.decide(call.tool, call.action.effects, "autonomous")).verdict == "run":
+                return replace(decision, verdict="run", by=said.by)
+        return decision
+
     async def _put_to_user(self, call: Call) -> Decision:
         """After each wait the call is judged again, as a grant or the mode may have changed."""
         async with self._services.approvals.queue:
-            decision = await self.decide(call.tool, call.action.effects)
+            decision = await self._judge(call)
             if decision.verdict == "ask":
                 answer = await self._ask(call, decision)
                 by = f"user ({answer.scope})"

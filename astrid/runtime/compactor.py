@@ -52,8 +52,9 @@ class Compactor:
         except ProviderError as error:
             raise ContextOverflowError(f"{overflow} Compacting failed too. {error} {WAY_OUT}") from error
 
-    async def compact(self, focus: str = "", overflowed: bool = False) -> None:
+    async def compact(self, focus: str = "", overflowed: bool = False, trigger: str = "auto") -> None:
         agent = self._agent
+        await agent.hooks.before_compaction(trigger, focus)
         history, window = agent.conversation.history, await agent.window()
         if window and fixed_tokens(history.prefix) + LEAST_ROOM > self._limit(window):
             raise ProviderError("The instructions and tools alone fill the window. Shorten your instruction files.")
@@ -66,6 +67,7 @@ class Compactor:
         if tokens(*carried) > max(LEAST_ROOM, min(room, tokens(*history.messages) - 1)):
             raise ProviderError("The summary would not make it any shorter.")
         await self._begin_with(carried, "Compacted the history to {}. /summary shows what was kept.")
+        await agent.hooks.after_compaction(trigger, summary)
 
     async def drop_oldest(self) -> None:
         """Make room without asking the model."""

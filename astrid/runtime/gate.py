@@ -21,6 +21,7 @@ from astrid.guard.redaction import Redactor
 from astrid.kernel.batch import Prepared
 from astrid.runtime.call import Call, DeniedError
 from astrid.runtime.clearance import Clearance
+from astrid.runtime.hook_calls import CallHooks
 from astrid.runtime.toolbox import InvalidCallError
 
 if TYPE_CHECKING:
@@ -33,12 +34,13 @@ class Gate:
     def __init__(self, agent: Agent) -> None:
         self._agent, self._services, self._show = agent, agent.services, agent.show
         self._clearance = Clearance(agent)
+        self._hooks = CallHooks(agent, self._clearance, partial(self._resolve, show=self._show))
         self._jobs: set[asyncio.Task[None]] = set()
 
     async def prepare(self, asked: ToolCall) -> Prepared:
         results, mode = self._services.results, self._agent.mode
         try:
-            call = self._resolve(asked, self._show)
+            call = await self._hooks.before(self._resolve(asked, self._show))
             decision = await self._clearance.decide(call.tool, call.action.effects)
         except Exception as error:
             result = await results.make(asked.id, "", *_failure(error))
@@ -48,7 +50,7 @@ class Gate:
 
     async def prepare_harmless(self, asked: ToolCall, show: Callable[[Event], None]) -> Prepared | None:
         """Only a call that asks nobody and changes nothing, so that it can be run in vain."""
-        if asked.name not in MAY_ONLY_READ:
+        if asked.name not in MAY_ONLY_READ or self._hooks.watch(asked.name):
             return None
         try:
             call, mode = self._resolve(asked, show), self._agent.mode
@@ -97,7 +99,8 @@ class Gate:
         finally:
             services.audit.outcome(self._agent.id, call.id, status, detail)
         of_secret = status != "denied" and bool(services.results.secrets_in(call.action.effects))
-        return await services.results.make(call.id, call.title, status, output, of_secret, self._agent.desk.limits)
+        result = await services.results.make(call.id, call.title, status, output, of_secret, self._agent.desk.limits)
+        return await self._hooks.after(call, result)
 
     async def _perform(self, call: Call, decision: Decision | None) -> Output:
         effects = call.action.effects
@@ -115,7 +118,7 @@ class Gate:
         if output.then:
             try:
                 title = self._services.results.clean(output.then.title)
-                sequel = await self._perform(replace(call, action=output.then, title=title), None)
+                sequel = await self._perform(call.further(output.then, title), None)
             except Exception as error:
                 _, sequel = _failure(error)
             output = replace(output, content=f"{output.content}\n{sequel.content}")
@@ -123,7 +126,7 @@ class Gate:
 
     async def _clear_further(self, call: Call, title: str, effect: Effect) -> None:
         action = replace(call.action, title=title, effects=(effect,))
-        further = replace(call, action=action, title=self._services.results.clean(title))
+        further = call.further(action, self._services.results.clean(title))
         await self._clearance.clear(further, await self._clearance.decide(call.tool, action.effects))
 
     def _warn(self, text: str) -> None:

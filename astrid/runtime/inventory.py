@@ -16,6 +16,7 @@ from astrid.guard.claude_rules import VERDICTS, translate
 from astrid.guard.policy import Policy
 from astrid.guard.rules import TOOLS
 from astrid.runtime.commands import BUILT_IN
+from astrid.runtime.hooks import configured_hooks
 from astrid.runtime.opening import configure
 from astrid.runtime.options import Options
 from astrid.runtime.services import parse_rules
@@ -31,6 +32,7 @@ def inventory(options: Options, home: Path) -> list[Finding]:
             *_agents(project, config, home),
             *_skills(project, home),
             *_claude_settings(project),
+            *_hooks(project, config),
         ]
     except AstridError:  # the check of the settings names it
         return []
@@ -74,6 +76,11 @@ def _claude_settings(project: Project) -> Iterator[Finding]:
             found = translate(file, project)
             counts = ", ".join(f"{len(found.values.get(('permissions', kind), ()))} {kind}" for kind in VERDICTS)
             yield from _findings("claude", [f"{file.path}: rules: {counts}"], found.unused)
+
+
+def _hooks(project: Project, config: Config) -> Iterator[Finding]:
+    hooks, problems = configured_hooks(project, config)
+    yield from _findings("hooks", dict.fromkeys(f"{hook.event} ({hook.source.name})" for hook in hooks), problems)
 
 
 def _untrusted(paths: list[Path]) -> list[str]:

@@ -122,6 +122,7 @@ class Lead(Agent):
 
     async def _deliver(self, events: list[Stored]) -> None:
         """A message is stored and shown before its links are asked about and fetched."""
+        await self.hooks.screen_prompts()
         typed = [mail.text for mail in self.mailbox if isinstance(mail, UserMessage)]
         await super()._deliver(events)
         for text in typed:

@@ -28,6 +28,7 @@ from astrid.providers.keys import secret_variables
 from astrid.runtime.approvals import Approvals
 from astrid.runtime.budget import Spending
 from astrid.runtime.grants import Grants
+from astrid.runtime.hooks import Hooks
 from astrid.runtime.journal import Journal
 from astrid.runtime.models import Models
 from astrid.runtime.options import Options
@@ -67,6 +68,7 @@ class Services:
         self.spark = SparkFiles(home, project, settings.spark)
         self.roster = Roster(home, project, settings, [*TOOLS, *own_names])
         self.skills = Library(home, project, standard_sources(home, project))
+        self.hooks = Hooks(project, config)
         self.models = Models(settings, home, options.scripted)
         self.worktree_name: str | None = None
         self._worktree = self._enter_worktree(options, log)
@@ -133,6 +135,7 @@ class Services:
                 closing.enter_context(self._worktree)
             for part in (self.journal.log.database, self.audit, self.checkpoints, self.sandbox, self.models):
                 closing.push_async_callback(part.close)
+            closing.push_async_callback(self.hooks.close)
 
 
 def parse_rules(config: Config, own_tools: Collection[str] = ()) -> list[list[Rule]]:

@@ -23,7 +23,7 @@ from astrid.core.events import (
     Status,
     Stored,
 )
-from astrid.core.messages import Image, Reply, UserMessage
+from astrid.core.messages import Image, Notice, Reply, UserMessage
 from astrid.core.text import Prose, valid
 from astrid.providers.connect import Model
 from astrid.runtime.agent import Agent
@@ -54,13 +54,14 @@ class Session:
         self._preparing = asyncio.create_task(self._prepare(casting.model))
 
     @classmethod
-    async def open(cls, options: Options) -> "Session":
+    async def open(cls, options: Options, new_id: str = "") -> "Session":
+        """`new_id` is for a new session whose id a front end has already given out."""
         home = astrid_home()
         project, config = await asyncio.to_thread(configure, options, home)
         async with contextlib.AsyncExitStack() as on_failure:
             database = Database(home)
             on_failure.push_async_callback(database.close)
-            log, origin = await open_log(options, database)
+            log, origin = await open_log(options, database, new_id)
             on_failure.callback(log.release)
             past = await log.read()
             services = await asyncio.to_thread(Services, replace(options, resume=origin), project, config, log)
@@ -75,6 +76,8 @@ class Session:
             for entry in past:
                 session._count(entry.event)
             await session._enter(past)
+            if not options.offline:
+                session.main.hooks.start_session(past)
             on_failure.pop_all()
         return session
 
@@ -135,6 +138,15 @@ class Session:
         attached = tuple(Image("", base64.b64encode(image).decode()) for image in images)
         self.main.post(UserMessage(self.message(text or "See the image." * bool(images)).text, attached))
 
+    async def attach(self, documents: Sequence[tuple[str, str]]) -> None:
+        """Named texts, such as an editor's selection, for the model to get with the next message."""
+        await self.services.learn_secrets(everywhere=True)
+        for name, text in documents:
+            label = self.services.results.clean(valid(name))
+            await self.services.audit.note("attachment", label)
+            notice = Notice(f"attachment {label}", await self.services.results.fit(valid(text)), verbatim=True)
+            self.main.post(notice, wake=False)
+
     def run_shell(self, command: str) -> asyncio.Task[None]:
         """Run a command of the user's own."""
         if not command.strip():
@@ -190,6 +202,7 @@ class Session:
         self.cancel()
         await asyncio.gather(*self._shells, return_exceptions=True)
         await self.main.close()
+        await self.main.hooks.end_session()
         await self.services.close()
 
     def announce(self) -> None:

@@ -21,7 +21,7 @@ async def _compact(session: Session, focus: str) -> Response:
     if focus.lower() == "drop" and messages:
         lead.between_steps(lead.compactor.drop_oldest)
     elif any(isinstance(message, Reply) for message in messages):
-        lead.between_steps(partial(lead.compactor.compact, valid(focus)))
+        lead.between_steps(partial(lead.compactor.compact, valid(focus), trigger="manual"))
     else:
         raise UsageError("There is nothing to compact yet.")
     return None

@@ -128,6 +128,7 @@ class Child(Agent):
 
     async def _before_step(self) -> History | Ending:
         await self.ready()
+        await self.hooks.start_subagent()
         return await super()._before_step()
 
     async def _may_end(self) -> bool:
@@ -135,7 +136,7 @@ class Child(Agent):
         if self.team.children_of(self) and not self.mailbox:
             with self.waiting():
                 await self.team.until(lambda: bool(self.mailbox) or not self.team.children_of(self))
-        return not self.mailbox
+        return await super()._may_end()
 
     def _parts(self, warn: Callable[[str], None]) -> Parts:
         parts = super()._parts(warn)

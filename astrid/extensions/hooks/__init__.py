@@ -1,0 +1,1 @@
+"""Hooks: the user's own programs, spoken to in Claude Code's protocol."""

@@ -1,0 +1,81 @@
+"""Hands an event to one hook, be that a command or a URL."""
+
+import asyncio
+import importlib
+import re
+import tempfile
+from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
+from typing import IO
+
+from astrid.core.errors import ToolError
+from astrid.core.text import readable
+from astrid.extensions.hooks.hook import Handler, Hook
+from astrid.extensions.hooks.reply import read_verdict
+from astrid.extensions.hooks.verdict import HookError, Verdict
+from astrid.tools.processes import Processes
+
+
+class Handlers:
+    def __init__(self, environment: Mapping[str, str], most_bytes: int) -> None:
+        self._environment, self._most_bytes = environment, most_bytes
+        self._processes = Processes()
+
+    async def ask(self, hook: Hook, event: bytes, folder: Path, seconds: float) -> Verdict:
+        """Raises `HookError`."""
+        try:
+            async with asyncio.timeout(seconds):
+                if hook.handler.url:
+                    return read_verdict(hook, 0, await self._post(hook.handler, event), "")
+                return read_verdict(hook, *await self._run(hook.handler.command, event, folder))
+        except TimeoutError:
+            raise HookError(f"took over {seconds:g} s. Raise its `timeout` if it needs longer") from None
+        except (ToolError, OSError, ValueError) as error:
+            raise HookError(f"could not run: {error}") from error
+
+    async def close(self) -> None:
+        await self._processes.close()
+
+    async def _run(self, command: str, event: bytes, folder: Path) -> tuple[int, str, str]:
+        """Its input and errors are files, so that a hook which neglects either cannot stall."""
+        with await asyncio.to_thread(_file_of, event) as given, tempfile.TemporaryFile() as errors:
+            argv = ["bash", "-c", f'exec bash -c "$0" 2>&{errors.fileno()}', command]
+            process = self._processes.spawn(argv, folder, self._environment, given.fileno(), [errors.fileno()])
+            async with self._processes.attend(process):
+                output = await self._gathered(process.output())
+            errors.seek(0)
+            return process.code or 0, output, readable(errors.read(self._most_bytes))
+
+    async def _post(self, handler: Handler, event: bytes) -> str:
+        await asyncio.to_thread(importlib.import_module, "httpx2")  # slow, so off the loop
+        import httpx2
+
+        def fill(found: re.Match[str]) -> str:
+            name = found[1] or found[2]
+            return self._environment.get(name, "") if name in handler.allowed_env_vars else ""
+
+        headers = {name: re.sub(r"\$(\w+)|\$\{(\w+)\}", fill, text).strip() for name, text in handler.headers.items()}
+        headers["content-type"] = "application/json"
+        client = await asyncio.to_thread(httpx2.AsyncClient, timeout=None, trust_env=handler.url.startswith("https"))
+        try:
+            async with client, client.stream("POST", handler.url, content=event, headers=headers) as response:
+                if not response.is_success:
+                    raise HookError(f"answered with status {response.status_code}")
+                return await self._gathered(response.aiter_bytes())
+        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+            raise HookError(f"could not be reached: {type(error).__name__}") from error
+
+    async def _gathered(self, chunks: AsyncIterator[bytes]) -> str:
+        data = bytearray()
+        async for chunk in chunks:
+            data += chunk
+            if len(data) > self._most_bytes:
+                raise HookError(f"wrote over {self._most_bytes:,} bytes (the setting hook_limits.output_bytes)")
+        return readable(bytes(data))
+
+
+def _file_of(data: bytes) -> IO[bytes]:
+    file = tempfile.TemporaryFile()  # noqa: SIM115 - the caller closes it
+    file.write(data)
+    file.seek(0)
+    return file

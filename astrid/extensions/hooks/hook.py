@@ -1,0 +1,122 @@
+"""A hook, and reading hooks from the tables that configure them."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, get_args
+
+import msgspec
+
+from astrid.core.limits import Seconds
+from astrid.core.spelling import did_you_mean
+from astrid.guard.modes import brief
+
+HookEvent = Literal[
+    "SessionStart",
+    "SessionEnd",
+    "UserPromptSubmit",
+    "PreToolUse",
+    "PostToolUse",
+    "PostToolUseFailure",
+    "PermissionRequest",
+    "Notification",
+    "PreCompact",
+    "PostCompact",
+    "SubagentStart",
+    "SubagentStop",
+    "Stop",
+]
+_EVENTS: dict[str, HookEvent] = {event.lower(): event for event in get_args(HookEvent)}
+_COSMETIC = ("statusMessage", "description", "once")  # Claude Code, too, ignores `once` in settings
+_SPELLINGS = {"failClosed": "fail_closed", "allowedEnvVars": "allowed_env_vars"}
+
+
+class Handler(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename={"background": "async"}):
+    type: Literal["command", "http"] | None = None
+    command: str = ""
+    url: str = ""
+    headers: dict[str, str] = {}
+    allowed_env_vars: tuple[str, ...] = ()  # those that `headers` may name
+    timeout: Seconds | None = None
+    fail_closed: bool = False
+    background: bool = False
+
+    def __post_init__(self) -> None:
+        if bool(self.command.strip()) == bool(self.url) or self.type == ("command" if self.url else "http"):
+            raise ValueError("give a `command`, or a `url` for the type http")
+        if self.url and not self.url.startswith(("http://", "https://")):
+            raise ValueError("`url` must start with http:// or https://")
+        if self.background and self.fail_closed:
+            raise ValueError("nothing waits for an `async` hook, so it cannot fail closed")
+
+
+class Source(NamedTuple):
+    name: str
+    table: object  # by event, a list of entries
+    of_project: bool = False  # so the scripts that it names need trust
+
+
+@dataclass(frozen=True)
+class Hook:
+    event: HookEvent
+    matcher: str
+    pattern: re.Pattern[str]
+    handler: Handler
+    source: Source
+
+    @property
+    def label(self) -> str:
+        return f"{self.event} hook `{brief(self.handler.command or self.handler.url.partition('?')[0])}`"
+
+    def matches(self, names: tuple[str, ...]) -> bool:
+        """An event that has no subject has no names, and ignores the matcher."""
+        return not names or any(map(self.pattern.search, names))
+
+
+def read_hooks(sources: Iterable[Source]) -> tuple[list[Hook], list[str]]:
+    """The usable hooks, and a line for each that is set aside."""
+    hooks, problems = [], []
+    for source in sources:
+        for place, event, entry in _entries(source.table):
+            try:
+                hooks.append(_hook(event, entry, source))
+            except (ValueError, re.error, msgspec.ValidationError) as error:
+                problems.append(f"{source.name}: `{place}` is set aside: {str(error).rstrip('.')}.")
+    return hooks, problems
+
+
+def _entries(table: object) -> Iterator[tuple[str, str, object]]:
+    """Each handler with its matcher, whether it stands in the entry itself or in a list below that."""
+    if not isinstance(table, dict):
+        yield "hooks", "", None
+        return
+    for event, groups in table.items():
+        for index, group in enumerate(groups if isinstance(groups, list | tuple) else [groups]):
+            place = f"hooks.{event}[{index}]"
+            if not (isinstance(group, dict) and isinstance(group.get("hooks"), list)):
+                yield place, event, group
+                continue
+            for number, handler in enumerate(group["hooks"]):
+                entry = handler | {"matcher": group.get("matcher")} if isinstance(handler, dict) else handler
+                yield f"{place}.hooks[{number}]", event, entry
+
+
+def _hook(event: str, entry: object, source: Source) -> Hook:
+    if not isinstance(entry, dict):
+        raise ValueError("expected a table")
+    if event.lower() not in _EVENTS:
+        raise ValueError(f"astrid has no such event.{did_you_mean(event, _EVENTS.values())}")
+    fields: dict[str, Any] = {_SPELLINGS.get(key) or key: value for key, value in entry.items() if key not in _COSMETIC}
+    if not isinstance(matcher := fields.pop("matcher", None) or "", str):
+        raise ValueError("`matcher` must be a string")
+    if fields.get("type") not in (None, "command", "http"):
+        raise ValueError(f"astrid runs hooks of the types command and http, not {fields['type']}")
+    return Hook(_EVENTS[event.lower()], matcher, _pattern(matcher.strip()), msgspec.convert(fields, Handler), source)
+
+
+def _pattern(matcher: str) -> re.Pattern[str]:
+    """Plain names must match whole. Anything else is a regular expression, which may match a part."""
+    if re.fullmatch(r"[\w|, -]+", matcher):
+        names = "|".join(name.strip() for name in re.split("[|,]", matcher))
+        return re.compile(rf"\A(?:{names})\Z", re.IGNORECASE)
+    return re.compile("" if matcher == "*" else matcher)

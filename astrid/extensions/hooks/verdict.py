@@ -1,0 +1,44 @@
+"""What a hook decided, and what several decide together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, get_args
+
+Permission = Literal["", "allow", "ask", "deny"]  # from weakest to strongest
+
+
+class HookError(Exception):
+    """The hook gave no answer. The message completes a sentence that begins with its name."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    permission: Permission = ""  # "deny" also stands for any other event's block
+    reason: str = ""
+    by: str = ""
+    rewritten: dict[str, Any] | None = None  # a tool's input
+    context: str = ""  # for the model
+    message: str = ""  # for the user
+    halt: str = ""  # why the turn must end
+
+
+SILENCE = Verdict()
+
+
+def combined(verdicts: Sequence[Verdict]) -> Verdict:
+    """The strongest permission wins, and the last rewrite. Leave for one input is not leave for another."""
+    rewritten = next((it.rewritten for it in reversed(verdicts) if it.rewritten is not None), None)
+    counting = [it for it in verdicts if it.permission != "allow" or it.rewritten == rewritten]
+    strongest = max(counting, key=lambda it: get_args(Permission).index(it.permission), default=SILENCE)
+    return replace(
+        strongest,
+        reason=_lines([it.reason for it in counting if it.permission == strongest.permission]),
+        rewritten=rewritten,
+        context=_lines([it.context for it in verdicts]),
+        message=_lines([it.message for it in verdicts]),
+        halt=_lines([it.halt for it in verdicts]),
+    )
+
+
+def _lines(texts: list[str]) -> str:
+    return "\n".join(dict.fromkeys(filter(None, texts)))

@@ -1,0 +1,17 @@
+"""The command that lists the hooks in force."""
+
+from astrid.runtime.commands.base import Command, Response, Show, literal, table
+from astrid.runtime.session import Session
+
+
+async def _hooks(session: Session, _: str) -> Response:
+    hooks, clean = session.services.hooks, session.services.results.clean
+    rows = [
+        (hook.event, hook.matcher or "*", clean(hook.handler.command or hook.handler.url), hook.source.name)
+        for hook in hooks.all
+    ]
+    listing = table(("Event", "Matcher", "Runs", "From"), rows) if rows else "No hooks are in force."
+    return Show("\n\n".join([listing, *map(literal, hooks.problems)]))
+
+
+COMMANDS = (Command("hooks", "", "List the hooks, and those set aside", _hooks),)
