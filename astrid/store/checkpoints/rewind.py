@@ -22,6 +22,7 @@ class Rewinder:
     def __init__(self, journal: Journal, workspace: Path, file_bytes: int, is_secret: Callable[[Path], bool]) -> None:
         self.journal = journal
         self._store = journal.store
+        self._workspace = workspace
         self._prefix = os.path.join(os.path.realpath(workspace), "")
         self._file_bytes = file_bytes
         self._is_secret = is_secret
@@ -89,7 +90,7 @@ class Rewinder:
     def _net(self, path: str, changes: list[Change]) -> FileChange | None:
         new = changes[-1].new
         try:
-            old = take_back(self._store, changes, new)  # leaves out what the user did between the steps
+            old = take_back(self._store, changes, new, self._workspace)  # without what the user did between steps
         except ConflictError:
             old = changes[0].old
         if old == new:
@@ -102,7 +103,7 @@ class Rewinder:
         return FileChange(self._name(path), "created" if new else "deleted", before, after, "; ".join(notes))
 
     def _plan(self, changes: list[Change]) -> Plan:
-        moves = plan_moves(self._store, changes, self._file_bytes).values()
+        moves = plan_moves(self._store, changes, self._file_bytes, self._workspace).values()
         precious = history.only_copies(changes)
         around = {str(folder) for path in precious for folder in Path(path).parents}
         precious |= {move.path for move in moves if move.path in around and not move.target}

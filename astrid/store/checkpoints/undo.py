@@ -29,9 +29,9 @@ class Move:
     partial: bool = False  # the path has uncertain changes too, which stay
 
 
-def plan_moves(store: Store, changes: list[Change], file_bytes: int) -> dict[str, Move]:
+def plan_moves(store: Store, changes: list[Change], file_bytes: int, workspace: Path) -> dict[str, Move]:
     """Sorted by path. A move whose target is its current state has nothing to write."""
-    moves = {path: _move(store, path, own, file_bytes) for path, own in by_path(changes).items()}
+    moves = {path: _move(store, path, own, file_bytes, workspace) for path, own in by_path(changes).items()}
     for path in _aliases(moves):
         moves[path] = replace(moves[path], conflict="only the case of its name changed")
     for path, move in reversed(moves.items()):  # a folder's entries are settled before the folder
@@ -40,22 +40,22 @@ def plan_moves(store: Store, changes: list[Change], file_bytes: int) -> dict[str
     return moves
 
 
-def take_back(store: Store, changes: list[Change], state: State | None) -> State | None:
+def take_back(store: Store, changes: list[Change], state: State | None, workspace: Path) -> State | None:
     for old, new in reversed(_runs(changes)):
         if old in (new, state):
             continue
         if not (is_held(old) and is_held(new) and is_held(state)):
             raise ConflictError(NOT_HELD)
-        state = old if state == new else _merge(store, state, new, old)
+        state = old if state == new else _merge(store, state, new, old, workspace)
     return state
 
 
-def _move(store: Store, path: str, changes: list[Change], file_bytes: int) -> Move:
+def _move(store: Store, path: str, changes: list[Change], file_bytes: int, workspace: Path) -> Move:
     certain = [change for change in changes if change.source != "uncertain"]
     undone = certain or changes
     current = store.capture(path, LARGEST_BLOB if any(change.source == "edit" for change in changes) else file_bytes)
     try:
-        return Move(path, undone, current, take_back(store, undone, current), partial=undone != changes)
+        return Move(path, undone, current, take_back(store, undone, current, workspace), partial=undone != changes)
     except ConflictError as conflict:
         return Move(path, undone, current, undone[0].old, str(conflict))
 
@@ -97,7 +97,7 @@ def _obstacle(move: Move, moves: dict[str, Move]) -> str:
     return ""
 
 
-def _merge(store: Store, current: State | None, base: State | None, old: State | None) -> State:
+def _merge(store: Store, current: State | None, base: State | None, old: State | None, workspace: Path) -> State:
     if not (current and base and old and is_file(current) and is_file(base) and is_file(old)):
         raise ConflictError("it was changed since" if current else "it was deleted since")
     mode = old.mode if current.mode == base.mode else current.mode
@@ -106,11 +106,11 @@ def _merge(store: Store, current: State | None, base: State | None, old: State |
     if old.digest in (base.digest, current.digest):
         return State(mode, digest=current.digest)
     texts = [store.get(state.digest) for state in (current, base, old)]
-    return State(mode, digest=store.put(_merge_lines(texts, store.path.parent)))
+    return State(mode, digest=store.put(_merge_lines(texts, store.path.parent, workspace)))
 
 
-def _merge_lines(texts: list[bytes], private: Path) -> bytes:
-    if not (program := find_program("git", Path.cwd())):
+def _merge_lines(texts: list[bytes], private: Path, workspace: Path) -> bytes:
+    if not (program := find_program("git", workspace)):
         raise ConflictError("it was changed since, and merging needs git")
     names = ["current", "base", "old"]
     # This way git reads no settings and finds no repository.
