@@ -21,6 +21,7 @@ SUBCOMMANDS = {
     "audit": "read and verify the signed log of what ran",
     "doctor": "check the sandbox, the tools and the settings",
     "config": "check the settings, and show where each came from",
+    "acp": "serve an editor over the Agent Client Protocol",
     "demo": "watch a scripted session, with no key",
     "login": "check and store a provider's key",
     "completion": "print a completion script for bash, zsh or fish",

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from astrid.config.settings import Settings
 from astrid.providers.connect import Model, connect
+from astrid.providers.listing import list_models
 
 
 class Models:
@@ -17,6 +18,12 @@ class Models:
         if name not in self._known:
             self._known.setdefault(name, await asyncio.to_thread(connect, name, self._settings, self._home))
         return self._known[name]
+
+    async def names(self, provider: str) -> list[str]:
+        if provider not in self.listed:
+            ids = await list_models(provider, self._settings, self._home)
+            self.listed[provider] = [f"{provider}/{id_}" for id_ in ids]
+        return self.listed[provider]
 
     async def close(self) -> None:
         """A model that is used again connects anew, with whatever key is then at hand."""

@@ -21,19 +21,21 @@ LOCAL_ADVICE = (
 )
 
 
-class Asker(Protocol):
+class Confirmer(Protocol):
+    async def confirm(self, title: str, texts: dict[str, str], note: str, yes: str, no: str) -> bool: ...
+
+
+class Asker(Confirmer, Protocol):
     """A front end's way to put each kind of question. A false answer backs out."""
 
     def say(self, remark: Remark) -> None: ...
-
-    async def confirm(self, title: str, texts: dict[str, str], note: str, yes: str, no: str) -> bool: ...
 
     async def pick(self, title: str, rows: Sequence[tuple[str, str]]) -> int | None: ...
 
     async def secret(self, title: str, note: str) -> str | None: ...
 
 
-async def ask_trust(asker: Asker, options: Options) -> bool:
+async def ask_trust(asker: Confirmer, options: Options) -> bool:
     """Whether something was trusted just now."""
     if project := await untrusted(options):
         note = "These files change what astrid does here. If they change, you are asked again."

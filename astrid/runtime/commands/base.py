@@ -1,9 +1,11 @@
 """What a slash command is, and the few things that it can ask of a front end."""
 
+import re
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from astrid.core.errors import UsageError
+from astrid.core.text import printable
 from astrid.runtime.changes import FileView
 from astrid.runtime.options import Options
 from astrid.runtime.session import Session
@@ -113,6 +115,12 @@ def refuse_in_demo(session: Session) -> None:
 def literal(text: str) -> str:
     """Outside text for a line of Markdown, where it must stay text."""
     return "".join(f"\\{char}" if char in "\\`*_[]<>|#&~!" else char for char in " ".join(text.split()))
+
+
+def fenced(text: str, language: str = "") -> str:
+    """Outside text as a block of Markdown, which it cannot close."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{printable(text).rstrip()}\n{fence}"
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

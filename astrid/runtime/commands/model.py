@@ -8,7 +8,7 @@ from astrid.core.errors import ProviderError, UsageError
 from astrid.core.events import MAIN, Remark
 from astrid.core.messages import Effort
 from astrid.core.spelling import did_you_mean
-from astrid.providers.listing import is_unknown, list_models
+from astrid.providers.listing import is_unknown
 from astrid.providers.presets import PRESETS, find_endpoint
 from astrid.runtime.commands.base import Choice, Choose, Command, LogIn, Response, Show, literal, refuse_in_demo
 from astrid.runtime.session import Session
@@ -54,12 +54,9 @@ async def _picker(session: Session, provider: str) -> Choose:
 
 async def _listed(session: Session, provider: str) -> list[str]:
     services = session.services
-    if provider not in (listed := services.models.listed):
+    if provider not in services.models.listed:
         services.journal.show(MAIN, Remark(f"Asking {provider} for its models…"))
-        listed[provider] = [
-            f"{provider}/{id_}" for id_ in await list_models(provider, services.settings, services.home)
-        ]
-    return listed[provider]
+    return await services.models.names(provider)
 
 
 async def _check(session: Session, name: str) -> None:
