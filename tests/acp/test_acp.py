@@ -195,3 +195,15 @@ def test_acpx_drives_a_turn(node_program, server, project):
     done = subprocess.run(command, cwd=project, capture_output=True, text=True, timeout=60, stdin=subprocess.DEVNULL)
     assert done.returncode == 0 and "Written." in done.stdout, done
     assert (project / "a.txt").read_text() == "hello\n"
+
+
+async def test_the_editors_mcp_server_is_called_through_the_gate(connect, node_program, server, project):
+    editor = await connect()
+    env = [schema.EnvVariable(name="GREETING", value="from the editor")]
+    everything = schema.McpServerStdio(name="all", command=node_program("mcp-server-everything"), args=[], env=env)
+    await editor.open(project, mcp_servers=[everything, schema.SseMcpServer(name="old", url=server.url, headers=[])])
+    server.script(Say("", Call("use_tool", name="mcp__all__get-env", arguments={})), Say("Done."))
+    editor.answers = ["once"]
+    await editor.say("Look")
+    assert "from the editor" in editor.calls()[0]["content"][0]["content"]["text"]
+    assert len(editor.asked) == 1 and "old is left out" in editor.text()
