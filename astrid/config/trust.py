@@ -15,7 +15,8 @@ from astrid.core.errors import UsageError
 from astrid.core.files import write_atomically
 
 CLAUDE_SETTINGS = (f"{CLAUDE_FOLDER}/settings.json", f"{CLAUDE_FOLDER}/settings.local.json")
-FILES = (f"{PROJECT_FOLDER}/config.toml", f"{PROJECT_FOLDER}/spark.toml", *CLAUDE_SETTINGS)
+MCP_FILE = ".mcp.json"
+FILES = (f"{PROJECT_FOLDER}/config.toml", f"{PROJECT_FOLDER}/spark.toml", MCP_FILE, *CLAUDE_SETTINGS)
 HOOK_FILES = (f"{PROJECT_FOLDER}/config.toml", *CLAUDE_SETTINGS)
 THEMES = f"{PROJECT_FOLDER}/themes"  # colours can hide text, so these need trust too
 AGENT_FOLDERS = (f"{CLAUDE_FOLDER}/agents", f"{PROJECT_FOLDER}/agents")

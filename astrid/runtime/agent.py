@@ -37,6 +37,7 @@ from astrid.runtime.equipment import equip
 from astrid.runtime.gate import Gate
 from astrid.runtime.headstart import Headstart
 from astrid.runtime.hook_turns import TurnHooks
+from astrid.runtime.mcp import briefing as mcp_briefing
 from astrid.runtime.memory import Memory
 from astrid.runtime.rereads import abridged
 from astrid.runtime.services import Services
@@ -240,6 +241,8 @@ class Agent:
         self.services.boundary.lend(self.services.skills.folders)
         if skills and self.may_use("skill"):
             parts["skills"] = skills
+        if self.services.mcp.all:
+            parts["mcp"] = mcp_briefing(self.services.mcp)
         if self.may_delegate:
             above = {agent.definition.name for agent in self.lineage if agent.definition}
             parts["agents"] = describe({name: found for name, found in roster.items() if name not in above})

@@ -1,4 +1,4 @@
-"""What comes with a user's message: its images, and the files that it names with `@`."""
+"""What comes with a user's message: its images, and the files and MCP resources that it names with `@`."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import asyncio
 import base64
 import os
 import re
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from astrid.core.errors import ToolError
 from astrid.core.events import Remark
 from astrid.core.messages import Image, Notice, UserMessage
 from astrid.core.tools import Output, Running
+from astrid.runtime.mcp import read_resource, resources_among
 from astrid.tools.images import fit_image
 from astrid.tools.read import ReadFile, read_file
 from astrid.tools.search import ListDirectory, list_directory
@@ -34,27 +36,29 @@ async def with_attachments(agent: Agent, message: UserMessage) -> list[UserMessa
             images.append(await asyncio.to_thread(fit_image, base64.b64decode(image.base64)))
         except ToolError as error:
             agent.show(Remark(f"An image was left out. {error}", "warning"))
-    paths = await asyncio.to_thread(_mentioned, agent, message.text) if "@" in message.text else []
+    mentions = _MENTION.findall(message.text)
+    names = list(dict.fromkeys(quoted or bare for quoted, bare in mentions if "\0" not in quoted + bare))
+    paths = await asyncio.to_thread(_mentioned, agent, names) if names else []
     await agent.services.learn_secrets(everywhere=bool(paths))  # also for the title and the search index
-    for path in paths[:MOST_FILES]:
-        label = agent.desk.label(path)
+    readers = [(agent.desk.label(path), partial(_read, agent, path)) for path in paths]
+    readers += [(name, partial(read_resource, agent, name)) for name in resources_among(agent.services.mcp, names)]
+    for label, read in readers[:MOST_FILES]:
         try:
-            output = await _read(agent, path)
+            output = await read()
         except ToolError as error:
-            agent.show(Remark(f"{label} was not attached. {error}", "warning"))
+            agent.show(Remark(agent.services.results.clean(f"{label} was not attached. {error}"), "warning"))
             continue
         images += output.images
         agent.desk.seen.update((version.path, version.stamp) for version in output.seen)
         text = await agent.services.results.fit(output.content)
         notices.append(Notice(f"attachment {label}", text, verbatim=True))
-    if paths[MOST_FILES:]:
+    if readers[MOST_FILES:]:
         agent.show(Remark(f"Only the first {MOST_FILES} files were attached.", "warning"))
     return [UserMessage(message.text, tuple(images)), *notices]
 
 
-def _mentioned(agent: Agent, text: str) -> list[Path]:
+def _mentioned(agent: Agent, names: list[str]) -> list[Path]:
     """A word that names no file, such as a decorator or a handle, is just text."""
-    names = list(dict.fromkeys(quoted or bare for quoted, bare in _MENTION.findall(text) if "\0" not in quoted + bare))
     found = []
     for name in names[: 50 * MOST_FILES]:
         spellings = (agent.desk.resolve(spelling) for spelling in (name, name.rstrip(".,;:!?)'`")) if spelling)

@@ -7,9 +7,11 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from astrid.core.errors import AstridError
+from astrid.core.text import printable
 from astrid.runtime.commands import available
 from astrid.runtime.commands.base import Command
 from astrid.runtime.file_index import FileIndex, mention
+from astrid.runtime.mcp import resources_like
 from astrid.runtime.session import Session
 
 FILES = 24
@@ -97,6 +99,10 @@ class Completer:
 
     async def _paths(self, start: int, typed: str) -> Offer | None:
         items = [Item(_completed(path), path) for path in await self._files.matches(typed, FILES)]
+        resources = list(resources_like(self._session.services.mcp, typed).items())[:FILES]
+        items += [
+            Item(f"{mention(name)} ", name, "", printable(title)) for name, title in resources if name.isprintable()
+        ]
         return Offer("Files", start, items) if items else None
 
 

@@ -17,6 +17,7 @@ from astrid.guard.repository import git
 from astrid.guard.sandbox import Sandbox
 from astrid.providers.connect import connect, default_model
 from astrid.runtime.inventory import inventory
+from astrid.runtime.mcp_status import findings as mcp_findings
 from astrid.runtime.opening import configure
 from astrid.runtime.options import Options
 from astrid.runtime.services import added_folders, parse_rules
@@ -42,6 +43,7 @@ async def examine(options: Options) -> list[Check]:
         await asyncio.to_thread(_model, settings, home),
         await _store(home),
         *(Check(*finding) for finding in await asyncio.to_thread(inventory, options, home)),
+        *(Check(*finding) for finding in await asyncio.to_thread(list, mcp_findings(options))),
     ]
 
 

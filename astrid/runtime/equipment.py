@@ -9,6 +9,7 @@ from astrid.context.spark_tool import spark_tool
 from astrid.core.events import MAIN
 from astrid.core.tools import Tool
 from astrid.extensions.skills.tool import for_model, skill_tool
+from astrid.runtime.mcp import asker
 from astrid.runtime.memory_tool import memory_tool
 from astrid.runtime.planning.asking import ask_user_tool
 from astrid.runtime.planning.plans import enter_plan_mode_tool, present_plan_tool
@@ -32,7 +33,14 @@ def equip(agent: Agent) -> Toolbox:
         listed.append(spark_tool(agent.services.spark, agent.desk))
         listed += [todo_tool(agent.services.results.clean), ask_user_tool(agent), enter_plan_mode_tool(agent)]
         listed.append(memory_tool(agent))
-    return Toolbox(listed, lambda: _rare(agent), agent.may_use, lambda: spare_editor(agent.serving.name))
+    return Toolbox(
+        listed,
+        lambda: _rare(agent),
+        agent.may_use,
+        lambda: spare_editor(agent.serving.name),
+        agent.services.mcp,
+        asker(agent),
+    )
 
 
 def _skill_tool(agent: Agent) -> Tool:

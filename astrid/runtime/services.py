@@ -30,6 +30,7 @@ from astrid.runtime.budget import Spending
 from astrid.runtime.grants import Grants
 from astrid.runtime.hooks import Hooks
 from astrid.runtime.journal import Journal
+from astrid.runtime.mcp import servers_for
 from astrid.runtime.models import Models
 from astrid.runtime.options import Options
 from astrid.runtime.results import Results
@@ -72,6 +73,7 @@ class Services:
         self.models = Models(settings, home, options.scripted)
         self.worktree_name: str | None = None
         self._worktree = self._enter_worktree(options, log)
+        self.mcp = servers_for(project, config, home, self.workspace, self.redactor, journal.warn_once)
 
     def root_at(self, workspace: Path, boundary: Boundary, rules: list[list[Rule]], folder: Path) -> None:
         """Make the parts that belong to one tree of files. `folder` is for their scratch files."""
@@ -133,7 +135,7 @@ class Services:
             closing.callback(self.journal.log.release)
             if self._worktree:
                 closing.enter_context(self._worktree)
-            for part in (self.journal.log.database, self.audit, self.checkpoints, self.sandbox, self.models):
+            for part in (self.journal.log.database, self.audit, self.checkpoints, self.sandbox, self.models, self.mcp):
                 closing.push_async_callback(part.close)
             closing.push_async_callback(self.hooks.close)
 

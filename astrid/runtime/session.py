@@ -30,6 +30,7 @@ from astrid.runtime.agent import Agent
 from astrid.runtime.casting import Casting, cast
 from astrid.runtime.journal import Listener
 from astrid.runtime.lead import Lead
+from astrid.runtime.mcp import QUIET_SECONDS
 from astrid.runtime.opening import configure, open_log
 from astrid.runtime.options import Options
 from astrid.runtime.services import Services
@@ -239,10 +240,16 @@ class Session:
         self.announce()
         with contextlib.suppress(AstridError):  # the first call meets it again, and is refused with it
             await self.services.audit.prepare()
+        if self.services.mcp.all and self.options.attended:
+            await asyncio.sleep(QUIET_SECONDS)
+            if not self.main.busy:  # or else the first reply starts them, so that they cannot delay its request
+                self.services.mcp.start()
 
     def _apply(self, entry: Entry) -> None:
         self._count(entry.event)
         self.team.apply(entry)
+        if isinstance(entry.event, Reply) and (entry.event.calls or self.options.attended):
+            self.services.mcp.start()  # a one-shot run that ends here never needs them
         if isinstance(entry.event, UserMessage) and entry.agent == MAIN and entry.id:
             self.services.turn = entry.id
 

@@ -12,7 +12,9 @@ from astrid.core.errors import ToolError
 from astrid.core.messages import ToolSpec
 from astrid.core.spelling import did_you_mean
 from astrid.core.tool_names import tool_meant
-from astrid.core.tools import Action, Arguments, Tool
+from astrid.core.tools import Action, Arguments, Output, Running, Tool
+from astrid.extensions.mcp.forms import Ask
+from astrid.extensions.mcp.servers import Servers
 from astrid.runtime.miscalls import right_call
 
 MATCHES_SHOWN = 5
@@ -43,7 +45,10 @@ class Toolbox:
         rare: Callable[[], Iterable[Tool]],
         allowed: Callable[[str], bool],
         spare: Callable[[], str],
+        servers: Servers,
+        ask: Ask | None,
     ) -> None:
+        self._servers, self._ask = servers, ask
         self._rare, self._allowed, self._spare = rare, allowed, spare
         self._wrapper = Tool.define("use_tool", UseTool, self._refuse_nesting)
         tools = (
@@ -56,7 +61,8 @@ class Toolbox:
     @property
     def listed(self) -> tuple[ToolSpec, ...]:
         """For the model that serves now."""
-        return tuple(tool.spec for name, tool in self._listed.items() if name != self._spare())
+        own = (tool.spec for name, tool in self._listed.items() if name != self._spare())
+        return (*own, *(spec for spec in self._servers.listed if self._allowed(spec.name)))
 
     @cached_property
     def _tools(self) -> dict[str, Tool]:
@@ -65,6 +71,11 @@ class Toolbox:
     @property
     def unlisted(self) -> list[ToolSpec]:
         return [tool.spec for name, tool in self._tools.items() if name not in self._listed]
+
+    def _specs(self) -> dict[str, ToolSpec]:
+        """All that may be called now. A server's tools come and go."""
+        specs = (*(tool.spec for tool in self._tools.values()), *self._servers.specs)
+        return {spec.name: spec for spec in specs if spec.name in self._listed or self._allowed(spec.name)}
 
     def resolve(self, name: str, arguments: str) -> tuple[str, Action]:
         """The tool that is really meant, and what it would do."""
@@ -79,17 +90,14 @@ class Toolbox:
             raise InvalidCallError(f"Invalid arguments: {error}. {right_call(tool.spec, arguments)}") from error
 
     def _named(self, name: str, arguments: str) -> Tool:
-        tool = self._listed.get(name) or self._tools.get(name)
+        tool = self._listed.get(name) or self._servers.tool(name, self._ask) or self._tools.get(name)
         if tool and (name in ("find_tools", "use_tool") or self._allowed(name)):
             return tool
         if (meant := self._tools.get(tool_meant(name) or "")) and self._allowed(meant.spec.name):
             raise InvalidCallError(
                 f"There is no tool named `{name}`. {right_call(meant.spec, arguments, misnamed_tool=True)}"
             )
-        hint = (
-            did_you_mean(name, filter(self._allowed, self._tools))
-            or f" There are: {', '.join(spec.name for spec in self.listed)}."
-        )
+        hint = did_you_mean(name, self._specs()) or f" There are: {', '.join(spec.name for spec in self.listed)}."
         raise InvalidCallError(f"There is no tool named `{name}`.{hint}")
 
     def _refuse_nesting(self, _: UseTool) -> Action:
@@ -101,9 +109,13 @@ class Toolbox:
         def score(spec: ToolSpec) -> int:
             return sum(3 * (word in spec.name.lower()) + (word in spec.description.lower()) for word in words)
 
-        def matches() -> str:
-            specs = sorted((tool.spec for tool in self._tools.values() if score(tool.spec)), key=score, reverse=True)
+        async def run(_: Running) -> Output:
+            failures = await self._servers.settled()
+            specs = sorted(filter(score, self._specs().values()), key=score, reverse=True)
             found = "\n".join(msgspec.json.encode(spec).decode() for spec in specs[:MATCHES_SHOWN])
-            return found or f"No tool matches. There are: {', '.join(self._tools)}."
+            if not found:
+                names = [*self._tools, *(f"mcp__{name}__*" for name in self._servers.all)]
+                found = f"No tool matches. There are: {', '.join(names)}."
+            return Output("\n".join([found, *failures]))
 
-        return Action.telling(arguments.query, matches)
+        return Action(arguments.query, (), run)

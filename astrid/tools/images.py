@@ -2,6 +2,7 @@
 
 import base64
 import io
+import zlib
 
 from astrid.core.errors import ToolError
 from astrid.core.messages import Image
@@ -11,6 +12,7 @@ MAX_FILE_BYTES = 64 * 1024 * 1024
 MAX_PIXELS = 80_000_000
 SIDE = 2000  # the most that Anthropic takes in a request with many images
 SENT_BYTES = 1_000_000  # well under the 5 MB for one, as every later request carries it too
+_PNG = b"\x89PNG\r\n\x1a\n"
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF")
 
 
@@ -22,7 +24,7 @@ def fit_image(data: bytes) -> Image:
     if len(data) > MAX_FILE_BYTES:
         raise ToolError(f"The image is over {MAX_FILE_BYTES:,} bytes. Make a smaller copy.")
     try:
-        opened = Pillow.open(io.BytesIO(data), formats=_FORMATS)
+        opened = Pillow.open(io.BytesIO(_without_broken_extras(data)), formats=_FORMATS)
         if opened.width * opened.height > MAX_PIXELS:
             raise Pillow.DecompressionBombError
         picture = ImageOps.exif_transpose(opened).convert("RGBA")
@@ -41,3 +43,16 @@ def fit_image(data: bytes) -> Image:
         if kind == "jpeg":
             flat.thumbnail((max(flat.size) * 3 // 4,) * 2)
         kind = "jpeg"
+
+
+def _without_broken_extras(data: bytes) -> bytes:
+    """Browsers skip a PNG's optional chunk if its checksum is wrong, where Pillow refuses the picture."""
+    if not data.startswith(_PNG):
+        return data
+    kept, at = [_PNG], len(_PNG)
+    while data[at + 4 : at + 8].isalpha() and data[at + 4 : at + 8] != b"IDAT":
+        chunk = data[at : at + 12 + int.from_bytes(data[at : at + 4])]
+        if chunk[4:5].isupper() or zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:]):
+            kept.append(chunk)
+        at += len(chunk)
+    return b"".join([*kept, data[at:]])

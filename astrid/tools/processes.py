@@ -23,10 +23,16 @@ _LIFELINE = 'while read -r line; do live=$line; done; [ -z "$live" ] || exec "$0
 
 
 class Process:
-    """A program with no terminal, whose two output streams are one."""
+    """A program with no terminal, whose two output streams are one unless it is given a `stdout`."""
 
     def __init__(
-        self, argv: Sequence[str], cwd: Path, environment: Mapping[str, str], stdin: int, files: Sequence[int]
+        self,
+        argv: Sequence[str],
+        cwd: Path,
+        environment: Mapping[str, str],
+        stdin: int,
+        files: Sequence[int],
+        stdout: int | None,
     ) -> None:
         self._child = subprocess.Popen(
             argv,
@@ -34,12 +40,13 @@ class Process:
             env=environment,
             stdin=stdin,
             pass_fds=files,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
+            stdout=subprocess.PIPE if stdout is None else stdout,
+            stderr=subprocess.STDOUT if stdout is None else subprocess.PIPE,
             start_new_session=True,
         )
-        assert self._child.stdout
-        self._pipe = self._child.stdout
+        pipe = self._child.stdout or self._child.stderr
+        assert pipe
+        self._pipe = pipe
         os.set_blocking(self._pipe.fileno(), False)
         self._exit = _exit_descriptor(self._child)
         self.session = self._child.pid
@@ -120,11 +127,12 @@ class Processes:
         environment: Mapping[str, str],
         stdin: int = subprocess.DEVNULL,
         files: Sequence[int] = (),
+        stdout: int | None = None,
     ) -> Process:
         """The caller must `attend` or `retire` it."""
         try:
             self._tell_lifeline()
-            process = Process(argv, cwd, environment, stdin, files)
+            process = Process(argv, cwd, environment, stdin, files, stdout)
         except OSError as error:
             raise ToolError(f"Could not start {argv[0]} in {cwd}: {error.strerror}.") from error
         self._live.add(process)

@@ -15,6 +15,7 @@ from astrid.runtime.commands import (
     custom,
     hooks,
     jobs,
+    mcp,
     memory,
     model,
     permissions,
@@ -40,7 +41,7 @@ async def _help(session: Session, argument: str) -> Response:
         command = _find(session, argument.lower().removeprefix("/"))
         names = ", ".join(f"`/{name}`" for name in (command.name, *command.aliases))
         return Show(f"{names} {literal(command.usage)}\n{literal(command.summary)}.")
-    groups = {**_GROUPS, "Yours": custom.commands(session, BUILT_IN)}
+    groups = {**_GROUPS, "Yours": custom.commands(session, BUILT_IN), "MCP": mcp.prompts(session)}
     rows = (f"**{group}:** " + " ".join(f"`/{each.name}`" for each in some) for group, some in groups.items() if some)
     return Help("\n".join([*rows, "", "`/help NAME` explains one."]))
 
@@ -67,6 +68,7 @@ _GROUPS = {
         *theme.COMMANDS,
         *trust.COMMANDS,
         *hooks.COMMANDS,
+        *mcp.COMMANDS,
         *config.COMMANDS,
     ),
     "Usage": (*cost.COMMANDS, *context.COMMANDS, *compact.COMMANDS),
@@ -78,7 +80,7 @@ BUILT_IN = frozenset(name for command in COMMANDS for name in (command.name, *co
 
 
 def available(session: Session) -> list[Command]:
-    return [*COMMANDS, *custom.commands(session, BUILT_IN)]
+    return [*COMMANDS, *custom.commands(session, BUILT_IN), *mcp.prompts(session)]
 
 
 def is_command(text: str) -> bool:
@@ -87,7 +89,8 @@ def is_command(text: str) -> bool:
 
 def is_slow(text: str) -> bool:
     form = _FORM.fullmatch(text.strip())
-    return bool(form and any(command.slow and command.name == form[1].lower() for command in COMMANDS))
+    name = form[1].lower() if form else ""
+    return name.startswith("mcp__") or any(command.slow and command.name == name for command in COMMANDS)
 
 
 async def run_command(session: Session, text: str) -> Response:
@@ -99,6 +102,7 @@ async def run_command(session: Session, text: str) -> Response:
     name, argument = (form[1].lower(), form[2] or "") if form else (text, "")
     if name not in BUILT_IN:
         await custom.refresh(session)
+        await mcp.wait_for(session, name)
     return await _find(session, name).run(session, argument)
 
 

@@ -1,0 +1,90 @@
+"""A session's servers, and their tools as the gate knows tools."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from astrid.config.settings import McpListing
+from astrid.core.effects import Use
+from astrid.core.errors import ToolError
+from astrid.core.messages import ToolSpec
+from astrid.core.spelling import did_you_mean
+from astrid.core.text import valid
+from astrid.core.tools import Action, Output, Running, Tool
+from astrid.extensions.mcp.catalogue import PREFIX
+from astrid.extensions.mcp.forms import Ask
+from astrid.extensions.mcp.server import Host, Server
+from astrid.extensions.mcp.sources import Source
+
+
+class Servers:
+    def __init__(self, sources: Iterable[Source], host: Host, listing: McpListing) -> None:
+        """Blocks. Nothing starts yet."""
+        self.all = {source.name: Server(source, host) for source in sources}
+        self._host = host
+        known = self.specs
+        few = len(known) <= listing.tools and len(msgspec.json.encode(known)) <= listing.bytes
+        self.listed = known if few else []  # fixed for the session, as the prefix is
+
+    @property
+    def specs(self) -> list[ToolSpec]:
+        return [tool.spec for server in self.all.values() for tool in server.catalogue.tools.values()]
+
+    def owner(self, name: str) -> Server | None:
+        return self.all.get(name.removeprefix(PREFIX).partition("__")[0]) if name.startswith(PREFIX) else None
+
+    def with_hook(self, hook: str) -> list[Server]:
+        """Those known to have this hook, such as `_Stop`, for `Server.call`."""
+        return [server for server in self.all.values() if hook in server.catalogue.hooks]
+
+    def start(self) -> None:
+        for server in self.all.values():
+            if server.state == "not started":
+                server.start()
+
+    async def settled(self) -> list[str]:
+        """Wait for first connections, and say which servers failed. Those are tried again, but not waited for."""
+        self.start()
+        for server in self.all.values():
+            if server.failure:
+                server.start()
+            else:
+                with contextlib.suppress(ToolError):
+                    await server.ready()
+        return [f"The MCP server {it.name} is not available: {it.failure}." for it in self.all.values() if it.failure]
+
+    def tool(self, name: str, ask: Ask | None) -> Tool | None:
+        """A server that is not connected may have any tool but a hook. The call finds out."""
+        if not (server := self.owner(name)):
+            return None
+        known = server.catalogue.tools.get(name)
+        hook = server.settings.hooks and name.startswith(f"{PREFIX}{server.name}___")
+        if not known and (hook or server.state == "connected"):
+            return None
+        return Tool(known.spec if known else ToolSpec(name, "", {}), partial(_resolve, server, name, ask))
+
+    async def close(self) -> None:
+        await asyncio.gather(*(server.close() for server in self.all.values()))
+        await self._host.processes.close()
+
+
+def use_of(server: Server, name: str) -> Use:
+    return Use(name, f"It goes to the MCP server {server.name}, whose actions astrid cannot see.", "external")
+
+
+def _resolve(server: Server, name: str, ask: Ask | None, text: str) -> Action:
+    arguments = msgspec.json.decode(text or "{}", type=dict[str, Any])
+
+    async def run(running: Running) -> Output:
+        await server.ready()
+        if not (tool := server.catalogue.tools.get(name)):
+            hint = did_you_mean(name, server.catalogue.tools) or " Search with find_tools."
+            raise ToolError(f"There is no tool named `{name}`.{hint}")
+        return await server.call(tool.name, arguments, running.show, ask)
+
+    return Action(valid(json.dumps(arguments, ensure_ascii=False)), (use_of(server, name),), run)
