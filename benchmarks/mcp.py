@@ -2,12 +2,13 @@
 
 import asyncio
 import json
+import logging
 import os
 import statistics
 import sys
 import time
 
-from mcp import Client, StdioServerParameters
+from mcp import Client, StdioServerParameters, stdio_client
 
 from astrid.core.messages import ToolCall
 from astrid.runtime.options import Options
@@ -18,7 +19,7 @@ from tests.support.model import Say
 
 ARGUMENTS = ["-S", mcp_server.__file__, "many", "50"]
 SERVERS = "".join(f'[mcp.s{n}]\ncommand = "{sys.executable}"\nargs = {json.dumps(ARGUMENTS)}\n' for n in range(10))
-RUNS, CALLS = 11, 500
+RUNS, CALLS = 21, 500
 
 
 def one_shot(place):
@@ -51,14 +52,18 @@ async def calls(place):
         prepared = await session.main.gate.prepare(ToolCall(f"call_{number}", "mcp__s0__echo", "{}"))
         assert (await prepared.run()).status == "ok"
 
-    async with Client(StdioServerParameters(command=sys.executable, args=ARGUMENTS)) as client:
-        pairs = [(await timed(client.call_tool("echo", {})), await timed(through_gate(n))) for n in range(CALLS)]
+    server = session.services.mcp.all["s0"]
+    with open(os.devnull, "w") as noise:
+        async with Client(stdio_client(StdioServerParameters(command=sys.executable, args=ARGUMENTS), noise)) as client:
+            ways = (lambda _: client.call_tool("echo", {}), lambda _: server.call("echo", {}), through_gate)
+            rounds = [[await timed(way(number)) for way in ways] for number in range(CALLS)]
     await session.close()
-    bare, ours = map(statistics.median, zip(*pairs, strict=True))
-    print(f"a call: bare SDK {bare:.2f} ms, through the gate with its audit {ours:.2f} ms (+{ours - bare:.2f} ms)")
+    bare, ours, gated = map(statistics.median, zip(*rounds, strict=True))
+    print(f"a call: bare SDK {bare:.2f} ms, astrid's client {ours:.2f} ms, with the gate and audit {gated:.2f} ms")
 
 
 if __name__ == "__main__":
+    logging.disable()  # the bare SDK complains of the server's banner
     launch()
     with scratch(SERVERS) as place:
         os.environ.clear()

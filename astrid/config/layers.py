@@ -29,7 +29,8 @@ class Config:
         config = cls()
         user = home / "config.toml"
         config.add(str(user), _checked(toml.parse(toml.read_text(user), user), user))
-        config._add_project(project)
+        if project.folder / "config.toml" != user:  # or its empty layer would take the place of the user's own
+            config._add_project(project)
         for variable, key in VARIABLES.items():
             if value := os.environ.get(variable):
                 config.add(variable, _checked({key: value}, variable))

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from astrid.core.effects import Effect, Mode, Read, Run, Write
+from astrid.core.effects import Effect, Mode, Read, Run, Use, Write
 from astrid.core.errors import AstridError, ToolError
 from astrid.core.events import CallOutput, CallStarted, Event, Remark
 from astrid.core.messages import CallStatus, Exit, ToolCall, ToolResult
@@ -153,9 +153,9 @@ class Gate:
             await services.learn_secrets(files, everywhere=runs)
 
     def _checkpoint(self, call: Call, decision: Decision) -> contextlib.AbstractAsyncContextManager[object]:
-        if decision.read_only:
-            return contextlib.nullcontext()
         effects, services = call.action.effects, self._services
+        if decision.read_only or all(isinstance(effect, Use) and effect.row == "external" for effect in effects):
+            return contextlib.nullcontext()  # the latter names no file to keep
         foreseen = not any(isinstance(effect, Run) for effect in effects)
         paths = tuple(effect.path for effect in effects if isinstance(effect, Write)) if foreseen else None
         return services.checkpoints.step(services.turn, call.id, _label(call), paths)

@@ -17,7 +17,14 @@ HEADINGS = ("setting", "value", "from")
 
 
 def setting_rows(config: Config) -> list[tuple[str, str, str]]:
-    return [(".".join(key), _shown(value), config.origin(key)) for key, value in config.values().items()]
+    return [
+        (".".join(key), "(hidden)" if value and _may_be_secret(key) else _shown(value), config.origin(key))
+        for key, value in config.values().items()
+    ]
+
+
+def _may_be_secret(key: tuple[str, ...]) -> bool:
+    return key[0] == "mcp" and key[2] in ("env", "headers", "client_secret")
 
 
 def change_setting(home: Path, key: str, text: str) -> str:

@@ -141,6 +141,13 @@ async def test_a_later_layer_replaces_a_server_whole(start, configure):
     assert (settings.command, settings.args, settings.env) == ("new", ("b",), {})
 
 
+async def test_the_users_servers_and_rules_hold_in_the_home_folder(start, configure, call, home):
+    configure('mcp.s = { command = "true", env = { KEY = "private" } }\npermissions.deny = ["mcp__s__*"]')
+    driver = await start(workspace=home, mode="autonomous")
+    assert (await call(driver, ECHO)).status == "denied"
+    assert "private" not in (await driver.command("/config mcp")).markdown
+
+
 async def test_the_command_line_and_a_killed_astrid(astrid, sample, server, project, heard, eventually, all_ended):
     given = sample()
     added = astrid("mcp", "add", "s", "-e", f"HEARD={given['env']['HEARD']}", "--", given["command"], *given["args"])
