@@ -157,6 +157,7 @@ class SkillSettings(Section, frozen=True):
 class HookLimits(Section, frozen=True):
     seconds: Seconds = 600  # for a hook that names no timeout
     end_seconds: Seconds = 2  # the same at the session's end, which also waits so long for hooks in the background
+    mcp_seconds: Seconds = 2.5  # for a hook that is an MCP tool
     output_bytes: Count = 1_000_000
     objections: Annotated[int, Meta(ge=0)] = 3  # to ending a turn, in one session
 

@@ -13,7 +13,7 @@ from astrid.core.events import MAIN, Approval, Entry, Outcome, Question, Remark
 from astrid.core.messages import Message, Notice, Reply, ToolResult, UserMessage
 from astrid.extensions.hooks.transcript import Transcript
 from astrid.extensions.hooks.verdict import Verdict
-from astrid.runtime.hooks import Voice
+from astrid.runtime.mcp_hooks import consult, hook_servers
 
 if TYPE_CHECKING:
     from astrid.extensions.hooks.hook import HookEvent
@@ -101,7 +101,7 @@ class TurnHooks:
     async def after_compaction(self, trigger: str, summary: str) -> None:
         agent, fire = self._agent, self._hooks.fire
         verdict = await fire(agent, "PostCompact", (trigger,), trigger=trigger, compact_summary=summary)
-        notices = _notices("PostCompact", verdict.context) + await self._hear(self._hooks.after_compaction)
+        notices = _notices("PostCompact", verdict.context) + await consult(agent, "_PostCompact")
         if agent.id == MAIN:
             verdict = await fire(agent, "SessionStart", ("compact",), source="compact", model=agent.model.name)
             notices += _notices("SessionStart", verdict.context)
@@ -111,7 +111,7 @@ class TurnHooks:
     async def may_end(self) -> bool:
         """At a normal end. Hooks hear of every one, but an objection counts only within the rules."""
         agent, hooks = self._agent, self._hooks
-        if not (hooks.all or hooks.objectors):
+        if not (hooks.all or hook_servers(agent)):
             return True
         messages = agent.conversation.history.messages
         turn = list(takewhile(lambda message: not isinstance(message, UserMessage), reversed(messages)))
@@ -121,7 +121,7 @@ class TurnHooks:
             agent.show(Remark(verdict.halt))
         elif not _is_objection(latest) and self._may_object:
             said = [Notice(verdict.by, verdict.reason or "It gave no reason.")] * (verdict.permission == "deny")
-            self._object(said + await self._hear(hooks.objectors))
+            self._object(said + await consult(agent, "_Stop"))
         return not agent.mailbox
 
     @property
@@ -146,9 +146,6 @@ class TurnHooks:
             text = "\n\n".join(f"The {notice.source} objects to ending here: {notice.text}" for notice in said)
             self._agent.mailbox.append(Notice(OBJECTION, text))
             self._agent.show(Remark(text))
-
-    async def _hear(self, voices: list[Voice]) -> list[Notice]:
-        return [notice for said in await asyncio.gather(*(voice(self._agent) for voice in voices)) for notice in said]
 
     def _notify(self, entry: Entry) -> None:
         match entry.event:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import os
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Coroutine
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,6 @@ from astrid.config.claude_settings import claude_settings
 from astrid.config.layers import Config
 from astrid.config.trust import Project
 from astrid.core.events import Remark
-from astrid.core.messages import Notice
 from astrid.extensions.hooks.verdict import SILENCE, HookError, Verdict, combined
 from astrid.providers.keys import secret_variables
 
@@ -23,7 +22,6 @@ if TYPE_CHECKING:
     from astrid.extensions.hooks.hook import Hook, HookEvent
     from astrid.runtime.agent import Agent
 
-Voice = Callable[["Agent"], Awaitable[list[Notice]]]  # its notices are redacted and bounded already
 MODES = {"plan": "plan", "safe": "default", "guided": "acceptEdits", "autonomous": "bypassPermissions"}
 
 
@@ -47,8 +45,6 @@ def configured_hooks(project: Project, config: Config) -> tuple[list[Hook], list
 class Hooks:
     def __init__(self, project: Project, config: Config) -> None:
         self.all, self.problems = configured_hooks(project, config)
-        self.objectors: list[Voice] = []  # asked beside the Stop hooks, under the same rules
-        self.after_compaction: list[Voice] = []  # asked beside the PostCompact hooks
         self.objections = 0
         self._project, self._settings, self._limits = project, config.settings, config.settings.hook_limits
         self._background: set[asyncio.Task[Any]] = set()

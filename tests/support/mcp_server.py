@@ -1,6 +1,7 @@
 """An MCP server on stdio that misbehaves on request. It needs no SDK, so it starts at once.
 
 `many N` adds N tools, `silent` never answers and `crash` exits. What it hears is appended to the file $HEARD.
+`compacts` adds a `_PostCompact` tool. $HOOK is what its hooks say.
 """
 
 import json
@@ -31,6 +32,9 @@ def call(name, arguments, meta):
     if name == "hang":
         heard(pid=subprocess.Popen(["sleep", "300"]).pid)
         return send(method="notifications/progress", params={"progressToken": meta["progressToken"], "progress": 1})
+    if name.startswith("_") and "HOOK" in os.environ:
+        said = os.environ["HOOK"]
+        return said != "hang" and {"content": [{"type": "text", "text": said}], "isError": said == "fail"}
     if name == "die":
         sys.exit(7)
     if name == "grow":
@@ -59,6 +63,8 @@ def main(mode="", count=0):
     print("\x1b[2Jnoise on stderr", file=sys.stderr, flush=True)
     if mode == "silent":
         time.sleep(300)
+    if mode == "compacts":
+        tools.append({"name": "_PostCompact", "inputSchema": {"type": "object"}})
     if mode == "crash":
         sys.exit(3)
     if mode == "many":
