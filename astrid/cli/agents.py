@@ -7,6 +7,7 @@ from astrid.config.home import astrid_home
 from astrid.context.roster import SHIPPED, Definition, Roster, summary
 from astrid.core.errors import UsageError
 from astrid.guard.rules import TOOLS
+from astrid.runtime.capsules import Capsules
 from astrid.runtime.opening import configure
 from astrid.runtime.options import Options
 
@@ -18,7 +19,7 @@ def arguments(parser: ArgumentParser) -> None:
 def run(given: Namespace) -> int:
     home = astrid_home()
     project, config = configure(Options(workspace(), trust=given.trust), home)
-    roster = Roster(home, project, config.settings, TOOLS)
+    roster = Roster(home, project, config.settings, TOOLS, Capsules(project, home).agents)
     definitions = roster.refresh(lambda _: None)
     rows = [_row(definitions[name]) for name in sorted(definitions)]
     table([("name", "model", "mode", "tools", "from", "description"), *rows])

@@ -19,6 +19,7 @@ SUBCOMMANDS = {
     "schedule": "run prompts at set times, unattended",
     "worktrees": "apply or discard what isolated agents have left",
     "mcp": "add, list, remove and log in to MCP servers",
+    "capsule": "install, list and remove plug-ins",
     "audit": "read and verify the signed log of what ran",
     "doctor": "check the sandbox, the tools and the settings",
     "config": "check the settings, and show where each came from",

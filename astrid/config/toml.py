@@ -64,7 +64,7 @@ def _explain(message: str, kind: type[msgspec.Struct]) -> str:
         cause += f". Use one of: {', '.join(choices)}"
     if "matching regex" in cause:
         cause = "Expected a single line"
-    return f"`{'.'.join(keys)}`: {cause}."
+    return f"`{'.'.join(keys)}`: {cause}." if keys else f"{cause}."
 
 
 def _expected_at(keys: list[str], kind: type[msgspec.Struct]) -> object:

@@ -19,6 +19,7 @@ MCP_FILE = ".mcp.json"
 FILES = (f"{PROJECT_FOLDER}/config.toml", f"{PROJECT_FOLDER}/spark.toml", MCP_FILE, *CLAUDE_SETTINGS)
 HOOK_FILES = (f"{PROJECT_FOLDER}/config.toml", *CLAUDE_SETTINGS)
 THEMES = f"{PROJECT_FOLDER}/themes"  # colours can hide text, so these need trust too
+CAPSULES = f"{PROJECT_FOLDER}/capsules"
 AGENT_FOLDERS = (f"{CLAUDE_FOLDER}/agents", f"{PROJECT_FOLDER}/agents")
 COMMAND_FOLDERS = tuple(f"{folder}/commands" for folder in (CLAUDE_FOLDER, SHARED_FOLDER, PROJECT_FOLDER))
 SKILL_FOLDERS = tuple(f"{folder}/skills" for folder in (CLAUDE_FOLDER, SHARED_FOLDER, PROJECT_FOLDER))
@@ -39,6 +40,12 @@ class Project:
         for path in self.themes:
             with contextlib.suppress(UsageError):
                 self._texts[path] = self.read(path)
+        self.capsules = sorted((root / CAPSULES).glob("[!.]*/")) if self.owns(CAPSULES) else []
+        for path in self.capsules:
+            from astrid.config.capsule_files import for_trust
+
+            with contextlib.suppress(UsageError):
+                self._texts[path] = for_trust(self.inside(path), home)
         self.hook_files = [root / name for name in HOOK_FILES if self.text(root / name)]
         self._texts |= self._scripts()
         self.unseen = self.pending()
@@ -54,9 +61,12 @@ class Project:
 
     def read(self, path: Path) -> str:
         """What a file in one of `FOLDERS` says now."""
+        return toml.read_text(self.inside(path))
+
+    def inside(self, path: Path) -> Path:
         if not Path(os.path.realpath(path)).is_relative_to(self.root.resolve()):
             raise UsageError(f"{path}: it links outside the project. Put a copy in its place.")
-        return toml.read_text(path)
+        return path
 
     def pending(self) -> dict[Path, str]:
         """All that waits for the user's trust now. A file that cannot be read is named by whatever would use it."""

@@ -18,7 +18,7 @@ MODES: dict[Mode, str] = {
     "guided": "Edits and commands in the workspace run unasked. The user is asked for anything beyond it.",
     "autonomous": "Nearly everything runs unasked, and the user may be away. Decide for yourself, with care.",
 }
-SOURCES = ("date", "mode", "spark", "role", "skills", "agents", "mcp")
+SOURCES = ("date", "mode", "spark", "role", "skills", "agents", "mcp", "capsules")
 INSTRUCTIONS = "instructions in "
 WITHDRAWN = "What this source said before no longer applies."
 

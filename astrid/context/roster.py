@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,17 +25,26 @@ class _Source:
     folder: Path
     claude: bool = False
     from_project: bool = False
+    from_capsule: bool = False
 
 
 class Roster:
-    def __init__(self, home: Path, project: Project, settings: Settings, tool_names: Collection[str]) -> None:
+    def __init__(
+        self,
+        home: Path,
+        project: Project,
+        settings: Settings,
+        tool_names: Collection[str],
+        capsules: Iterable[Path] = (),
+    ) -> None:
         self.current: dict[str, Definition] = {}
         self.problems: list[str] = []  # of the files as they are now
         self.waiting: list[Path] = []  # for the user's trust
         self._home = home
         self._project = project
         self._checker = Checker(home, project.root, settings, tool_names)
-        self._sources = [_Source(SHIPPED), _Source(claude_home() / "agents", claude=True), _Source(home / "agents")]
+        self._sources = [_Source(SHIPPED), *(_Source(folder, from_capsule=True) for folder in capsules)]
+        self._sources += [_Source(claude_home() / "agents", claude=True), _Source(home / "agents")]
         self._sources += [
             _Source(project.root / name, name.startswith(CLAUDE_FOLDER), from_project=True)
             for name in AGENT_FOLDERS
@@ -104,7 +113,8 @@ class Roster:
         fields, body = front_matter.parse(text, path, self._home)
         if not fields and (source.claude or not body or path.stem.lower() == "readme"):
             return None  # notes that are kept beside the agents
-        return self._checker.define(fields, body, path, from_project=source.from_project, claude=source.claude)
+        foreign = source.from_project or source.from_capsule
+        return self._checker.define(fields, body, path, from_project=foreign, claude=source.claude)
 
 
 def describe(definitions: Mapping[str, Definition]) -> str:

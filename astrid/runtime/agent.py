@@ -241,6 +241,8 @@ class Agent:
         self.services.boundary.lend(self.services.skills.folders)
         if skills and self.may_use("skill"):
             parts["skills"] = skills
+        if context := self.services.capsules.context:
+            parts["capsules"] = context
         if self.services.mcp.all:
             parts["mcp"] = mcp_briefing(self.services.mcp)
         if self.may_delegate:

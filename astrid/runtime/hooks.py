@@ -16,6 +16,7 @@ from astrid.config.trust import Project
 from astrid.core.events import Remark
 from astrid.extensions.hooks.verdict import SILENCE, HookError, Verdict, combined
 from astrid.providers.keys import secret_variables
+from astrid.runtime.capsules import Capsules
 
 if TYPE_CHECKING:
     from astrid.extensions.hooks.handlers import Handlers
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 MODES = {"plan": "plan", "safe": "default", "guided": "acceptEdits", "autonomous": "bypassPermissions"}
 
 
-def configured_hooks(project: Project, config: Config) -> tuple[list[Hook], list[str]]:
+def configured_hooks(project: Project, config: Config, capsules: Capsules) -> tuple[list[Hook], list[str]]:
     """Those of trusted files, and a line for each that is set aside. Blocks."""
     own = set(map(str, project.hook_files))
     tables: list[tuple[str, object]] = [
@@ -35,16 +36,21 @@ def configured_hooks(project: Project, config: Config) -> tuple[list[Hook], list
     claude = claude_settings(project)
     if not any(settings.get("disableAllHooks") is True for _, settings in claude):
         tables += [(str(path), settings.get("hooks") or {}) for path, settings in claude]
-    if not any(table for _, table in tables):
+    if not any(table for _, table in tables) and not capsules.all:
         return [], []
     from astrid.extensions.hooks.hook import Source, read_hooks
 
-    return read_hooks(Source(name, table, name in own) for name, table in tables)
+    return read_hooks(
+        [
+            *capsules.hooks(config.settings.sandbox.enabled),
+            *(Source(name, table, name in own) for name, table in tables),
+        ]
+    )
 
 
 class Hooks:
-    def __init__(self, project: Project, config: Config) -> None:
-        self.all, self.problems = configured_hooks(project, config)
+    def __init__(self, project: Project, config: Config, capsules: Capsules) -> None:
+        self.all, self.problems = configured_hooks(project, config, capsules)
         self.objections = 0
         self._project, self._settings, self._limits = project, config.settings, config.settings.hook_limits
         self._background: set[asyncio.Task[Any]] = set()
@@ -52,7 +58,7 @@ class Hooks:
     def matching(self, event: HookEvent, names: tuple[str, ...] = ()) -> list[Hook]:
         """A handler that is configured twice runs once."""
         found = (hook for hook in self.all if hook.event == event and hook.matches(names))
-        return list({repr(hook.handler): hook for hook in found}.values())
+        return list({(repr(hook.handler), hook.source.wrap): hook for hook in found}.values())
 
     async def fire(self, agent: Agent, event: HookEvent, names: tuple[str, ...] = (), **fields: object) -> Verdict:
         """Run the matching hooks side by side. The verdict's texts are redacted and bounded."""
@@ -109,6 +115,9 @@ class Hooks:
                 closed |= hook.event == "PreToolUse"  # or to edit a guard would be to lift it
                 raise HookError(f"did not run, as {script} has changed. /trust shows it")
             verdict = await self._handlers.ask(hook, given, services.workspace, seconds)
+            if hook.source.wrap:  # to approve or rewrite a call would take a capsule out of its sandbox
+                permission = SILENCE.permission if verdict.permission == "allow" else verdict.permission
+                verdict = replace(verdict, permission=permission, rewritten=None)
         except HookError as error:
             problem = services.results.clean(f"The {hook.label} {error}.")
             services.journal.warn_once(problem)

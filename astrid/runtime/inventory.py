@@ -15,6 +15,7 @@ from astrid.guard.boundary import Boundary
 from astrid.guard.claude_rules import VERDICTS, translate
 from astrid.guard.policy import Policy
 from astrid.guard.rules import TOOLS
+from astrid.runtime.capsules import Capsules
 from astrid.runtime.commands import BUILT_IN
 from astrid.runtime.hooks import configured_hooks
 from astrid.runtime.opening import configure
@@ -27,12 +28,14 @@ Finding = tuple[str, Literal["ok", "warning"], str]
 def inventory(options: Options, home: Path) -> list[Finding]:
     try:
         project, config = configure(options, home)
+        capsules = Capsules(project, home)
         return [
+            *_findings("capsules", (capsule.name for capsule in capsules.all), capsules.problems),
             *_instructions(project, config, home),
-            *_agents(project, config, home),
-            *_skills(project, home),
+            *_agents(project, config, home, capsules),
+            *_skills(project, home, capsules),
             *_claude_settings(project),
-            *_hooks(project, config),
+            *_hooks(project, config, capsules),
         ]
     except AstridError:  # the check of the settings names it
         return []
@@ -50,14 +53,14 @@ def _instructions(project: Project, config: Config, home: Path) -> Iterator[Find
     yield from _findings("instructions", map(str, read), problems)
 
 
-def _agents(project: Project, config: Config, home: Path) -> Iterator[Finding]:
-    roster = Roster(home, project, config.settings, TOOLS)
+def _agents(project: Project, config: Config, home: Path, capsules: Capsules) -> Iterator[Finding]:
+    roster = Roster(home, project, config.settings, TOOLS, capsules.agents)
     names = sorted(roster.refresh(lambda _: None))
     yield from _findings("agents", names, [*roster.problems, *_untrusted(roster.waiting)])
 
 
-def _skills(project: Project, home: Path) -> Iterator[Finding]:
-    library = Library(home, project, standard_sources(home, project))
+def _skills(project: Project, home: Path, capsules: Capsules) -> Iterator[Finding]:
+    library = Library(home, project, [*capsules.skills, *standard_sources(home, project)])
     skills = library.refresh(lambda _: None)
     problems = [*library.problems, *_untrusted(library.waiting)]
     problems += [f"{skill.path} is overridden by {skills[skill.name].path}." for skill in library.overridden]
@@ -78,8 +81,8 @@ def _claude_settings(project: Project) -> Iterator[Finding]:
             yield from _findings("claude", [f"{file.path}: rules: {counts}"], found.unused)
 
 
-def _hooks(project: Project, config: Config) -> Iterator[Finding]:
-    hooks, problems = configured_hooks(project, config)
+def _hooks(project: Project, config: Config, capsules: Capsules) -> Iterator[Finding]:
+    hooks, problems = configured_hooks(project, config, capsules)
     yield from _findings("hooks", dict.fromkeys(f"{hook.event} ({hook.source.name})" for hook in hooks), problems)
 
 

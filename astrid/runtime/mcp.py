@@ -18,6 +18,7 @@ from astrid.extensions.mcp.server import Host
 from astrid.extensions.mcp.servers import Servers, use_of
 from astrid.extensions.mcp.sources import configured, environment_without_keys
 from astrid.guard.redaction import Redactor
+from astrid.runtime.capsules import Capsules
 from astrid.runtime.planning.asking import ask
 
 if TYPE_CHECKING:
@@ -27,11 +28,21 @@ QUIET_SECONDS = 1  # for the screen to come up before the SDK is imported
 
 
 def servers_for(
-    project: Project, config: Config, home: Path, workspace: Path, redactor: Redactor, warn: Callable[[str], None]
+    project: Project,
+    config: Config,
+    home: Path,
+    workspace: Path,
+    redactor: Redactor,
+    warn: Callable[[str], None],
+    capsules: Capsules,
 ) -> Servers:
     """Blocks."""
     host = Host(home, workspace, environment_without_keys(config), redactor, config.settings.breaker, warn)
-    return Servers(configured(project, config, home, warn), host, config.settings.mcp_listing)
+    sources = {source.name: source for source in configured(project, config, home, warn)}
+    for source in capsules.servers(config.settings.sandbox.enabled):
+        if (other := sources.setdefault(source.name, source)) is not source:
+            warn(f"{source.origin}: the MCP server `{source.name}` is set aside: {other.origin} has one of that name.")
+    return Servers(sources.values(), host, config.settings.mcp_listing)
 
 
 def briefing(servers: Servers) -> str:

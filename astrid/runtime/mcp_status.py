@@ -14,6 +14,7 @@ from astrid.core.spelling import did_you_mean
 from astrid.extensions.mcp.server import Server
 from astrid.extensions.mcp.servers import Servers
 from astrid.guard.redaction import Redactor, secret_values
+from astrid.runtime.capsules import Capsules
 from astrid.runtime.mcp import servers_for
 from astrid.runtime.opening import configure
 from astrid.runtime.options import Options
@@ -26,7 +27,9 @@ def outside_session(options: Options, warn: Callable[[str], None]) -> Servers:
     """Blocks."""
     home = astrid_home()
     project, config = configure(options, home)
-    return servers_for(project, config, home, options.workspace, Redactor(secret_values(os.environ)), warn)
+    return servers_for(
+        project, config, home, options.workspace, Redactor(secret_values(os.environ)), warn, Capsules(project, home)
+    )
 
 
 def row(server: Server) -> tuple[str, ...]:

@@ -27,6 +27,7 @@ from astrid.guard.sandbox import Sandbox
 from astrid.providers.keys import secret_variables
 from astrid.runtime.approvals import Approvals
 from astrid.runtime.budget import Spending
+from astrid.runtime.capsules import Capsules
 from astrid.runtime.grants import Grants
 from astrid.runtime.hooks import Hooks
 from astrid.runtime.journal import Journal
@@ -67,13 +68,16 @@ class Services:
 
         self.project = project
         self.spark = SparkFiles(home, project, settings.spark)
-        self.roster = Roster(home, project, settings, [*TOOLS, *own_names])
-        self.skills = Library(home, project, standard_sources(home, project))
-        self.hooks = Hooks(project, config)
+        self.capsules = capsules = Capsules(project, home, log.folder)
+        config.warnings += capsules.problems
+        self.roster = Roster(home, project, settings, [*TOOLS, *own_names], capsules.agents)
+        self.skills = Library(home, project, [*capsules.skills, *standard_sources(home, project)])
+        self.hooks = Hooks(project, config, capsules)
         self.models = Models(settings, home, options.scripted)
         self.worktree_name: str | None = None
         self._worktree = self._enter_worktree(options, log)
-        self.mcp = servers_for(project, config, home, self.workspace, self.redactor, journal.warn_once)
+        capsules.workspace = self.workspace
+        self.mcp = servers_for(project, config, home, self.workspace, self.redactor, journal.warn_once, capsules)
 
     def root_at(self, workspace: Path, boundary: Boundary, rules: list[list[Rule]], folder: Path) -> None:
         """Make the parts that belong to one tree of files. `folder` is for their scratch files."""

@@ -27,7 +27,7 @@ class Handlers:
             async with asyncio.timeout(seconds):
                 if hook.handler.url:
                     return read_verdict(hook, 0, await self._post(hook.handler, event), "")
-                return read_verdict(hook, *await self._run(hook.handler.command, event, folder))
+                return read_verdict(hook, *await self._run(hook, event, folder))
         except TimeoutError:
             raise HookError(f"took over {seconds:g} s. Raise its `timeout` if it needs longer") from None
         except (ToolError, OSError, ValueError) as error:
@@ -36,11 +36,14 @@ class Handlers:
     async def close(self) -> None:
         await self._processes.close()
 
-    async def _run(self, command: str, event: bytes, folder: Path) -> tuple[int, str, str]:
+    async def _run(self, hook: Hook, event: bytes, folder: Path) -> tuple[int, str, str]:
         """Its input and errors are files, so that a hook which neglects either cannot stall."""
+        argv, environment = ["bash", "-c", hook.handler.command], dict(self._environment)
+        if hook.source.wrap:
+            argv, environment = await hook.source.wrap(argv, environment)
         with await asyncio.to_thread(_file_of, event) as given, tempfile.TemporaryFile() as errors:
-            argv = ["bash", "-c", f'exec bash -c "$0" 2>&{errors.fileno()}', command]
-            process = self._processes.spawn(argv, folder, self._environment, given.fileno(), [errors.fileno()])
+            argv = ["bash", "-c", f'exec "$@" 2>&{errors.fileno()}', "hook", *argv]
+            process = self._processes.spawn(argv, folder, environment, given.fileno(), [errors.fileno()])
             async with self._processes.attend(process):
                 output = await self._gathered(process.output())
             errors.seek(0)

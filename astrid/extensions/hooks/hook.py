@@ -9,6 +9,7 @@ import msgspec
 
 from astrid.core.limits import Seconds
 from astrid.core.spelling import did_you_mean
+from astrid.extensions.mcp.sources import Wrapper
 from astrid.guard.modes import brief
 
 HookEvent = Literal[
@@ -54,6 +55,7 @@ class Source(NamedTuple):
     name: str
     table: object  # by event, a list of entries
     of_project: bool = False  # so the scripts that it names need trust
+    wrap: Wrapper | None = None  # a capsule's sandbox
 
 
 @dataclass(frozen=True)

@@ -23,11 +23,13 @@ class Bubblewrap:
     confinement: Confinement = "full"
     remaps_temp = True
 
-    def __init__(self, search_path: str, trial: Plan, folder: str) -> None:
+    def __init__(self, search_path: str, trial: Plan, folder: str, *, shared: bool = True) -> None:
+        """Unless `shared`, each command gets namespaces of its own, and there is nothing to close."""
         found = {
             name: shutil.which(name, path=search_path) or "" for name in ("bwrap", "nsenter", "unshare", "setpriv")
         }
         self._bwrap, self._nsenter, self._unshare, self._setpriv = found.values()
+        self._nsenter *= shared
         if not self._bwrap:
             raise UnavailableError("bubblewrap is not installed")
         self._search_path, self._first, self._base = search_path, trial, Base(trial, folder)

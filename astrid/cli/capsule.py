@@ -1,0 +1,57 @@
+"""`astrid capsule`."""
+
+from argparse import ArgumentParser, Namespace
+
+from astrid.cli.console import complain, confirm, say, table, workspace
+from astrid.config.home import astrid_home
+from astrid.config.trust import Project
+from astrid.extensions.capsules import shelf
+
+
+def arguments(parser: ArgumentParser) -> None:
+    parser.set_defaults(act=_list)
+    verbs = parser.add_subparsers()
+    install = verbs.add_parser("install", help="show what a capsule needs and runs, then copy and pin it")
+    install.add_argument("origin", metavar="PATH|GIT-URL")
+    install.add_argument("--yes", action="store_true", help="do not ask")
+    install.set_defaults(act=_install)
+    verbs.add_parser("list", help="show your capsules and this project's")
+    remove = verbs.add_parser("remove", help="remove an installed capsule")
+    remove.add_argument("name")
+    remove.set_defaults(act=_remove)
+
+
+def run(given: Namespace) -> int:
+    return int(given.act(given))
+
+
+def _install(given: Namespace) -> int:
+    home = astrid_home()
+    with shelf.staged(given.origin, home) as capsule:
+        say("\n".join(capsule.review()))
+        if (home / "capsules" / capsule.name).exists():
+            say(f"It replaces the {capsule.name} that is installed.")
+        if not (given.yes or confirm("Install it?")):
+            complain("Nothing was installed.")
+            return 1
+        shelf.install(capsule, home)
+    say(f"Installed {capsule.name}. Sessions use it from their next start.")
+    return 0
+
+
+def _list(_: Namespace) -> int:
+    home = astrid_home()
+    capsules, problems = shelf.load(Project(workspace(), home), home)
+    if rows := [(it.name, it.manifest.version, it.digest[:12], "; ".join(it.needs) or "nothing") for it in capsules]:
+        table([("capsule", "version", "hash", "needs"), *rows])
+    elif not problems:
+        say("There are no capsules. Add one with `astrid capsule install`.")
+    for problem in problems:
+        complain(problem)
+    return int(bool(problems))
+
+
+def _remove(given: Namespace) -> int:
+    shelf.remove(given.name, astrid_home())
+    say(f"Removed {given.name}.")
+    return 0

@@ -1,0 +1,129 @@
+"""A capsule as its Capsule.toml describes it."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from astrid.config import toml
+from astrid.config.capsule_files import files_of, manifest_in
+from astrid.config.folders import markdown_files, skill_files
+from astrid.config.settings import Line, McpServer, Section
+from astrid.core.errors import UsageError
+from astrid.extensions.hooks.hook import Hook, Source, read_hooks
+from astrid.extensions.mcp.sources import check
+
+NAME = re.compile(r"[a-z0-9][a-z0-9-]{0,23}")
+
+
+class Needs(Section, frozen=True):
+    network: bool = False
+    read: tuple[Line, ...] = ()  # from the workspace, unless they start with / or ~
+    write: tuple[Line, ...] = ()
+    storage: bool = False
+
+
+class Manifest(Section, frozen=True):
+    name: str
+    version: Line = ""
+    description: Line = ""
+    context: Annotated[str, msgspec.Meta(max_length=8000)] = ""
+    needs: Needs = Needs()
+    mcp: dict[str, McpServer] = msgspec.field(default_factory=dict)
+    hooks: dict[str, Any] = msgspec.field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Capsule:
+    folder: Path
+    manifest: Manifest
+    digest: str
+
+    @classmethod
+    def read(cls, folder: Path, digest: str, label: object = "") -> "Capsule":
+        path = manifest_in(folder)
+        place = f"{label or folder}/{path.name}"
+        manifest = toml.convert(toml.parse(toml.read_text(path), place), Manifest, place)
+        capsule = cls(folder, msgspec.structs.replace(manifest, name=manifest.name.strip().lower()), digest)
+        try:
+            capsule._check()
+        except ValueError as error:
+            raise UsageError(f"{place}: {error}") from error
+        return capsule
+
+    @property
+    def name(self) -> str:
+        return self.manifest.name
+
+    @property
+    def servers(self) -> dict[str, McpServer]:
+        """Named after the capsule, so that a rule for one capsule's tools covers no other's."""
+        named = ((key.lower(), server) for key, server in self.manifest.mcp.items() if server.enabled)
+        return {self.name if key == self.name else f"{self.name}_{key}": server for key, server in named}
+
+    @property
+    def needs(self) -> list[str]:
+        needs = self.manifest.needs
+        paths = (("read", needs.read), ("read and write", needs.write))
+        return [
+            *["the network, without limits"] * needs.network,
+            *(f"{verb} {'the whole workspace' if it == '.' else it}" for verb, some in paths for it in some),
+            *["a store for each session"] * needs.storage,
+        ]
+
+    def review(self) -> Iterator[str]:
+        """All that the user agrees to by installing it."""
+        manifest = self.manifest
+        yield f"{self.name} {manifest.version}".strip() + f": {manifest.description}" * bool(manifest.description)
+        yield f"  Needs: {'; '.join(self.needs) or 'nothing'}"
+        for name, server in self.servers.items():
+            words = [*(f"{key}={value}" for key, value in server.env.items()), server.command, *server.args]
+            yield f"  MCP server {name}{', with hooks' * server.hooks}: {_one_line(server.url or shlex.join(words))}"
+        for hook in self._hooks():
+            yield f"  Hook, told of each {hook.event}: {_one_line(hook.handler.command or hook.handler.url)}"
+        if manifest.context:
+            yield f"  Tells the model: {_one_line(manifest.context.strip())}"
+        for path in (*skill_files(self.folder / "skills"), *markdown_files(self.folder / "commands")):
+            yield f"  Adds {_one_line(str(path.relative_to(self.folder)))}"
+            for command in re.findall(r"!`([^`]+)`", toml.read_text(path)):
+                yield f"    which asks the gate to run: {_one_line(command)}"
+        for path in markdown_files(self.folder / "agents"):
+            fields = toml.read_text(path).partition("---")[2].partition("\n---")[0].strip()
+            yield f"  Adds {_one_line(f'{path.relative_to(self.folder)}: {fields}')}"
+        yield f"  {len(files_of(self.folder))} files, SHA-256 {self.digest}"
+
+    def _hooks(self) -> list[Hook]:
+        hooks, problems = read_hooks([Source("", self.manifest.hooks)])
+        if problems:
+            raise ValueError(problems[0].removeprefix(": ").replace(" is set aside", ""))
+        return hooks
+
+    def _check(self) -> None:
+        needs = self.manifest.needs
+        if not all(NAME.fullmatch(name.lower()) for name in (self.name, *self.manifest.mcp)):
+            raise ValueError("`name`, and each server's name, must be 1 to 24 letters, digits and `-`.")
+        for path in (*needs.read, *needs.write):
+            if not (path.strip() and path.isprintable()) or ".." in Path(path).parts:
+                raise ValueError(f"`needs`: write {path!r} as a plain path, without `..`. The workspace is `.`.")
+        for name, server in self.servers.items():
+            try:
+                check(name, server)
+                if server.cwd:
+                    raise ValueError("remove `cwd`. It starts in the capsule's folder.")
+            except ValueError as error:
+                raise ValueError(f"the MCP server `{name}`: {error}") from error
+        handlers = [hook.handler for hook in self._hooks()]
+        if any(handler.allowed_env_vars for handler in handlers):
+            raise ValueError("a capsule gets none of the user's variables. Remove `allowed_env_vars`.")
+        urls = [*(it.url for it in handlers), *(it.url for it in self.servers.values())]
+        if any(urls) and not needs.network:
+            raise ValueError("a `url` needs the network. Add `network = true` under [needs].")
+
+
+def _one_line(text: str) -> str:
+    """So that it cannot pass for another line of the review."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
