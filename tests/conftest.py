@@ -97,10 +97,12 @@ def astrid(project):
 def node_program():
     """The path of a program that tests/node/package.json pins."""
 
-    def find(name):
+    def find(name, node=20):
         program = Path(__file__).parent / "node/node_modules/.bin" / name
         if not (program.exists() and shutil.which("node")):
             pytest.skip(f"needs Node and {name}: run `npm install --no-package-lock` in tests/node")
+        if int(subprocess.check_output(["node", "-p", "parseInt(process.versions.node)"])) < node:
+            pytest.skip(f"{name} needs Node {node}")
         return str(program)
 
     return find

@@ -97,6 +97,6 @@ async def test_a_token_in_a_header_is_sent_and_redacted(guarded, start, call):
 
 def test_a_call_that_needs_more_scope_logs_in_again(node_program, home):
     command = f"{sys.executable} {Path(__file__).parents[2]}/node/conformance_client.py"
-    argv = [node_program("conformance"), "client", "--command", command, "--scenario", "auth/scope-step-up"]
+    argv = [node_program("conformance", node=22), "client", "--command", command, "--scenario", "auth/scope-step-up"]
     run = subprocess.run(argv, cwd=home, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
