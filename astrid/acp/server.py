@@ -139,7 +139,13 @@ class Server:
         servers = {server.name: _server_settings(server) for server in mcp_servers or ()}
         flags = {"mcp": {name: found for name, found in servers.items() if found}, "add_dirs": additional_directories}
         session = await Session.open(
-            Options(_folder(cwd), {key: value for key, value in flags.items() if value}, resume)
+            Options(
+                _folder(cwd),
+                {key: value for key, value in flags.items() if value},
+                resume,
+                flags_from="editor",
+                trust_with="",
+            )
         )
         for name in (name for name, found in servers.items() if not found):
             session.services.journal.warn_once(f"The editor's MCP server {name} is left out: it needs stdio or HTTP.")

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,7 @@ async def open_session(
     own = await asyncio.to_thread(function_tools, tools)
     attended = bool(on_approval or on_question)
     options = Options(folder, flags, resume, fork=fork, trust=trust, attended=attended, agent=agent, tools=own)
+    options = replace(options, flags_from="arguments", trust_with="trust=True")
     opened = await runtime.Session.open(options)
     session = Session(opened, Attendant(opened, on_approval, on_question))
     try:

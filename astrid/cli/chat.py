@@ -105,7 +105,7 @@ def _flags(given: Namespace) -> dict[str, Any]:
         mode=given.mode,
         add_dirs=given.add_dir,
         sandbox={"enabled": False} if given.no_sandbox else None,
-        permissions=stated(allow=given.allow),
+        permissions=stated(allow=_allowed(given.allow) if given.allow else None),
         limits=stated(steps=given.max_turns),
         budget=stated(session_usd=given.max_budget_usd),
     )
@@ -118,3 +118,9 @@ def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
         return kind(text)
 
     return number
+
+
+def _allowed(texts: list[str]) -> list[str]:
+    from astrid.guard.claude_rules import allowing
+
+    return [rule for text in texts for rule in allowing(text)]

@@ -32,6 +32,7 @@ def arguments(parser: ArgumentParser) -> None:
         if verb in (listing, login):
             verb.add_argument("--trust", action="store_true", help="trust the project's configuration for this run")
     add.add_argument("target", nargs="+", metavar="URL | -- COMMAND")
+    add.add_argument("-t", "--transport", choices=("stdio", "http"), help="default: http for a URL, else stdio")
     add.add_argument("-e", "--env", action="append", default=[], metavar="NAME=VALUE")
     add.add_argument("-H", "--header", action="append", default=[], metavar="'NAME: VALUE'")
 
@@ -58,6 +59,8 @@ async def _add(given: Namespace) -> int:
     if name in _own_servers():
         raise UsageError(f"There is a server named {name} already. Run `astrid mcp remove {name}` first.")
     fields = {"url": first} if "://" in first else {"command": first}
+    if given.transport not in (None, "http" if "url" in fields else "stdio"):
+        raise UsageError("--transport http takes a URL such as https://example.com/mcp, and stdio a command.")
     fields |= {"args": rest, "env": _pairs(given.env, "="), "headers": _pairs(given.header, ":")}
     fields = {key: value for key, value in fields.items() if value}
     if fields.keys() & ({"args", "env"} if "url" in fields else {"headers"}):
@@ -95,8 +98,12 @@ async def _list(given: Namespace) -> int:
         rows = [row(server) for server in servers.all.values()]
     finally:
         await servers.close()
-    table([HEAD, *rows]) if rows else say("No MCP server is set up. Add one with `astrid mcp add`.")
-    if await untrusted(options):
+    waiting = await untrusted(options)
+    if rows:
+        table([HEAD, *rows])
+    elif not (waiting or problems):
+        say("No MCP server is set up. Add one with `astrid mcp add`.")
+    if waiting:
         complain("This project's configuration is not trusted, so its servers are left out. Pass --trust.")
     for problem in problems:
         complain(problem)

@@ -16,6 +16,7 @@ from astrid.core.effects import Mode
 
 VARIABLES = {"ASTRID_MODEL": "model", "ASTRID_MODE": "mode", "ASTRID_EFFORT": "effort"}
 Key = tuple[str, ...]
+LIMITS = (("permissions", "ask"), ("permissions", "deny"))  # they only restrict, so they need no trust
 
 
 @dataclass
@@ -25,7 +26,7 @@ class Config:
     warnings: list[str] = field(default_factory=list)
 
     @classmethod
-    def load(cls, home: Path, project: Project, flags: Table) -> "Config":
+    def load(cls, home: Path, project: Project, flags: Table, flags_from: str = "command line") -> "Config":
         config = cls()
         user = home / "config.toml"
         config.add(str(user), _checked(toml.parse(toml.read_text(user), user), user))
@@ -34,7 +35,7 @@ class Config:
         for variable, key in VARIABLES.items():
             if value := os.environ.get(variable):
                 config.add(variable, _checked({key: value}, variable))
-        config.add("command line", _checked(flags, "command line"))
+        config.add(flags_from, _checked(flags, flags_from))
         return config
 
     def values(self) -> dict[Key, Any]:
@@ -59,9 +60,9 @@ class Config:
 
     def _add_project(self, project: Project) -> None:
         path = project.folder / "config.toml"
-        values = _checked(toml.parse(project.text(path), path), path)
-        if not project.trusted:
-            values = {key: value for key, value in values.items() if key == ("permissions", "deny")}
+        values = project_values(project)
+        if not project.trusts(path):
+            values = {key: value for key, value in values.items() if key in LIMITS}
         current = self.values()
         for key in [key for key, value in values.items() if _loosens(key, value, current.get(key))]:
             del values[key]
@@ -70,6 +71,11 @@ class Config:
                 "Set it in your own config.toml."
             )
         self.add(str(path), values)
+
+
+def project_values(project: Project) -> dict[Key, Any]:
+    path = project.folder / "config.toml"
+    return _checked(toml.parse(project.text(path), path), path)
 
 
 def _checked(table: Table, source: object) -> dict[Key, Any]:

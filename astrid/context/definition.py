@@ -13,6 +13,7 @@ from astrid.config.settings import Settings
 from astrid.context import claude_agents
 from astrid.core.effects import Mode
 from astrid.core.errors import MissingKeyError, UsageError
+from astrid.core.mcp_names import means
 from astrid.core.spelling import did_you_mean
 from astrid.core.tool_names import CLAUDE_TOOLS, twins
 from astrid.providers.catalogue import look_up
@@ -52,7 +53,7 @@ class Definition:
 
 
 def _matches(name: str, patterns: Collection[str]) -> bool:
-    return any(fnmatchcase(twin, pattern) for twin in twins(name) for pattern in patterns)
+    return any(fnmatchcase(twin, pattern) or means(pattern, twin) for twin in twins(name) for pattern in patterns)
 
 
 class Checker:

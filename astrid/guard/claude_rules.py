@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from astrid.config.claude_settings import SettingsFile
@@ -16,7 +17,7 @@ from astrid.guard.patterns import escape_path
 from astrid.guard.rules import Rule
 
 VERDICTS = ("allow", "ask", "deny")
-_FORM = re.compile(r"([\w*-]+)\s*(?:\((.*)\))?", re.DOTALL)
+_FORM = re.compile(r"((?i:mcp__)[^()]*[^()\s]|[\w*-]+)\s*(?:\((.*)\))?", re.DOTALL)
 _TOOLS = {name.lower(): tools for name, tools in CLAUDE_TOOLS.items()} | {
     "read": ("read_file", "grep", "outline"),
     "edit": ("edit_file", "write_file", "edit_notebook"),
@@ -25,6 +26,7 @@ _TOOLS = {name.lower(): tools for name, tools in CLAUDE_TOOLS.items()} | {
 }
 _PATH_KINDS = dict.fromkeys(("read", "glob", "grep", "ls"), "read")
 _PATH_KINDS |= dict.fromkeys(("edit", "write", "multiedit", "notebookedit"), "write")
+_MCP_KEYS = ("disabledMcpjsonServers", "enabledMcpjsonServers", "enableAllProjectMcpServers")
 _CHOICE = re.compile(r"(?<!\\)(?:\[[^\]/]+\]|\{[^}/]*,[^}/]*\})")
 
 
@@ -45,7 +47,7 @@ def translate(file: SettingsFile, project: Project) -> Translation:
     if not isinstance(permissions, dict):
         raise UsageError(f"{file.path}: `permissions` must be an object with lists named allow, ask and deny.")
     permissions = {key.lower(): value for key, value in permissions.items()}
-    for verdict in VERDICTS if project.trusted or not file.from_project else ("deny",):
+    for verdict in VERDICTS if project.trusts(file.path) or not file.from_project else ("ask", "deny"):
         for text in _texts(permissions.get(verdict)):
             _add_rule(result, text, verdict, file)
     for name in _texts(permissions.get("additionaldirectories")):
@@ -55,11 +57,21 @@ def translate(file: SettingsFile, project: Project) -> Translation:
             result.add(("add_dirs",), [name])
         else:
             result.unused.append(f"{file.path}: the folder {name} is not added, as it does not exist.")
-    others = [key for key in file.values if key not in ("permissions", "hooks", "disableAllHooks", "$schema")]
+    others = [
+        key for key in file.values if key not in ("permissions", "hooks", "disableAllHooks", "$schema", *_MCP_KEYS)
+    ]
     others += [f"permissions.{key}" for key in permissions if key not in (*VERDICTS, "additionaldirectories")]
     if others:
         result.unused.append(f"{file.path}: no effect here: {', '.join(others)}.")
     return result
+
+
+def allowing(text: str) -> list[str]:
+    """astrid's rules for one given to `--allow`. Claude Code's start with a capital."""
+    result = Translation()
+    if text[:1].isupper():
+        _add_rule(result, text.strip(), "allow", SettingsFile(Path(), True, {}))
+    return list(result.values.get(("permissions", "allow"), [text]))
 
 
 def _texts(value: object) -> list[str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from astrid.core.effects import Access
+from astrid.core.mcp_names import is_mcp, means
 from astrid.core.spelling import did_you_mean
 from astrid.core.tool_names import twins
 from astrid.guard.hosts import HostPattern
@@ -57,6 +58,8 @@ class Rule:
         if not bracket:
             if text.lower() in kinds and text.lower() != "bash":
                 raise ValueError(f"{text} needs a pattern in brackets")
+            if is_mcp(text) and text.isprintable() and not {",", ")"} & set(text):  # as its server spells it
+                return cls(text, "tool")
             if not text or not all(char.isalnum() or char in "_-*" for char in text):
                 raise ValueError("a tool's name has only letters, digits, _, - and *")
             known = "*" in text or text.lower() in TOOLS or text in own_tools
@@ -82,4 +85,6 @@ class Rule:
         return f"{self.text} from {self.source}"
 
     def names_tool(self, tool: str) -> bool:
-        return self.kind == "tool" and any(fnmatchcase(name, self.text.lower()) for name in twins(tool.lower()))
+        if self.kind != "tool":
+            return False
+        return any(fnmatchcase(name, self.text.lower()) for name in twins(tool.lower())) or means(self.text, tool)

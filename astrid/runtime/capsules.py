@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from astrid.config.trust import Project
-from astrid.extensions.mcp import sources
 from astrid.extensions.skills import library
 
 if TYPE_CHECKING:
     from astrid.extensions.capsules.capsule import Capsule
     from astrid.extensions.hooks import hook
+    from astrid.extensions.mcp import sources
 
 
 class Capsules:
@@ -46,6 +46,8 @@ class Capsules:
         return [capsule.folder / "agents" for capsule in self.all]
 
     def servers(self, sandboxed: bool) -> Iterator[sources.Source]:
+        from astrid.extensions.mcp import sources
+
         for capsule in self.all:
             for name, server in capsule.servers.items():
                 settings = msgspec.structs.replace(server, cwd=str(capsule.folder))

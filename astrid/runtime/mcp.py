@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-import asyncio
+import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from astrid.config.hook_scripts import server_command
 from astrid.config.layers import Config
-from astrid.config.trust import Project
+from astrid.config.trust import MCP_FILE, Project
 from astrid.core.errors import ToolError
 from astrid.core.events import Option, Picked
-from astrid.core.tools import Output
-from astrid.extensions.mcp.catalogue import PREFIX, public_name
-from astrid.extensions.mcp.forms import Ask
-from astrid.extensions.mcp.server import Host
+from astrid.core.mcp_names import PREFIX, public_name
+from astrid.core.messages import DENIED
+from astrid.core.tools import Action, Output, Running
 from astrid.extensions.mcp.servers import Servers, use_of
-from astrid.extensions.mcp.sources import configured, environment_without_keys
 from astrid.guard.redaction import Redactor
+from astrid.providers.keys import environment_without_keys
 from astrid.runtime.capsules import Capsules
 from astrid.runtime.planning.asking import ask
 
 if TYPE_CHECKING:
+    from astrid.extensions.mcp.forms import Ask
+    from astrid.extensions.mcp.sources import Source
     from astrid.runtime.agent import Agent
 
 QUIET_SECONDS = 1  # for the screen to come up before the SDK is imported
@@ -37,12 +39,24 @@ def servers_for(
     capsules: Capsules,
 ) -> Servers:
     """Blocks."""
-    host = Host(home, workspace, environment_without_keys(config), redactor, config.settings.breaker, warn)
+    if not (config.settings.mcp or capsules.all or os.path.lexists(project.root / MCP_FILE)):
+        return Servers((), config.settings.mcp_listing)
+    from astrid.extensions.mcp.server import Host, Server
+    from astrid.extensions.mcp.sources import configured
+
+    def vet(source: Source) -> None:
+        command = server_command(source.settings.command, source.settings.args, source.settings.cwd)
+        if source.origin in project.commands and (script := project.changed_script(command, workspace)):
+            raise ToolError(f"{script} is new or has changed. /trust shows it")
+
+    host = Host(
+        home, workspace, environment_without_keys(config.settings), redactor, config.settings.breaker, warn, vet
+    )
     sources = {source.name: source for source in configured(project, config, home, warn)}
     for source in capsules.servers(config.settings.sandbox.enabled):
         if (other := sources.setdefault(source.name, source)) is not source:
             warn(f"{source.origin}: the MCP server `{source.name}` is set aside: {other.origin} has one of that name.")
-    return Servers(sources.values(), host, config.settings.mcp_listing)
+    return Servers((Server(source, host) for source in sources.values()), config.settings.mcp_listing)
 
 
 def briefing(servers: Servers) -> str:
@@ -77,10 +91,14 @@ async def read_resource(agent: Agent, mention: str) -> Output:
     """As with a file, naming it answers the question, unless the text may not be the user's own."""
     services, (name, _, uri) = agent.services, mention.partition(":")
     server, tool = services.mcp.all[name], public_name(name, "read_resource")
-    decision = await asyncio.to_thread(services.policy.decide, tool, (use_of(server, tool),), agent.mode, "full")
-    if decision.verdict == "ask" and not services.approvals.attended:
-        raise ToolError(f"Nobody can be asked. Pass --allow {tool}.")
-    if decision.verdict == "refuse":
-        raise ToolError(" ".join(decision.reasons))
-    await services.audit.note("attachment", services.results.clean(mention))
-    return await server.request(lambda connection: connection.read(uri), asker(agent))
+
+    async def run(_: Running) -> Output:
+        return await server.request(lambda connection: connection.read(uri), asker(agent))
+
+    effects = () if services.approvals.attended else (use_of(server, tool),)  # rules on the name hold either way
+    try:
+        return await agent.gate.act(tool, Action(mention, effects, run))
+    except ToolError as error:
+        if str(error).startswith(DENIED):  # that wording is for a model
+            raise ToolError("You denied it.") from error
+        raise

@@ -1,17 +1,18 @@
 """How the MCP servers stand, for `/mcp`, `astrid mcp` and `astrid doctor`."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 import os
 import shlex
 import threading
 from collections.abc import Callable, Iterator
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from astrid.config.home import astrid_home
 from astrid.core.errors import AstridError, ToolError, UsageError
 from astrid.core.spelling import did_you_mean
-from astrid.extensions.mcp.server import Server
 from astrid.extensions.mcp.servers import Servers
 from astrid.guard.redaction import Redactor, secret_values
 from astrid.runtime.capsules import Capsules
@@ -19,6 +20,9 @@ from astrid.runtime.mcp import servers_for
 from astrid.runtime.opening import configure
 from astrid.runtime.options import Options
 from astrid.runtime.wording import excerpt
+
+if TYPE_CHECKING:
+    from astrid.extensions.mcp.server import Server
 
 HEAD = ("server", "state", "tools", "prompts", "resources", "runs", "from")
 

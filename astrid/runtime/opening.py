@@ -9,6 +9,7 @@ from astrid.config.trust import Project
 from astrid.core.errors import UsageError
 from astrid.guard.claude_rules import translate
 from astrid.runtime.options import Options
+from astrid.runtime.root_rules import add_root_rules
 from astrid.store.database import Database
 from astrid.store.log import Log
 from astrid.store.sessions import SessionInfo, find_session, list_sessions, new_id
@@ -18,17 +19,19 @@ NAMES_SHOWN = 8
 
 def configure(options: Options, home: Path) -> tuple[Project, Config]:
     project = Project(options.workspace, home, trust=options.trust)
-    config = Config.load(home, project, options.flags)
+    config = Config.load(home, project, options.flags, options.flags_from)
     for file in settings_files(project):
         translation = translate(file, project)
         config.add(str(file.path), translation.values)
         config.warnings += translation.warnings
+    add_root_rules(config, options.workspace, home)
     if not project.trusted:
         names = ", ".join(str(path.relative_to(project.root)) for path in list(project.unseen)[:NAMES_SHOWN])
         names += ", …" * (len(project.unseen) > NAMES_SHOWN)
+        otherwise = f", or pass {options.trust_with}" if options.trust_with else ""
         config.warnings.append(
-            f"This project's configuration is not trusted ({names}), so only its deny rules apply. "
-            "Review it when astrid starts in a terminal, or pass --trust."
+            f"This project's configuration is not trusted ({names}), so of those files only deny and ask rules apply. "
+            f"Review it when astrid starts in a terminal{otherwise}."
         )
     return project, config
 

@@ -25,4 +25,6 @@ class Options:
     worktree: str | None = None  # the name of a git worktree to work in, which is made if need be
     entered: Callable[[str], None] = lambda _: None  # is told of the worktree that a session works in
     tools: "tuple[Tool, ...]" = ()  # the front end's own, for every agent
+    flags_from: str = "command line"  # how an error names `flags`
+    trust_with: str = "--trust"  # how the user sets `trust` in this front end, if they can
     scripted: "Model | None" = None  # the demo's model; its session is thrown away

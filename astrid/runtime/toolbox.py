@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -13,9 +13,11 @@ from astrid.core.messages import ToolSpec
 from astrid.core.spelling import did_you_mean
 from astrid.core.tool_names import tool_meant
 from astrid.core.tools import Action, Arguments, Output, Running, Tool
-from astrid.extensions.mcp.forms import Ask
 from astrid.extensions.mcp.servers import Servers
 from astrid.runtime.miscalls import right_call
+
+if TYPE_CHECKING:
+    from astrid.extensions.mcp.forms import Ask
 
 MATCHES_SHOWN = 5
 
@@ -46,7 +48,7 @@ class Toolbox:
         allowed: Callable[[str], bool],
         spare: Callable[[], str],
         servers: Servers,
-        ask: Ask | None,
+        ask: "Ask | None",
     ) -> None:
         self._servers, self._ask = servers, ask
         self._rare, self._allowed, self._spare = rare, allowed, spare
@@ -77,15 +79,15 @@ class Toolbox:
         specs = (*(tool.spec for tool in self._tools.values()), *self._servers.specs)
         return {spec.name: spec for spec in specs if spec.name in self._listed or self._allowed(spec.name)}
 
-    def resolve(self, name: str, arguments: str) -> tuple[str, Action]:
-        """The tool that is really meant, and what it would do."""
+    def resolve(self, name: str, arguments: str) -> tuple[str, str, Action]:
+        """The tool that is really meant, its own arguments, and what it would do."""
         tool = self._named(name, arguments)
         try:
             if tool is self._wrapper:
                 wrapped = msgspec.json.decode(arguments, type=UseTool)
                 arguments = json.dumps(wrapped.arguments)
                 tool = self._named(wrapped.name, arguments)
-            return tool.spec.name, tool.resolve(arguments)
+            return tool.spec.name, arguments, tool.resolve(arguments)
         except (msgspec.DecodeError, RecursionError) as error:
             raise InvalidCallError(f"Invalid arguments: {error}. {right_call(tool.spec, arguments)}") from error
 

@@ -3,14 +3,17 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 import msgspec
 
 from astrid.core.limits import Seconds
+from astrid.core.mcp_names import is_mcp, means
 from astrid.core.spelling import did_you_mean
-from astrid.extensions.mcp.sources import Wrapper
 from astrid.guard.modes import brief
+
+if TYPE_CHECKING:
+    from astrid.extensions.mcp.sources import Wrapper
 
 HookEvent = Literal[
     "SessionStart",
@@ -28,11 +31,14 @@ HookEvent = Literal[
     "Stop",
 ]
 _EVENTS: dict[str, HookEvent] = {event.lower(): event for event in get_args(HookEvent)}
+_OF_CALLS = ("PreToolUse", "PostToolUse", "PostToolUseFailure", "PermissionRequest")
 _COSMETIC = ("statusMessage", "description", "once")  # Claude Code, too, ignores `once` in settings
 _SPELLINGS = {"failClosed": "fail_closed", "allowedEnvVars": "allowed_env_vars"}
 
 
-class Handler(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename={"background": "async"}):
+class Handler(
+    msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename={"background": "async", "condition": "if"}
+):
     type: Literal["command", "http"] | None = None
     command: str = ""
     url: str = ""
@@ -41,6 +47,7 @@ class Handler(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename={"
     timeout: Seconds | None = None
     fail_closed: bool = False
     background: bool = False
+    condition: str = ""  # a permission rule of Claude Code's
 
     def __post_init__(self) -> None:
         if bool(self.command.strip()) == bool(self.url) or self.type == ("command" if self.url else "http"):
@@ -54,8 +61,8 @@ class Handler(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename={"
 class Source(NamedTuple):
     name: str
     table: object  # by event, a list of entries
-    of_project: bool = False  # so the scripts that it names need trust
-    wrap: Wrapper | None = None  # a capsule's sandbox
+    pinned: bool = False  # the project's scripts that it names need trust
+    wrap: "Wrapper | None" = None  # a capsule's sandbox
 
 
 @dataclass(frozen=True)
@@ -72,7 +79,12 @@ class Hook:
 
     def matches(self, names: tuple[str, ...]) -> bool:
         """An event that has no subject has no names, and ignores the matcher."""
-        return not names or any(map(self.pattern.search, names))
+        return not names or any(map(self.pattern.search, names)) or (is_mcp(names[0]) and self._means(names[0]))
+
+    def _means(self, tool: str) -> bool:
+        """A matcher may spell an MCP tool as its server does."""
+        parts = re.split("[|,]", self.matcher.replace(".*", "*").replace("\\", ""))
+        return any(means(part.strip(" ^$()"), tool) for part in parts)
 
 
 def read_hooks(sources: Iterable[Source]) -> tuple[list[Hook], list[str]]:
@@ -113,6 +125,8 @@ def _hook(event: str, entry: object, source: Source) -> Hook:
         raise ValueError("`matcher` must be a string")
     if fields.get("type") not in (None, "command", "http"):
         raise ValueError(f"astrid runs hooks of the types command and http, not {fields['type']}")
+    if fields.get("if") and _EVENTS[event.lower()] not in _OF_CALLS:
+        raise ValueError("`if` needs an event about a tool call")
     return Hook(_EVENTS[event.lower()], matcher, _pattern(matcher.strip()), msgspec.convert(fields, Handler), source)
 
 

@@ -1,9 +1,7 @@
 """What a server offers, in a form that every provider takes, and remembered from one session to the next."""
 
 import contextlib
-import hashlib
-import re
-from collections.abc import Container
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +12,10 @@ from astrid.core.files import write_atomically
 from astrid.core.messages import ToolSpec
 from astrid.core.text import valid
 
-PREFIX = "mcp__"
-NAME_CHARACTERS = 64  # the most that OpenAI takes
 DESCRIPTION_CHARACTERS = 2000
+MERGED_BYTES = 500_000  # of fields, over all the steps of merging one schema
 _UNIONS = ("oneOf", "anyOf", "allOf")
+_Fields = tuple[dict[str, Any], list[str]]  # properties, and which are required
 
 
 class RemoteTool(Struct, frozen=True):
@@ -49,42 +47,52 @@ class Catalogue(Struct, frozen=True):
             write_atomically(path, msgspec.json.encode(self), 0o600)
 
 
-def public_name(server: str, name: str, taken: Container[str] = ()) -> str:
-    whole = f"{PREFIX}{server}__{re.sub(r'[^A-Za-z0-9_-]', '_', name)}"
-    if len(whole) <= NAME_CHARACTERS and whole not in taken:
-        return whole
-    digest = hashlib.sha256(valid(name).encode()).hexdigest()[:8]
-    return f"{whole[: NAME_CHARACTERS - len(digest) - 1]}_{digest}"
-
-
 def tool_spec(name: str, description: str, schema: dict[str, Any]) -> ToolSpec:
     """Raises `ValueError` for a schema that cannot be mended."""
     if schema.get("type", "object") != "object":
         raise ValueError("its arguments are not an object")
     flat = {key: value for key, value in schema.items() if key not in (*_UNIONS, "$schema", "enum", "not")}
     try:
-        properties, required = _fields(schema, schema)
+        properties, required = _Merger(schema).fields(schema)
     except (AttributeError, LookupError, TypeError, RecursionError) as error:
         raise ValueError("its input schema is faulty") from error
-    flat |= {"type": "object", "properties": properties, "required": list(dict.fromkeys(required))}
+    flat |= {"type": "object", "properties": properties, "required": required}
     return ToolSpec(name, valid(description[:DESCRIPTION_CHARACTERS]), flat)
 
 
-def _fields(node: dict[str, Any], root: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+class _Merger:
     """Providers refuse a union at the top, so its branches are merged. The server still checks the real schema."""
-    if "$ref" in node:
-        target = root
-        for key in node["$ref"].split("/")[1:]:
-            target = target[key]
-        return _fields(target, root)
-    properties, required = dict((node.get("properties") or {}).items()), list(node.get("required") or ())
-    for kind in _UNIONS:
-        branches = [_fields(branch, root) for branch in node.get(kind, ())]
-        for more, needed in branches:
-            for name, field in more.items():
-                known = properties.get(name, field)
-                properties[name] = (
-                    field if known == field else {"allOf" if kind == "allOf" else "anyOf": [known, field]}
-                )
-            required += [name for name in needed if kind == "allOf" or all(name in other for _, other in branches)]
-    return properties, required
+
+    def __init__(self, root: dict[str, Any]) -> None:
+        self._root, self._room = root, MERGED_BYTES
+        self._referred: dict[str, _Fields] = {}
+
+    def fields(self, node: dict[str, Any]) -> _Fields:
+        if "$ref" in node:
+            return self._follow(node["$ref"])
+        properties, required = dict((node.get("properties") or {}).items()), list(node.get("required") or ())
+        for kind in _UNIONS:
+            branches = [self._counted(self.fields(branch)) for branch in node.get(kind, ())]
+            for more, _ in branches:
+                for name, field in more.items():
+                    known = properties.get(name, field)
+                    properties[name] = (
+                        field if known == field else {"allOf" if kind == "allOf" else "anyOf": [known, field]}
+                    )
+            needs = Counter(name for _, needed in branches for name in needed)
+            required += [name for name, count in needs.items() if kind == "allOf" or count == len(branches)]
+        return properties, list(dict.fromkeys(required))
+
+    def _follow(self, reference: str) -> _Fields:
+        if reference not in self._referred:
+            target = self._root
+            for key in reference.split("/")[1:]:
+                target = target[key]
+            self._referred[reference] = self.fields(target)
+        return self._referred[reference]
+
+    def _counted(self, fields: _Fields) -> _Fields:
+        self._room -= len(msgspec.json.encode(fields))
+        if self._room < 0:
+            raise ValueError("its input schema is too large once its references are filled in")
+        return fields

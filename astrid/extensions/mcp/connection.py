@@ -7,6 +7,7 @@ import contextlib
 import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import mcp_types as types
@@ -17,9 +18,10 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFou
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from astrid import __version__
+from astrid.core.mcp_names import public_name
 from astrid.core.tools import Output
 from astrid.extensions.mcp import remote
-from astrid.extensions.mcp.catalogue import Catalogue, Prompt, RemoteTool, public_name, tool_spec
+from astrid.extensions.mcp.catalogue import Catalogue, Prompt, RemoteTool, tool_spec
 from astrid.extensions.mcp.content import output_of
 from astrid.extensions.mcp.stdio import stdio
 
@@ -27,6 +29,9 @@ if TYPE_CHECKING:
     from astrid.extensions.mcp.server import Server
 
 MOST_PAGES = 100
+SETTLE_SECONDS = 0.2  # changes to the lists that come within this are fetched once
+# The latest HTTP status of a task's own request. The SDK sends in a copy of its context, hence the list.
+_STATUS: ContextVar[list[int]] = ContextVar("status")
 _CHANGES = (
     types.ToolListChangedNotification,
     types.PromptListChangedNotification,
@@ -43,8 +48,16 @@ class Connection:
     def __init__(self, server: Server, browse: remote.Browse | None) -> None:
         self._server, self._browse = server, browse
         self._auth: UserAuth | None = None
-        self._status = 200  # of the latest HTTP response
         self._changed = asyncio.Event()
+        self.begin_request()
+
+    def begin_request(self) -> None:
+        """From here on, `explain` and `is_over` go by the answers to this task alone."""
+        _STATUS.set([200])
+
+    @property
+    def _status(self) -> int:
+        return _STATUS.get()[0]
 
     @contextlib.asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
@@ -78,6 +91,8 @@ class Connection:
             try:
                 if server.settings.hooks and tool.name.startswith("_"):
                     hooks.append(tool.name)
+                elif name in tools:
+                    raise ValueError("two others have the same name")
                 else:
                     tools[name] = RemoteTool(tool.name, tool_spec(name, tool.description or "", tool.input_schema))
             except ValueError as error:
@@ -92,6 +107,7 @@ class Connection:
     async def changed(self) -> None:
         """Returns once a list has changed."""
         await self._changed.wait()
+        await asyncio.sleep(SETTLE_SECONDS)
 
     async def call(self, tool: str, arguments: dict[str, Any], show: Callable[[str], None] | None) -> Output:
         async def report(progress: float, total: float | None, message: str | None) -> None:
@@ -136,7 +152,7 @@ class Connection:
         return stdio(host.processes, argv, folder, environment, server.note, server.give_up)
 
     def _answered(self, status: int) -> None:
-        self._status = status
+        _STATUS.get([status])[0] = status
 
     async def _listen(self, begun: asyncio.Future[None]) -> None:
         """Newer servers tell of changes only when asked to."""

@@ -46,6 +46,7 @@ class Host:
     redactor: Redactor
     breaker: BreakerSettings
     warn: Callable[[str], None]
+    vet: Callable[[Source], None]  # before each start; blocks, and raises `ToolError`
     processes: Processes = field(default_factory=Processes)
 
 
@@ -117,6 +118,7 @@ class Server:
 
     async def request(self, send: Callable[[Connection], Awaitable[Output]], ask: Ask | None = None) -> Output:
         connection = await self.ready()
+        connection.begin_request()
         self._requests.append(request := _Request(asyncio.timeout(self.settings.call_seconds), ask))
         try:
             async with request.clock:
@@ -150,10 +152,13 @@ class Server:
             return ("cancel", None) if form.cancelled() else form.result()
         finally:
             form.cancel()
-            self._set_clocks(asyncio.get_running_loop().time() + self.settings.call_seconds)
+            if all(other is form or other.done() for request in self._requests for other in request.forms):
+                self._set_clocks(asyncio.get_running_loop().time() + self.settings.call_seconds)
 
-    def give_up(self, reason: str) -> None:
+    def give_up(self, reason: str, stderr: str = "") -> None:
         if self.state in ("connecting", "connected") and self._attempt:
+            if lines := self._clean(stderr).strip().splitlines():
+                reason += f" after `{lines[-1].strip()[:300]}`. `/mcp logs {self.name}` shows more"
             self.failure = self._clean(reason)
             self._attempt.failed(self.failure)
             self.warn(f"The MCP server {self.name} failed: {reason}.")
@@ -174,6 +179,7 @@ class Server:
         connection, seconds = None, self.settings.start_seconds
         try:
             await _ended(former)
+            await asyncio.to_thread(self.host.vet, self.source)
             connection = (await asyncio.wrap_future(_sdk())).Connection(self, browse)
             silence = functools.partial(self.give_up, f"it gave no answer in {seconds:g} s")
             alarm = asyncio.get_running_loop().call_later(seconds, silence)

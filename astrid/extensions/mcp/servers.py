@@ -1,32 +1,34 @@
 """A session's servers, and their tools as the gate knows tools."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 import json
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from astrid.config.settings import McpListing
 from astrid.core.effects import Use
 from astrid.core.errors import ToolError
+from astrid.core.mcp_names import PREFIX
 from astrid.core.messages import ToolSpec
 from astrid.core.spelling import did_you_mean
 from astrid.core.text import valid
 from astrid.core.tools import Action, Output, Running, Tool
-from astrid.extensions.mcp.catalogue import PREFIX
-from astrid.extensions.mcp.forms import Ask
-from astrid.extensions.mcp.server import Host, Server
-from astrid.extensions.mcp.sources import Source
+
+if TYPE_CHECKING:  # a session without servers loads none of these
+    from astrid.extensions.mcp.forms import Ask
+    from astrid.extensions.mcp.server import Server
 
 
 class Servers:
-    def __init__(self, sources: Iterable[Source], host: Host, listing: McpListing) -> None:
-        """Blocks. Nothing starts yet."""
-        self.all = {source.name: Server(source, host) for source in sources}
-        self._host = host
+    def __init__(self, servers: Iterable[Server], listing: McpListing) -> None:
+        """Nothing starts yet."""
+        self.all = {server.name: server for server in servers}
         known = self.specs
         few = len(known) <= listing.tools and len(msgspec.json.encode(known)) <= listing.bytes
         self.listed = known if few else []  # fixed for the session, as the prefix is
@@ -49,11 +51,10 @@ class Servers:
 
     async def settled(self) -> list[str]:
         """Wait for first connections, and say which servers failed. Those are tried again, but not waited for."""
-        self.start()
         for server in self.all.values():
-            if server.failure:
-                server.start()
-            else:
+            server.start()
+        for server in self.all.values():
+            if not server.failure:
                 with contextlib.suppress(ToolError):
                     await server.ready()
         return [f"The MCP server {it.name} is not available: {it.failure}." for it in self.all.values() if it.failure]
@@ -70,7 +71,8 @@ class Servers:
 
     async def close(self) -> None:
         await asyncio.gather(*(server.close() for server in self.all.values()))
-        await self._host.processes.close()
+        for processes in {server.host.processes for server in self.all.values()}:
+            await processes.close()
 
 
 def use_of(server: Server, name: str) -> Use:
@@ -87,4 +89,4 @@ def _resolve(server: Server, name: str, ask: Ask | None, text: str) -> Action:
             raise ToolError(f"There is no tool named `{name}`.{hint}")
         return await server.call(tool.name, arguments, running.show, ask)
 
-    return Action(valid(json.dumps(arguments, ensure_ascii=False)), (use_of(server, name),), run)
+    return Action(valid(f"{name} {json.dumps(arguments, ensure_ascii=False)}"), (use_of(server, name),), run)

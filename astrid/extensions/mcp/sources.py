@@ -11,11 +11,13 @@ from urllib.parse import urlsplit
 import msgspec
 
 from astrid.config import toml
-from astrid.config.claude_settings import parse_json
+from astrid.config.claude_settings import claude_settings
 from astrid.config.layers import Config
+from astrid.config.lenient_json import parse_json
 from astrid.config.settings import McpServer
 from astrid.config.trust import MCP_FILE, Project
 from astrid.core.errors import UsageError
+from astrid.core.mcp_names import server_name
 from astrid.providers.keys import secret_variables
 
 NAME_CHARACTERS = 40  # so that a tool's own name has room beside it
@@ -35,11 +37,6 @@ class Source:
     wrap: Wrapper | None = None
 
 
-def environment_without_keys(config: Config) -> dict[str, str]:
-    names = secret_variables(config.settings)
-    return {name: value for name, value in os.environ.items() if name not in names}
-
-
 def configured(project: Project, config: Config, home: Path, warn: Callable[[str], None]) -> list[Source]:
     """Later wins: the user's settings, `.mcp.json`, the project's settings, flags."""
     origins = {key[1]: origin for origin, values in config.layers.items() for key in values if key[0] == "mcp"}
@@ -47,7 +44,7 @@ def configured(project: Project, config: Config, home: Path, warn: Callable[[str
     users = [source for source in own if source.origin == str(home / "config.toml")]
     layered = [*users, *_shared(project, warn), *(source for source in own if source not in users)]
     found = []
-    for source in {_plain_name(source.name): source for source in layered}.values():
+    for source in {server_name(source.name): source for source in layered}.values():
         try:
             if source.settings.enabled:
                 found.append(_usable(source, secret_variables(config.settings)))
@@ -56,23 +53,35 @@ def configured(project: Project, config: Config, home: Path, warn: Callable[[str
     return found
 
 
-def _plain_name(name: str) -> str:
-    """With no `__`, which divides the parts of a tool's name."""
-    return re.sub(r"[^A-Za-z0-9-]+", "_", name).strip("_")
+def _switched_on(project: Project, names: Collection[str], warn: Callable[[str], None]) -> list[str]:
+    """Of the servers in `.mcp.json`, by what the user chose in Claude Code."""
+    files = [file.values for file in claude_settings(project)]
+
+    def listed(key: str) -> set[str]:
+        lists = (value if isinstance(value, list) else [value] for file in files if (value := file.get(key)))
+        return {server_name(str(name)).lower() for some in lists for name in some}
+
+    off, on = listed("disabledMcpjsonServers"), listed("enabledMcpjsonServers")
+    wanted = [name for name in names if server_name(name).lower() not in off]
+    if not on or any(file.get("enableAllProjectMcpServers") is True for file in files):
+        return wanted
+    if unlisted := [name for name in wanted if server_name(name).lower() not in on]:
+        warn(f"{MCP_FILE}: set aside, as Claude Code's `enabledMcpjsonServers` lacks them: {', '.join(unlisted)}.")
+    return [name for name in wanted if name not in unlisted]
 
 
 def _shared(project: Project, warn: Callable[[str], None]) -> Iterator[Source]:
     path = project.root / MCP_FILE
     try:
-        document = parse_json(project.text(path), path) if project.trusted else {}
+        document = parse_json(project.text(path), path) if project.trusts(path) else {}
     except UsageError as error:
         return warn(f"{error} Its servers are set aside.")
     entries = document.get("mcpServers", document.get("servers", document))
     if not isinstance(entries, dict):
         return warn(f"{path}: `mcpServers` must be an object, with a server under each name.")
-    for name, entry in entries.items():
+    for name in _switched_on(project, entries, warn):
         try:
-            yield Source(name, _translated(entry, f"{path}: the MCP server `{name}` is set aside"), str(path))
+            yield Source(name, _translated(entries[name], f"{path}: the MCP server `{name}` is set aside"), str(path))
         except UsageError as error:
             warn(str(error))
 
@@ -112,7 +121,7 @@ def _usable(source: Source, key_names: Collection[str]) -> Source:
 
     fields = _each(msgspec.to_builtins(source.settings), lambda text: _VARIABLE.sub(value_of, text), (str,))
     settings = msgspec.convert(fields, McpServer)
-    check(name := _plain_name(source.name), settings)
+    check(name := server_name(source.name), settings)
     return Source(name, settings, source.origin)
 
 

@@ -16,12 +16,14 @@ from mcp_types import jsonrpc_message_adapter
 from astrid.tools.processes import Process, Processes
 
 MESSAGE_BYTES = 64 * 1024 * 1024
+_STDERR_BYTES = 64_000
 Tell = Callable[[str], None]
+Lost = Callable[[str, str], None]  # why, and the end of its stderr
 
 
 @contextlib.asynccontextmanager
 async def stdio(
-    processes: Processes, argv: list[str], cwd: Path, environment: dict[str, str], log: Tell, lost: Tell
+    processes: Processes, argv: list[str], cwd: Path, environment: dict[str, str], log: Tell, lost: Lost
 ) -> AsyncIterator[TransportStreams]:
     loop = asyncio.get_running_loop()
     async with contextlib.AsyncExitStack() as stack:
@@ -52,10 +54,12 @@ async def stdio(
             await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def _watch(process: Process, log: Tell, lost: Tell) -> None:
+async def _watch(process: Process, log: Tell, lost: Lost) -> None:
+    stderr = b""
     async for chunk in process.output():
+        stderr = (stderr + chunk)[-_STDERR_BYTES:]
         log(chunk.decode(errors="replace"))
-    lost(f"it exited with code {process.code}")
+    lost(f"it exited with code {process.code}", stderr.decode(errors="replace"))
 
 
 async def _write(messages: ObjectReceiveStream[SessionMessage], pipe: asyncio.WriteTransport) -> None:
@@ -69,7 +73,7 @@ async def _read(
     messages: ObjectSendStream[SessionMessage | Exception],
     watching: asyncio.Task[None],
     log: Tell,
-    lost: Tell,
+    lost: Lost,
 ) -> None:
     try:
         async for line in lines:
@@ -81,6 +85,6 @@ async def _read(
             else:
                 await messages.send(SessionMessage(message))
     except ValueError:
-        lost(f"it sent a message of over {MESSAGE_BYTES:,} bytes")
+        lost(f"it sent a message of over {MESSAGE_BYTES:,} bytes", "")
     await asyncio.wait([watching], timeout=1)  # an exit code says more
-    lost("it closed its output")
+    lost("it closed its output", "")

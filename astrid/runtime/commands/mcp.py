@@ -1,20 +1,26 @@
 """`/mcp`, and the servers' prompts as commands."""
 
+from __future__ import annotations
+
 import base64
 import contextlib
 import shlex
 from functools import partial
+from typing import TYPE_CHECKING
 
 from astrid.core.errors import AstridError, ToolError, UsageError
 from astrid.core.events import Remark
+from astrid.core.mcp_names import PREFIX, public_name
 from astrid.core.text import printable
-from astrid.extensions.mcp.catalogue import PREFIX, Prompt, public_name
-from astrid.extensions.mcp.server import Server
 from astrid.runtime.commands.base import Command, Response, Show, fenced, literal, table
 from astrid.runtime.mcp import asker
 from astrid.runtime.mcp_status import HEAD, log_in, named, row
 from astrid.runtime.session import Session
 from astrid.runtime.wording import excerpt
+
+if TYPE_CHECKING:
+    from astrid.extensions.mcp.catalogue import Prompt
+    from astrid.extensions.mcp.server import Server
 
 _LINES_SHOWN = 100
 _VERBS = ("tools", "logs", "restart", "login")

@@ -89,7 +89,7 @@ async def test_a_server_that_keeps_failing_is_left_alone(start, sample, call, he
 
 
 async def test_hooks_are_hidden_from_the_model_but_not_from_astrid(start, sample, call):
-    driver = await start(mcp={"s": sample(hooks=True)}, mode="autonomous")
+    driver = await start(mcp={"s": sample(hooks=True)}, mode="autonomous", hook_limits={"objections": 0})
     await call(driver, Call("mcp__s___Stop"))
     assert "mcp__s___Stop" not in (await call(driver, Call("find_tools", query="stop"))).content
     await call(driver, Call("use_tool", name="mcp__s___Stop"))
