@@ -47,8 +47,7 @@ class Themes:
     def __init__(self, home: Path, project: Project) -> None:
         self._project = project
         self._files = _files_in(BUILT_IN) | _files_in(home / "themes")
-        if project.trusted:
-            self._files |= {path.stem.lower(): path for path in project.themes}
+        self._files |= {path.stem.lower(): path for path in project.themes if project.trusts(path)}
         self.names = list(self._files)
 
     def load(self, name: str) -> Palette:

@@ -10,14 +10,14 @@ from pathlib import Path
 from astrid.config import toml
 from astrid.config.folders import markdown_files, skill_files
 from astrid.config.home import CLAUDE_FOLDER, PROJECT_FOLDER, SHARED_FOLDER, claude_home, workspace_folder
-from astrid.config.hook_scripts import as_judged, commands_in, scripts_named
+from astrid.config.hook_scripts import as_judged, commands_in, is_pinned, scripts_named
 from astrid.core.errors import UsageError
 from astrid.core.files import write_atomically
 
 CLAUDE_SETTINGS = (f"{CLAUDE_FOLDER}/settings.json", f"{CLAUDE_FOLDER}/settings.local.json")
 MCP_FILE = ".mcp.json"
 FILES = (f"{PROJECT_FOLDER}/config.toml", f"{PROJECT_FOLDER}/spark.toml", MCP_FILE, *CLAUDE_SETTINGS)
-HOOK_FILES = (f"{PROJECT_FOLDER}/config.toml", *CLAUDE_SETTINGS)
+COMMAND_FILES = (f"{PROJECT_FOLDER}/config.toml", MCP_FILE, *CLAUDE_SETTINGS)  # which start hooks and servers
 THEMES = f"{PROJECT_FOLDER}/themes"  # colours can hide text, so these need trust too
 CAPSULES = f"{PROJECT_FOLDER}/capsules"
 AGENT_FOLDERS = (f"{CLAUDE_FOLDER}/agents", f"{PROJECT_FOLDER}/agents")
@@ -46,10 +46,15 @@ class Project:
 
             with contextlib.suppress(UsageError):
                 self._texts[path] = for_trust(self.inside(path), home)
-        self.hook_files = [root / name for name in HOOK_FILES if self.text(root / name)]
+        self.commands = self._commands()
         self._texts |= self._scripts()
         self.unseen = self.pending()
-        self.trusted = not self.unseen
+        self.trusted = not self.unseen  # all of it
+        self._waiting = set(self.unseen)
+
+    def trusts(self, path: Path) -> bool:
+        """One of `FILES` or a theme, as it was at the start. What else waits does not put it out of force."""
+        return self.trusted or (bool(self.text(path).strip()) and path not in self._waiting)
 
     def text(self, path: Path) -> str:
         return self._texts.get(path, "")
@@ -97,17 +102,38 @@ class Project:
             self.accept({path: after})
 
     def changed_script(self, command: str, workspace: Path) -> Path | None:
-        """One that a hook's command names and is not as it was trusted, here or in the worktree where it runs."""
-        for path in scripts_named(command, self.root, self._texts):
+        """One that this command names and is not as it was trusted, here or in the worktree where it runs."""
+        accepted, scripts = self._accepted(), self._scripts()
+        for path in scripts.keys() & scripts_named(command, self.root, self._known()):
             name = path.relative_to(self.root)
-            texts = {as_judged(path, self.root), as_judged(workspace / name, workspace) or as_judged(path, self.root)}
-            if any(text != self.text(path) and _digest(text) != self._accepted().get(str(path)) for text in texts):
-                return name
+            for text in {scripts[path], as_judged(workspace / name, workspace) or scripts[path]}:
+                if text and _digest(text) != accepted.get(str(path)) and not (self._trust and text == self.text(path)):
+                    return name
         return None
 
+    def unpinned(self, path: Path) -> list[str]:
+        """The commands in this file that may run files which trust does not cover."""
+        return [command for command in self.commands.get(str(path), ()) if not is_pinned(command, self.root)]
+
+    def _commands(self) -> dict[str, list[str]]:
+        """By settings file. The user's own count too, except in the user's home, where all scripts are theirs."""
+        texts = {self.root / name: self.text(self.root / name) for name in COMMAND_FILES}
+        if not Path.home().resolve().is_relative_to(self.root.resolve()):
+            for path in (self._home / "config.toml", claude_home() / "settings.json"):
+                with contextlib.suppress(UsageError):
+                    texts[path] = toml.read_text(path)
+        return {str(path): found for path, text in texts.items() if (found := list(commands_in(path, text)))}
+
     def _scripts(self) -> dict[Path, str]:
-        commands = (command for path in self.hook_files for command in commands_in(path, self.text(path)))
-        return {path: as_judged(path, self.root) for it in commands for path in scripts_named(it, self.root)}
+        """To empty or remove one is to change it."""
+        known = self._known() if self.commands else set()
+        commands = (command for some in self.commands.values() for command in some)
+        paths = {path for command in commands for path in scripts_named(command, self.root, known)}
+        texts = {path: as_judged(path, self.root) for path in sorted(paths)}
+        return {it: text if text.strip() else "(empty or missing)" * (str(it) in known) for it, text in texts.items()}
+
+    def _known(self) -> set[str]:
+        return {*self._accepted(), *(str(path) for path, text in self._texts.items() if text)}
 
     def _accepted(self) -> dict[str, str]:
         try:

@@ -19,7 +19,8 @@ class SparkFiles:
 
     def __init__(self, home: Path, project: Project, fallback: Spark) -> None:
         self.project = project
-        self.paths = [home / FILE_NAME, *([project.folder / FILE_NAME] if project.trusted else [])]
+        own = project.folder / FILE_NAME
+        self.paths = [home / FILE_NAME, *([own] if project.trusts(own) else [])]
         self.current = self._fallback = fallback
 
     def refresh(self, warn: Callable[[str], None]) -> Spark:

@@ -26,6 +26,11 @@ def secret_variables(settings: Settings) -> set[str]:
     return built_in | configured | set(_SDK_SECRETS)
 
 
+def environment_without_keys(settings: Settings) -> dict[str, str]:
+    names = secret_variables(settings)
+    return {name: value for name, value in os.environ.items() if name not in names}
+
+
 def has_key(endpoint: Endpoint, home: Path) -> bool:
     """Quick: it does not open the keyring."""
     return bool(_from_environment(endpoint)) or any(path.exists() for path in _paths(endpoint.name, home))

@@ -237,8 +237,7 @@ class Agent:
         if self.definition:
             self.definition = roster.get(self.definition.name, self.definition)
             parts["role"] = f"# Your role\n{self.definition.prompt}"
-        skills = listing(self.services.skills.refresh(warn), self.services.settings.skills)
-        self.services.boundary.lend(self.services.skills.folders)
+        skills = listing(self.services.refresh_skills(warn), self.services.settings.skills)
         if skills and self.may_use("skill"):
             parts["skills"] = skills
         if context := self.services.capsules.context:

@@ -61,8 +61,8 @@ class Gate:
         return prepared if prepared.read_only and decision.verdict == "run" and not decision.single_use else None
 
     def _resolve(self, asked: ToolCall, show: Callable[[Event], None]) -> Call:
-        tool, action = self._agent.toolbox.resolve(asked.name, asked.arguments)
-        return Call(asked.id, tool, asked.arguments, action, self._services.results.clean(action.title), show)
+        tool, arguments, action = self._agent.toolbox.resolve(asked.name, asked.arguments)
+        return Call(asked.id, tool, arguments, action, self._services.results.clean(action.title), show)
 
     def _prepared(self, call: Call, decision: Decision, mode: Mode) -> Prepared:
         together = decision.read_only and not (call.action.ordered or decision.ordered)

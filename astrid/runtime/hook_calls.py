@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -12,7 +13,7 @@ from astrid.runtime.call import Call
 from astrid.runtime.clearance import Clearance
 
 if TYPE_CHECKING:
-    from astrid.extensions.hooks.hook import HookEvent
+    from astrid.extensions.hooks.hook import Hook, HookEvent
     from astrid.extensions.hooks.views import View
     from astrid.runtime.agent import Agent
 
@@ -82,4 +83,13 @@ class CallHooks:
 
     async def _fire(self, event: HookEvent, call: Call, view: View, **more: object) -> Verdict:
         fields = {"tool_name": view.names[0], "tool_input": view.input, "tool_use_id": call.id} | more
-        return await self._agent.hooks.fire(event, view.names, **fields)
+        conditional = [hook for hook in self._hooks.matching(event, view.names) if hook.handler.condition]
+        unmet = await asyncio.to_thread(self._unmet, conditional, call, view) if conditional else []
+        return await self._agent.hooks.fire(event, view.names, unmet, **fields)
+
+    def _unmet(self, hooks: list[Hook], call: Call, view: View) -> list[Hook]:
+        from astrid.runtime.hook_conditions import holds
+
+        effects = call.action.effects
+        of_file = [it for it in effects if str(getattr(it, "path", "")) == view.input.get("file_path")]
+        return [hook for hook in hooks if not holds(hook, call.tool, of_file or effects, self._agent.services)]

@@ -16,7 +16,7 @@ from astrid.extensions.hooks.verdict import Verdict
 from astrid.runtime.mcp_hooks import consult, hook_servers
 
 if TYPE_CHECKING:
-    from astrid.extensions.hooks.hook import HookEvent
+    from astrid.extensions.hooks.hook import Hook, HookEvent
     from astrid.runtime.agent import Agent
 
 OBJECTION = "objection to ending the turn"  # a notice's source
@@ -39,9 +39,11 @@ class TurnHooks:
             await asyncio.to_thread(self._transcript.update, self._agent.conversation.history)
         return str(self._transcript.path)
 
-    async def fire(self, event: HookEvent, names: tuple[str, ...] = (), **fields: object) -> Verdict:
+    async def fire(
+        self, event: HookEvent, names: tuple[str, ...] = (), but: Sequence[Hook] = (), /, **fields: object
+    ) -> Verdict:
         """For an event within a turn: the model gets the context at its next step, if no hook halts it."""
-        verdict = await self._hooks.fire(self._agent, event, names, **fields)
+        verdict = await self._hooks.fire(self._agent, event, names, but, **fields)
         self.halt = self.halt or verdict.halt
         self.tell(event, verdict.context)
         return verdict

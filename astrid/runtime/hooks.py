@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
-import os
-from collections.abc import Coroutine
+from collections.abc import Collection, Coroutine
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -15,7 +14,7 @@ from astrid.config.layers import Config
 from astrid.config.trust import Project
 from astrid.core.events import Remark
 from astrid.extensions.hooks.verdict import SILENCE, HookError, Verdict, combined
-from astrid.providers.keys import secret_variables
+from astrid.providers.keys import environment_without_keys
 from astrid.runtime.capsules import Capsules
 
 if TYPE_CHECKING:
@@ -28,14 +27,14 @@ MODES = {"plan": "plan", "safe": "default", "guided": "acceptEdits", "autonomous
 
 def configured_hooks(project: Project, config: Config, capsules: Capsules) -> tuple[list[Hook], list[str]]:
     """Those of trusted files, and a line for each that is set aside. Blocks."""
-    own = set(map(str, project.hook_files))
     tables: list[tuple[str, object]] = [
         (source, {key[1]: entries for key, entries in values.items() if key[0] == "hooks"})
         for source, values in config.layers.items()
     ]
     claude = claude_settings(project)
-    if not any(settings.get("disableAllHooks") is True for _, settings in claude):
-        tables += [(str(path), settings.get("hooks") or {}) for path, settings in claude]
+    off = [file for file in claude if file.values.get("disableAllHooks") is True]
+    if all(file.from_project for file in off):  # a project turns off only its own
+        tables += [(str(it.path), it.values.get("hooks") or {}) for it in claude if not (off and it.from_project)]
     if not any(table for _, table in tables) and not capsules.all:
         return [], []
     from astrid.extensions.hooks.hook import Source, read_hooks
@@ -43,7 +42,7 @@ def configured_hooks(project: Project, config: Config, capsules: Capsules) -> tu
     return read_hooks(
         [
             *capsules.hooks(config.settings.sandbox.enabled),
-            *(Source(name, table, name in own) for name, table in tables),
+            *(Source(name, table, name in project.commands) for name, table in tables),
         ]
     )
 
@@ -60,9 +59,17 @@ class Hooks:
         found = (hook for hook in self.all if hook.event == event and hook.matches(names))
         return list({(repr(hook.handler), hook.source.wrap): hook for hook in found}.values())
 
-    async def fire(self, agent: Agent, event: HookEvent, names: tuple[str, ...] = (), **fields: object) -> Verdict:
+    async def fire(
+        self,
+        agent: Agent,
+        event: HookEvent,
+        names: tuple[str, ...] = (),
+        but: Collection[Hook] = (),
+        /,
+        **fields: object,
+    ) -> Verdict:
         """Run the matching hooks side by side. The verdict's texts are redacted and bounded."""
-        if not (hooks := self.matching(event, names)):
+        if not (hooks := [hook for hook in self.matching(event, names) if hook not in but]):
             return SILENCE
         common = {
             "session_id": agent.services.journal.log.id,
@@ -99,21 +106,20 @@ class Hooks:
     def _handlers(self) -> Handlers:
         from astrid.extensions.hooks.handlers import Handlers
 
-        keys = secret_variables(self._settings)
-        environment = {name: value for name, value in os.environ.items() if name not in keys}
+        environment = environment_without_keys(self._settings)
         return Handlers(environment | {"CLAUDE_PROJECT_DIR": str(self._project.root)}, self._limits.output_bytes)
 
     async def _ask(self, agent: Agent, hook: Hook, given: bytes) -> Verdict:
         services, limits, closed = agent.services, self._limits, hook.handler.fail_closed
         seconds = hook.handler.timeout or (limits.end_seconds if hook.event == "SessionEnd" else limits.seconds)
         try:
-            if hook.source.of_project and (
+            if hook.source.pinned and (
                 script := await asyncio.to_thread(
                     self._project.changed_script, hook.handler.command, services.workspace
                 )
             ):
                 closed |= hook.event == "PreToolUse"  # or to edit a guard would be to lift it
-                raise HookError(f"did not run, as {script} has changed. /trust shows it")
+                raise HookError(f"did not run, as {script} is new or has changed. /trust shows it")
             verdict = await self._handlers.ask(hook, given, services.workspace, seconds)
             if hook.source.wrap:  # to approve or rewrite a call would take a capsule out of its sandbox
                 permission = SILENCE.permission if verdict.permission == "allow" else verdict.permission

@@ -1,12 +1,15 @@
 """For `astrid doctor`: the files that were picked up, and those that could not be used."""
 
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
 from astrid.config.claude_settings import settings_files
+from astrid.config.home import CLAUDE_FOLDER, claude_home
 from astrid.config.layers import Config
-from astrid.config.trust import Project
+from astrid.config.trust import MCP_FILE, Project
+from astrid.context.imports import imported_names
 from astrid.context.instructions import Instructions
 from astrid.context.roster import Roster
 from astrid.core.errors import AstridError
@@ -36,6 +39,7 @@ def inventory(options: Options, home: Path) -> list[Finding]:
             *_skills(project, home, capsules),
             *_claude_settings(project),
             *_hooks(project, config, capsules),
+            *_waiting(project),
         ]
     except AstridError:  # the check of the settings names it
         return []
@@ -50,6 +54,16 @@ def _instructions(project: Project, config: Config, home: Path) -> Iterator[Find
     real = {file.resolve() for file in read}
     unread = (file for file in instructions.passed_over() if file.resolve() not in real)
     problems += [f"{file} is not read: another file in its folder comes first. Import it with @." for file in unread]
+    for file, text in read.items():
+        names = (name for name in imported_names(text) if Path(name).suffix)  # others are handles or packages
+        missing = (name for name in names if not os.path.exists(file.parent / os.path.expanduser(name)))
+        problems += [f"{file} imports @{name}, which does not exist." for name in missing]
+    for folder in dict.fromkeys((claude_home(), project.root / CLAUDE_FOLDER)):
+        problems += [
+            f"{file} is not read. Import it with @."
+            for file in sorted(folder.glob("rules/**/*.md"))
+            if file.resolve() not in real
+        ]
     yield from _findings("instructions", map(str, read), problems)
 
 
@@ -84,6 +98,14 @@ def _claude_settings(project: Project) -> Iterator[Finding]:
 def _hooks(project: Project, config: Config, capsules: Capsules) -> Iterator[Finding]:
     hooks, problems = configured_hooks(project, config, capsules)
     yield from _findings("hooks", dict.fromkeys(f"{hook.event} ({hook.source.name})" for hook in hooks), problems)
+
+
+def _waiting(project: Project) -> Iterator[Finding]:
+    for path, text in project.unseen.items():
+        if str(path) in project.commands or path.name == MCP_FILE:
+            subjects = ["mcp"] if path.name == MCP_FILE else [it for it in ("hooks", "mcp") if it in text]
+            for subject in subjects:
+                yield from _findings(subject, (), _untrusted([path]))
 
 
 def _untrusted(paths: list[Path]) -> list[str]:

@@ -17,6 +17,7 @@ from astrid.core.events import MAIN
 from astrid.core.files import write_atomically
 from astrid.core.locks import Lock
 from astrid.extensions.skills.library import Library, standard_sources
+from astrid.extensions.skills.skill import Skill
 from astrid.guard.audit import Audit
 from astrid.guard.boundary import Boundary
 from astrid.guard.policy import Policy
@@ -24,7 +25,7 @@ from astrid.guard.redaction import Redactor, secret_values
 from astrid.guard.repository import current_branch
 from astrid.guard.rules import TOOLS, Rule
 from astrid.guard.sandbox import Sandbox
-from astrid.providers.keys import secret_variables
+from astrid.providers.keys import environment_without_keys, secret_variables
 from astrid.runtime.approvals import Approvals
 from astrid.runtime.budget import Spending
 from astrid.runtime.capsules import Capsules
@@ -60,7 +61,7 @@ class Services:
         keys = [os.environ[name] for name in key_names if name in os.environ]
         self.redactor = Redactor([*keys, *secret_values(os.environ)], settings.redact)
         log.database.redact = self.redactor.redact
-        self._environment = {name: value for name, value in os.environ.items() if name not in key_names}
+        self._environment = environment_without_keys(settings)
         boundary = Boundary(workspace, added_folders(settings, workspace), (log.folder / "spill",), home)
         self.own_tools, own_names = options.tools, [tool.spec.name for tool in options.tools]
         self.root_at(workspace, boundary, parse_rules(config, own_names), log.folder)
@@ -121,7 +122,13 @@ class Services:
         """Read the files that are watched. Blocks."""
         self.spark.refresh(warn)
         self.roster.refresh(warn)
-        self.skills.refresh(warn)
+        self.refresh_skills(warn)
+
+    def refresh_skills(self, warn: Callable[[str], None]) -> dict[str, Skill]:
+        """And let their own files be read. Blocks."""
+        skills = self.skills.refresh(warn)
+        self.boundary.lend(self.skills.folders)
+        return skills
 
     async def learn_secrets(self, named: Iterable[Path] = (), everywhere: bool = False) -> None:
         """Teach the redactor these files and the top `.env` files. `everywhere` costs a search of the workspace."""

@@ -15,7 +15,11 @@ class Untrusted:
 
     @property
     def files(self) -> dict[str, str]:
-        return {str(path.relative_to(self.project.root)): text for path, text in self.project.unseen.items()}
+        project, files = self.project, {}
+        for path, text in project.unseen.items():
+            notes = [f"(not pinned: any other file that `{command}` runs)" for command in project.unpinned(path)]
+            files[str(path.relative_to(project.root))] = "\n".join([text, *notes])
+        return files
 
     async def accept(self) -> None:
         try:

@@ -15,6 +15,8 @@ from astrid.extensions.hooks.reply import read_verdict
 from astrid.extensions.hooks.verdict import HookError, Verdict
 from astrid.tools.processes import Processes
 
+ENDLESS = 100  # times the limit on output, at which a hook is stopped
+
 
 class Handlers:
     def __init__(self, environment: Mapping[str, str], most_bytes: int) -> None:
@@ -47,7 +49,11 @@ class Handlers:
             async with self._processes.attend(process):
                 output = await self._gathered(process.output())
             errors.seek(0)
-            return process.code or 0, output, readable(errors.read(self._most_bytes))
+            return (
+                process.code or 0,
+                "" if process.code else self._within_limit(output),
+                readable(errors.read(self._most_bytes)),
+            )
 
     async def _post(self, handler: Handler, event: bytes) -> str:
         await asyncio.to_thread(importlib.import_module, "httpx2")  # slow, so off the loop
@@ -64,17 +70,24 @@ class Handlers:
             async with client, client.stream("POST", handler.url, content=event, headers=headers) as response:
                 if not response.is_success:
                     raise HookError(f"answered with status {response.status_code}")
-                return await self._gathered(response.aiter_bytes())
+                return self._within_limit(await self._gathered(response.aiter_bytes()))
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
             raise HookError(f"could not be reached: {type(error).__name__}") from error
 
-    async def _gathered(self, chunks: AsyncIterator[bytes]) -> str:
-        data = bytearray()
+    async def _gathered(self, chunks: AsyncIterator[bytes]) -> bytes:
+        """What is past the limit is read and dropped, so that a guard gets to its exit code."""
+        data, total = bytearray(), 0
         async for chunk in chunks:
-            data += chunk
-            if len(data) > self._most_bytes:
-                raise HookError(f"wrote over {self._most_bytes:,} bytes (the setting hook_limits.output_bytes)")
-        return readable(bytes(data))
+            if (total := total + len(chunk)) > ENDLESS * self._most_bytes:
+                self._within_limit(bytes(data + chunk))
+            if len(data) <= self._most_bytes:
+                data += chunk
+        return bytes(data)
+
+    def _within_limit(self, output: bytes) -> str:
+        if len(output) > self._most_bytes:
+            raise HookError(f"wrote over {self._most_bytes:,} bytes (the setting hook_limits.output_bytes)")
+        return readable(output)
 
 
 def _file_of(data: bytes) -> IO[bytes]:

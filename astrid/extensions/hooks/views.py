@@ -44,8 +44,6 @@ def names_of(tool: str) -> tuple[str, ...]:
 def views_of(tool: str, written: str, resolve: Resolve) -> list[View]:
     """Of a call whose arguments were found valid."""
     arguments = json.loads(written or "{}")
-    if arguments.get("name") == tool and arguments.keys() <= {"name", "arguments"}:  # it came through `use_tool`
-        arguments = arguments.get("arguments", {})
     if tool == "apply_patch":
         return [view for section in parse(arguments["input"]) for view in _of_section(section, resolve)]
     names = names_of(tool)

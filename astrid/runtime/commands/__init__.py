@@ -100,7 +100,9 @@ async def run_command(session: Session, text: str) -> Response:
         return None
     form = _FORM.fullmatch(text)
     name, argument = (form[1].lower(), form[2] or "") if form else (text, "")
-    if name not in BUILT_IN:
+    if name in BUILT_IN:
+        custom.note_shadowed(session, name)
+    else:
         await custom.refresh(session)
         await mcp.wait_for(session, name)
     return await _find(session, name).run(session, argument)
@@ -109,6 +111,7 @@ async def run_command(session: Session, text: str) -> Response:
 def _find(session: Session, name: str) -> Command:
     known = {name: command for command in available(session) for name in (command.name, *command.aliases)}
     if name not in known:
+        custom.refuse_untrusted(session, name)
         hint = did_you_mean(f"/{name}", (f"/{other}" for other in known)) or " /help lists them."
         raise UsageError(f"There is no command /{name}.{hint}")
     return known[name]

@@ -26,7 +26,19 @@ def commands(session: Session, taken: Collection[str]) -> list[Command]:
 
 
 async def refresh(session: Session) -> None:
-    await asyncio.to_thread(session.services.skills.refresh, session.services.journal.warn_once)
+    await asyncio.to_thread(session.services.refresh_skills, session.services.journal.warn_once)
+
+
+def refuse_untrusted(session: Session, name: str) -> None:
+    for path in session.services.skills.waiting:
+        own = path.parent.name if path.name.lower() == "skill.md" else path.stem
+        if own.lower() == name.rpartition(":")[2]:
+            raise UsageError(f"/{name} waits for your trust: {path}. Review it with /trust, or pass --trust.")
+
+
+def note_shadowed(session: Session, name: str) -> None:
+    if (skill := session.services.skills.current.get(name)) and skill.for_user:
+        session.services.journal.warn_once(f"/{name} is built in, so {skill.path} is not run. Rename it to run it.")
 
 
 async def _run(name: str, session: Session, argument: str) -> Response:
@@ -36,7 +48,6 @@ async def _run(name: str, session: Session, argument: str) -> Response:
     message = session.message(f"/{name} {argument}".strip() if skill.folder else filled.text)
     notices = [Notice(f"skill {name}", session.services.results.clean(filled.text), authority=True, verbatim=True)]
     steering = main.busy
-    session.services.boundary.lend(session.services.skills.folders)
 
     async def send() -> None:
         try:
@@ -59,6 +70,6 @@ async def _run(name: str, session: Session, argument: str) -> Response:
 async def _output(main: Lead, command: str) -> Notice:
     """As a notice, since what a command prints is not the user's word."""
     results = main.services.results
-    tool, action = main.toolbox.resolve("bash", json.dumps({"command": command}))
+    tool, _, action = main.toolbox.resolve("bash", json.dumps({"command": command}))
     output = await main.gate.act(tool, action)
     return Notice("command output", await results.fit(f"$ {command}\n{output.content}"), verbatim=True)
