@@ -114,7 +114,7 @@ async def start(project):
     sessions = []
 
     async def open_session(**given):
-        options = {name: given.pop(name) for name in list(given) if name in Options.__dataclass_fields__}
+        options = {name: given.pop(name) for name in list(given) if name in Options.__struct_fields__}
         sessions.append(await Session.open(Options(**{"workspace": project, "flags": given} | options)))
         return Driver(sessions[-1])
 

@@ -2,12 +2,12 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from acp import schema
+from msgspec import Struct
 
 from astrid.acp.content import prose, shown_diff
 from astrid.acp.line import Line
@@ -33,8 +33,7 @@ def kind_of(tool: str) -> schema.ToolKind:
     return _KINDS.get(tool, "other")
 
 
-@dataclass
-class _Open:
+class _Open(Struct):
     id: str
     tool: str
     output: str = ""

@@ -1,9 +1,9 @@
 """Slash commands: which are offered, and what becomes of their answers."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from acp import schema
+from msgspec import Struct
 
 from astrid.acp.dialogs import Dialogs
 from astrid.acp.narrator import Narrator
@@ -45,8 +45,7 @@ def offered(session: Session) -> schema.AvailableCommandsUpdate:
     return schema.AvailableCommandsUpdate(available_commands=commands)
 
 
-@dataclass(frozen=True)
-class Responder:
+class Responder(Struct, frozen=True):
     session: Session
     narrator: Narrator
     dialogs: Dialogs

@@ -2,16 +2,15 @@
 
 import base64
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from urllib.parse import unquote, urlsplit
 
 from acp import schema
+from msgspec import Struct, field
 
 from astrid.core.errors import UsageError
 
 
-@dataclass
-class Prompt:
+class Prompt(Struct):
     text: str = ""
     images: list[bytes] = field(default_factory=list)
     documents: list[tuple[str, str]] = field(default_factory=list)  # names and texts, which are not the user's words

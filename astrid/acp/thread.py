@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-from dataclasses import replace
 from pathlib import Path
 
 from acp import Client, RequestError, schema
+from msgspec.structs import replace
 
 from astrid.acp.commands import Responder, offered
 from astrid.acp.dialogs import Dialogs

@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from astrid.api.attendant import Attendant, OnApproval, OnQuestion
 from astrid.api.result import Result, Tally

@@ -4,14 +4,14 @@ import importlib
 import shlex
 from argparse import SUPPRESS, ArgumentParser, Namespace, _SubParsersAction
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from astrid.cli.console import say
 from astrid.cli.main import SUBCOMMANDS
 
 
-@dataclass
-class Place:
+class Place(Struct):
     """What can follow a command, such as `astrid sessions list`."""
 
     path: str

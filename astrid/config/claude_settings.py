@@ -1,9 +1,10 @@
 """Claude Code's settings files, read in place."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from astrid.config import toml
 from astrid.config.home import claude_home
@@ -12,8 +13,7 @@ from astrid.config.trust import CLAUDE_SETTINGS, Project
 from astrid.core.errors import UsageError
 
 
-@dataclass(frozen=True)
-class SettingsFile:
+class SettingsFile(Struct, frozen=True):
     path: Path
     from_project: bool
     values: dict[str, Any]

@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
 import msgspec
+from msgspec import Struct, field
 
 from astrid.config import toml
 from astrid.config.settings import Settings
@@ -19,8 +19,7 @@ Key = tuple[str, ...]
 LIMITS = (("permissions", "ask"), ("permissions", "deny"))  # they only restrict, so they need no trust
 
 
-@dataclass
-class Config:
+class Config(Struct):
     settings: Settings = field(default_factory=Settings)
     layers: dict[str, dict[Key, Any]] = field(default_factory=dict)  # by source, what each one set
     warnings: list[str] = field(default_factory=list)

@@ -1,8 +1,10 @@
 """Themes: TOML files of colours. A project's beats the user's of the same name, which beats astrid's own."""
 
 import re
-from dataclasses import dataclass, fields, replace
 from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import fields, replace
 
 from astrid.config import toml
 from astrid.config.trust import Project
@@ -15,8 +17,7 @@ BUILT_IN = _PACKAGE / "themes" if (_PACKAGE / "themes").is_dir() else _PACKAGE.p
 _COLOUR = re.compile(r"#[0-9a-f]{6}|default|(bright_)?(black|red|green|yellow|blue|magenta|cyan|white)")
 
 
-@dataclass(frozen=True)
-class Palette:
+class Palette(Struct, frozen=True):
     """Colours named by what they mean, each as `#rrggbb` or by the terminal's name for it."""
 
     description: str

@@ -3,10 +3,11 @@
 import os
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypeVar, get_args
+
+from msgspec import Struct
 
 from astrid.config.front_matter import Fields
 from astrid.config.settings import Settings
@@ -26,14 +27,12 @@ _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 _FULLY_CATALOGUED = ("anthropic", "openai", "deepseek", "gemini")
 
 
-@dataclass(frozen=True)
-class Heartbeat:
+class Heartbeat(Struct, frozen=True):
     seconds: float
     prompt: str
 
 
-@dataclass(frozen=True)
-class Definition:
+class Definition(Struct, frozen=True):
     name: str
     description: str
     prompt: str

@@ -3,8 +3,9 @@
 import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from astrid.config import front_matter, toml
 from astrid.config.folders import markdown_files, stamp
@@ -20,8 +21,7 @@ SHIPPED = Path(__file__).with_name("agents")
 DESCRIPTION_CHARACTERS = 400  # of each, for the model
 
 
-@dataclass(frozen=True)
-class _Source:
+class _Source(Struct, frozen=True):
     folder: Path
     claude: bool = False
     from_project: bool = False

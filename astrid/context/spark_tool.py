@@ -1,10 +1,10 @@
 """The `spark` tool: an agent reads its identity, or asks to change it."""
 
 import asyncio
-from dataclasses import replace
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from astrid.config.toml import read_text
 from astrid.context.spark import SparkFiles, describe, fields_of, parse_spark

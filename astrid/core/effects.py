@@ -1,8 +1,9 @@
 """What a call would do to the world. The gate decides on these, never on a tool's arguments."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
+
+from msgspec import Struct
 
 from astrid.core.hosts import is_public
 
@@ -14,25 +15,21 @@ Confinement = Literal["full", "partial", "none", "waived"]
 Scope = Literal["once", "session", "workspace", "always"]
 
 
-@dataclass(frozen=True)
-class Read:
+class Read(Struct, frozen=True):
     path: Path  # real: absolute, with every link resolved
 
 
-@dataclass(frozen=True)
-class Write:
+class Write(Struct, frozen=True):
     path: Path
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(Struct, frozen=True):
     command: str
     cwd: Path
     access: Access = "workspace"
 
 
-@dataclass(frozen=True)
-class Use:
+class Use(Struct, frozen=True):
     """An act that is neither a path nor a command. Rules know it by its tool's name."""
 
     tool: str
@@ -40,8 +37,7 @@ class Use:
     row: Literal["external", "guarded", "own notes"]  # a guarded one asks in every mode, and no wildcard allows it
 
 
-@dataclass(frozen=True)
-class Reach:
+class Reach(Struct, frozen=True):
     """A request to a host on the web."""
 
     host: str  # canonical

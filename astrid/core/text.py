@@ -1,7 +1,8 @@
 """Other people's bytes as text, and back again unchanged."""
 
 import codecs
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 # UTF-32 LE comes before UTF-16 LE, whose mark is the start of its own.
 _MARKS = (
@@ -13,8 +14,7 @@ _MARKS = (
 )
 
 
-@dataclass(frozen=True)
-class Encoding:
+class Encoding(Struct, frozen=True):
     """A byte-order mark names the encoding. Without one it is UTF-8, and stray bytes ride along as surrogates."""
 
     name: str = "utf-8"

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec import Struct
 
 from astrid.core.effects import Effect
 from astrid.core.errors import ToolError
@@ -22,8 +22,7 @@ class Arguments(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 A = TypeVar("A", bound=Arguments)
 
 
-@dataclass(frozen=True)
-class Output:
+class Output(Struct, frozen=True):
     content: str
     failed: bool = False
     details: Details | None = None
@@ -40,8 +39,7 @@ async def _refused(title: str, _: Effect) -> None:
     raise ToolError(f"Outside the gate, nothing can clear {title}.")
 
 
-@dataclass(frozen=True)
-class Running:
+class Running(Struct, frozen=True):
     """What an action is handed once it may run."""
 
     call_id: str
@@ -53,8 +51,7 @@ class Running:
     clear: Callable[[str, Effect], Awaitable[None]] = _refused  # puts a further effect, with a title, to the gate
 
 
-@dataclass(frozen=True)
-class Action:
+class Action(Struct, frozen=True):
     """One call, resolved. Making it touches nothing and reads no file's contents: the gate has not spoken yet."""
 
     title: str
@@ -74,8 +71,7 @@ class Action:
         return cls(title, (), run)
 
 
-@dataclass(frozen=True)
-class Tool:
+class Tool(Struct, frozen=True):
     spec: ToolSpec
     resolve: Callable[[str], Action]  # raises msgspec.DecodeError for bad arguments, else ToolError
 

@@ -1,6 +1,6 @@
 """The demo's project, and all that its agents say and do."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 FILES = {
     "bill.py": '''\
@@ -34,8 +34,7 @@ PROMPT = "Splitting a bill loses a cent. Find out why, and fix it."
 TEST = "python3 -B -m unittest"
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(Struct, frozen=True):
     text: str
     calls: tuple[tuple[str, dict[str, str]], ...] = ()
     fails: bool = False  # whether its calls are meant to

@@ -3,9 +3,10 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct, field
 
 from astrid.config.claude_settings import SettingsFile
 from astrid.config.home import claude_home
@@ -30,8 +31,7 @@ _MCP_KEYS = ("disabledMcpjsonServers", "enabledMcpjsonServers", "enableAllProjec
 _CHOICE = re.compile(r"(?<!\\)(?:\[[^\]/]+\]|\{[^}/]*,[^}/]*\})")
 
 
-@dataclass
-class Translation:
+class Translation(Struct):
     values: dict[Key, Any] = field(default_factory=dict)  # a layer of settings
     warnings: list[str] = field(default_factory=list)  # of limits that do not hold as written
     unused: list[str] = field(default_factory=list)  # of what would only have allowed more

@@ -3,8 +3,9 @@
 import os
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
+
+from msgspec import Struct
 
 from astrid.guard.git_commands import git_sets_config, split_git
 from astrid.guard.readonly import TEXT_ONLY
@@ -27,8 +28,7 @@ _ANY_ARGUMENTS = (
 )
 
 
-@dataclass(frozen=True)
-class Command:
+class Command(Struct, frozen=True):
     words: tuple[Word, ...]
     read_only: bool = False
     danger: str = ""  # why it always needs the user's word
@@ -71,8 +71,7 @@ class Command:
         return shlex.join(texts) if self.known and not reads_code else None
 
 
-@dataclass(frozen=True)
-class Argument:
+class Argument(Struct, frozen=True):
     word: Word
     write: bool = False
     deep: bool = False  # also all that is below it

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
+
+from msgspec import Struct
 
 from astrid.core.effects import Reach
 from astrid.core.hosts import canonical
@@ -12,8 +13,7 @@ from astrid.core.hosts import canonical
 _NUMERIC = re.compile(r"[\d*.]*\d[\d*.]*")
 
 
-@dataclass(frozen=True)
-class HostPattern:
+class HostPattern(Struct, frozen=True):
     host: str
     port: int | None  # None for any
 

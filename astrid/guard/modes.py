@@ -1,7 +1,8 @@
 """The modes table, and the verdict on one thing that a call does."""
 
-from dataclasses import dataclass
 from typing import Literal, get_args
+
+from msgspec import Struct
 
 from astrid.core.effects import Mode, Risk
 from astrid.guard.rules import Rule
@@ -38,8 +39,7 @@ _TABLE: dict[Row, tuple[Risk, tuple[Verdict, ...]]] = {
 }
 
 
-@dataclass(frozen=True)
-class Need:
+class Need(Struct, frozen=True):
     """One thing that a call does, with what the rules say of it."""
 
     row: Row
@@ -72,8 +72,7 @@ class Need:
         return Ruling(self, "run", rule.credit, rule) if verdict == "ask" and rule else Ruling(self, verdict)
 
 
-@dataclass(frozen=True)
-class Ruling:
+class Ruling(Struct, frozen=True):
     need: Need
     verdict: Verdict
     by: str = ""  # empty where the mode alone decided

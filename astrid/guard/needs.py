@@ -4,9 +4,10 @@ import os
 import re
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from astrid.core.effects import Access, Confinement, Run
 from astrid.guard import shell

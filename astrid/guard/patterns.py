@@ -7,15 +7,15 @@ import os
 import shlex
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 UNKNOWN = "\0"  # stands for text that only running the command would tell
 _GAP = "\x1f"  # between words, so that a quoted space is not taken for one
 
 
-@dataclass(frozen=True)
-class CommandPattern:
+class CommandPattern(Struct, frozen=True):
     """Words, quoted as in a shell. An unquoted `*` is any text; as the last word it is also no word at all."""
 
     forms: tuple[tuple[str, ...], ...]  # the literal pieces between the stars
@@ -75,8 +75,7 @@ def _overlap(one: Sequence[str], other: Sequence[str]) -> bool:
     return starts and (one[-1].endswith(other[-1]) or other[-1].endswith(one[-1]))
 
 
-@dataclass(frozen=True)
-class PathPattern:
+class PathPattern(Struct, frozen=True):
     """A literal folder or file, then names with `*`, `?` or `**`. A backslash makes the next character literal."""
 
     base: str
@@ -111,8 +110,7 @@ class PathPattern:
         return [PathMatcher(_fold(os.path.join(base, "")), (*map(_fold, globs), "**"), True) for base, globs in places]
 
 
-@dataclass(frozen=True)
-class PathMatcher:
+class PathMatcher(Struct, frozen=True):
     base: str
     globs: tuple[str, ...]
     folded: bool

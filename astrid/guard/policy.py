@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
+
+from msgspec import Struct
 
 from astrid.core.effects import Confinement, Effect, Mode, Reach, Risk, Run, Use, Write
 from astrid.core.hosts import authority
@@ -17,8 +18,7 @@ from astrid.guard.rules import Rule
 MAX_REASONS = 8
 
 
-@dataclass(frozen=True)
-class Decision:
+class Decision(Struct, frozen=True):
     verdict: Verdict
     reasons: tuple[str, ...]
     by: str  # the deciding rules, each with its source; else the mode

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from astrid.core.effects import Access
 from astrid.core.mcp_names import is_mcp, means
@@ -32,8 +34,7 @@ TOOLS = """
 """.split()  # noqa: SIM905
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(Struct, frozen=True):
     text: str
     kind: str  # read, write, host, one of COMMAND_KINDS, or tool
     path: PathPattern | None = None

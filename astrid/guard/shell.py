@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from msgspec import Struct, field
 
 from astrid.guard import syntax
 from astrid.guard.commands import Argument, Command, base_name, file_arguments, program, skips_secrets
@@ -40,8 +41,7 @@ class TooComplex(Exception):
     """Past a limit of the analysis."""
 
 
-@dataclass(frozen=True)
-class Touch:
+class Touch(Struct, frozen=True):
     path: str  # real, or UNKNOWN
     write: bool
     incidental: bool  # an argument of a command that is judged itself, and so needs no rule of its own
@@ -50,8 +50,7 @@ class Touch:
     truncates: bool = False
 
 
-@dataclass
-class Script:
+class Script(Struct):
     commands: list[Command] = field(default_factory=list)
     touches: list[Touch] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)

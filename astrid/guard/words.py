@@ -5,9 +5,10 @@ from __future__ import annotations
 import glob
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import groupby, islice
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from astrid.guard.patterns import UNKNOWN
 
@@ -19,8 +20,7 @@ MAX_CHOICES = 32  # between one pair of braces
 Folders = frozenset[str]  # where a command may be running; UNKNOWN among them if that cannot be told
 
 
-@dataclass(frozen=True)
-class Word:
+class Word(Struct, frozen=True):
     text: str  # without quotes; an expansion stays as it was written
     shape: str  # the same with UNKNOWN for each expansion and wildcard
     glob: str = ""  # set if wildcards are all that is unknown

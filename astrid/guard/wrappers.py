@@ -1,7 +1,8 @@
 """Commands that run other commands."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from astrid.guard.words import ANYTHING, Word
 
@@ -28,8 +29,7 @@ _OPTIONS = {
 }
 
 
-@dataclass
-class Inner:
+class Inner(Struct):
     commands: list[list[Word]] = field(default_factory=list)
     script: str = ""
     assignments: list[Word] = field(default_factory=list)

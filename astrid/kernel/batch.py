@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 from collections import deque
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from astrid.core.limits import Limits
@@ -19,8 +19,7 @@ UNUSABLE: dict[Finish, str] = {
 }
 
 
-@dataclass(frozen=True)
-class Prepared:
+class Prepared(Struct, frozen=True):
     """A call that is ready to run. `run` turns every failure into a result."""
 
     read_only: bool

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from astrid.core.errors import AstridError, ContextOverflowError
 from astrid.core.events import Delta, Outcome, Retrying, Stop
@@ -24,8 +25,7 @@ class Ending(NamedTuple):
 OUT_OF_ROOM = Ending("output_limit", "The reply hit the output limit. Ask for the rest, or raise limits.output_tokens.")
 
 
-@dataclass(frozen=True)
-class Turn:
+class Turn(Struct, frozen=True):
     provider: Provider
     limits: Limits
     prepare: Prepare
@@ -75,8 +75,7 @@ def _cut_short(reply: Reply) -> Ending | None:
     return OUT_OF_ROOM if reply.finish == "output_limit" and not reply.calls else None
 
 
-@dataclass
-class _Tally:
+class _Tally(Struct):
     limits: Limits
     steps: int = 0
     usage: Usage = field(default_factory=Usage)

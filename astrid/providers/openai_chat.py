@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import msgspec
+from msgspec import Struct, field
 
 from astrid.core.events import Delta
 from astrid.core.messages import Effort, Finish, Prefix, Reasoning, Text, ToolCall, ToolResult, Usage, UserMessage
@@ -36,8 +36,7 @@ _REASONING_FIELDS = ("reasoning_content", "reasoning")
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
 
-@dataclass
-class _Draft:
+class _Draft(Struct):
     """A call that is still arriving."""
 
     id: str | None

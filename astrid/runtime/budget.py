@@ -1,7 +1,6 @@
 """What has been spent, against the caps."""
 
-from dataclasses import dataclass
-
+from msgspec import Struct
 from msgspec.structs import replace
 
 from astrid.config.settings import Budget
@@ -10,8 +9,7 @@ from astrid.runtime.journal import Journal
 from astrid.runtime.wording import dollars
 
 
-@dataclass(frozen=True)
-class Gauge:
+class Gauge(Struct, frozen=True):
     name: str
     setting: str
     spent: float

@@ -1,8 +1,10 @@
 """Finds, in a session's log, the calls that paid again for input that the provider had been sent, and says why."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from astrid.core.events import Choices, Entry
 from astrid.core.messages import Effort, Prefix, Reply, Usage
@@ -13,8 +15,7 @@ SURELY_CACHED_TOKENS = 4096  # some models cache no shorter prompt
 LIFETIME_SECONDS = 300  # Claude's, and the least that OpenAI states
 
 
-@dataclass(frozen=True)
-class Miss:
+class Miss(Struct, frozen=True):
     agent: str
     time: float
     model: str
@@ -31,8 +32,7 @@ class Miss:
         return None if paid is None or with_hit is None else paid - with_hit
 
 
-@dataclass(frozen=True)
-class _Call:
+class _Call(Struct, frozen=True):
     agent: str
     model: str
     effort: Effort | None
@@ -41,8 +41,7 @@ class _Call:
     new_prefix: bool
 
 
-@dataclass(frozen=True)
-class _Place:
+class _Place(Struct, frozen=True):
     """How things stand at one event of a history."""
 
     model: str = ""

@@ -1,7 +1,9 @@
 """A call on its way through the gate."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from astrid.core.errors import ToolError
 from astrid.core.events import Event
@@ -13,8 +15,7 @@ class DeniedError(ToolError):
     """A rule, the mode or the user said no."""
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(Struct, frozen=True):
     id: str
     tool: str  # the one that is really meant, with `use_tool` unwrapped
     arguments: str

@@ -1,8 +1,9 @@
 """Who the main agent is. A flag beats the session's last choice, which beats the named agent's, then the settings."""
 
 import asyncio
-from dataclasses import dataclass
 from typing import get_args
+
+from msgspec import Struct
 
 from astrid.context.roster import Definition
 from astrid.core.effects import Mode
@@ -15,8 +16,7 @@ from astrid.runtime.options import Options
 from astrid.runtime.services import Services
 
 
-@dataclass(frozen=True)
-class Casting:
+class Casting(Struct, frozen=True):
     definition: Definition | None
     model: Model
     mode: Mode

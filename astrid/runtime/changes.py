@@ -1,7 +1,9 @@
 """Changed files as people and models are shown them."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from astrid.core.messages import Diff
 from astrid.core.text import valid
@@ -11,8 +13,7 @@ from astrid.tools.diff import unified
 Redact = Callable[[str], str]
 
 
-@dataclass(frozen=True)
-class FileView:
+class FileView(Struct, frozen=True):
     path: str
     verb: str
     note: str

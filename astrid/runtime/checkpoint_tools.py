@@ -1,10 +1,10 @@
 """The model's view of what it has changed. It can look, and only the user can rewind."""
 
 import asyncio
-from dataclasses import replace
 from typing import Annotated
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from astrid.core.effects import Read
 from astrid.core.tools import Action, Arguments, Output, Running, Tool

@@ -7,8 +7,9 @@ import hashlib
 import os
 import shlex
 from collections.abc import Callable
-from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn, get_args
+
+from msgspec.structs import replace
 
 from astrid.core.effects import Effect, Mode, Reach, Read, Run, Scope, Use
 from astrid.core.errors import ToolError

@@ -5,9 +5,10 @@ import os
 import shutil
 import sysconfig
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
+
+from msgspec import Struct
 
 from astrid.config.home import astrid_home
 from astrid.config.settings import Settings
@@ -24,8 +25,7 @@ from astrid.runtime.services import added_folders, parse_rules
 from astrid.store.database import Database
 
 
-@dataclass(frozen=True)
-class Check:
+class Check(Struct, frozen=True):
     subject: str
     state: Literal["ok", "warning", "failed"]
     detail: str

@@ -6,9 +6,10 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from astrid.core.effects import Effect, Mode, Read, Run, Use, Write
 from astrid.core.errors import AstridError, ToolError

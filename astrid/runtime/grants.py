@@ -5,12 +5,12 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 from weakref import WeakSet
 
 import msgspec
+from msgspec.structs import replace
 
 from astrid.config.home import workspace_folder
 from astrid.core.effects import Scope

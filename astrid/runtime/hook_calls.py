@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import replace
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from astrid.core.messages import ToolCall, ToolResult
 from astrid.extensions.hooks.verdict import Verdict, combined

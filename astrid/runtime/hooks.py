@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 import json
 from collections.abc import Collection, Coroutine
-from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import asdict, replace
 
 from astrid.config.claude_settings import claude_settings
 from astrid.config.layers import Config
@@ -137,7 +138,7 @@ async def _recorded(agent: Agent, hook: Hook, verdict: Verdict) -> Verdict:
     if any(deeds) and not hook.handler.background:
         entry = f"{', '.join(filter(None, deeds))} by {hook.label} ({hook.source.name})"
         await services.audit.note("hook", services.results.clean(entry))
-    texts = {name: text for name, text in vars(verdict).items() if isinstance(text, str) and text.strip()}
+    texts = {name: text for name, text in asdict(verdict).items() if isinstance(text, str) and text.strip()}
     if texts:
         await services.learn_secrets()
     fitted: dict[str, Any] = {name: await services.results.fit(text) for name, text in texts.items()}

@@ -8,12 +8,11 @@ import shutil
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
-from msgspec import Meta
+from msgspec import Meta, Struct, field
 
 from astrid.core.breaker import BREAKERS
 from astrid.core.errors import ToolError
@@ -69,8 +68,7 @@ def _as_output(figures: dict[str, object]) -> Output:
     return Output(json.dumps(figures, ensure_ascii=False))
 
 
-@dataclass
-class _Work:
+class _Work(Struct):
     """What one agent did."""
 
     name: str = MAIN

@@ -1,17 +1,17 @@
 """What a front end asks for when it opens a session."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct, field
 
 if TYPE_CHECKING:
     from astrid.core.tools import Tool
     from astrid.providers.model import Model
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(Struct, frozen=True):
     workspace: Path
     flags: dict[str, Any] = field(default_factory=dict)  # settings, shaped as in config.toml, that beat every file
     resume: str | None = None  # a session's id, or the start of one

@@ -3,8 +3,9 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from astrid.core.errors import UsageError
 from astrid.core.events import MAIN, Rewound, Stored
@@ -20,8 +21,7 @@ Part = Literal["both", "code", "conversation"]
 NAMES_TOLD = 50
 
 
-@dataclass(frozen=True)
-class Point:
+class Point(Struct, frozen=True):
     """The moment just before one of the user's messages."""
 
     number: int  # as the user counts turns
@@ -32,8 +32,7 @@ class Point:
     files: int  # how many its turn changed
 
 
-@dataclass(frozen=True)
-class Rewind:
+class Rewind(Struct, frozen=True):
     """Worked out and not yet done."""
 
     session: Session

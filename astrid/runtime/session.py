@@ -4,7 +4,8 @@ import asyncio
 import base64
 import contextlib
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from astrid.config.home import astrid_home
 from astrid.core.effects import Confinement, Mode

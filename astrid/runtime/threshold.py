@@ -1,8 +1,9 @@
 """Into a session and out of it: asking for trust, a key or a fork, and saying how to come back."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
 from typing import Protocol, TypeVar
+
+from msgspec.structs import replace
 
 from astrid.core.errors import AstridError, DemoChosen, MissingKeyError, SessionBusyError
 from astrid.core.events import Remark

@@ -1,7 +1,8 @@
 """The step before opening a session: has the user seen what the project wants to configure?"""
 
 import asyncio
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from astrid.config.home import astrid_home
 from astrid.config.trust import Project
@@ -9,8 +10,7 @@ from astrid.core.errors import AstridError
 from astrid.runtime.options import Options
 
 
-@dataclass(frozen=True)
-class Untrusted:
+class Untrusted(Struct, frozen=True):
     project: Project
 
     @property

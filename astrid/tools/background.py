@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
+
+from msgspec import Struct
 
 from astrid.core.errors import ToolError
 from astrid.tools.noise import quieten
@@ -81,8 +82,7 @@ class Job:
         await self.wait()
 
 
-@dataclass
-class Watch:
+class Watch(Struct):
     """A call's wait for its command."""
 
     timer: asyncio.Timeout

@@ -6,8 +6,10 @@ import os
 import stat
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from astrid.core.effects import Read, Write
 from astrid.core.errors import ToolError
@@ -25,8 +27,7 @@ Rewrite = Callable[[str | None], tuple[str | None, str]]
 _writing = threading.Lock()  # so that no agent writes between another's check and its write
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(Struct, frozen=True):
     path: Path
     rewrite: Rewrite
     sweeping: bool  # it could wipe out what the model has not seen, so it is refused on a file that changed
@@ -34,8 +35,7 @@ class Step:
     move_to: Path | None = None
 
 
-@dataclass
-class _File:
+class _File(Struct):
     path: Path
     label: str
     before: bytes | None
@@ -46,8 +46,7 @@ class _File:
     report: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class _Plan:
+class _Plan(Struct, frozen=True):
     files: list[_File]
     diff: Diff
 

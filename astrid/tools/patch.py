@@ -1,8 +1,9 @@
 """The `apply_patch` tool, which GPT models are trained to edit with."""
 
 import os
-from dataclasses import replace
 from functools import partial
+
+from msgspec.structs import replace
 
 from astrid.core.errors import ToolError
 from astrid.core.tools import Action, Arguments

@@ -1,7 +1,8 @@
 """Reads OpenAI's "*** Begin Patch" format."""
 
 import re
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from astrid.core.errors import ToolError
 
@@ -10,8 +11,7 @@ _HEADER = re.compile(r"\*\*\* (Add|Delete|Update) File:(.*)")
 _LINE_NUMBERS = re.compile(r"^-\d+(,\d+)? \+\d+(,\d+)? @@")  # a habit from unified diffs
 
 
-@dataclass
-class Hunk:
+class Hunk(Struct):
     anchors: list[str] = field(default_factory=list)  # lines that lead to the place, outermost first
     rows: list[tuple[str, str]] = field(default_factory=list)  # a sign (space, - or +) and a line
     at_end: bool = False
@@ -21,8 +21,7 @@ class Hunk:
         return [line for sign, line in self.rows if sign != "+"]
 
 
-@dataclass
-class Section:
+class Section(Struct):
     verb: str  # Add, Delete or Update
     path: str
     move_to: str | None = None

@@ -1,7 +1,8 @@
 """The dialogs for what may have to be asked before a session opens: trust, a key, or whether to fork."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from astrid.core.events import Remark
 from astrid.tui.dialogs.base import Question
@@ -10,8 +11,7 @@ from astrid.tui.dialogs.review import Confirm
 from astrid.tui.dock import Dock
 
 
-@dataclass
-class DockAsker:
+class DockAsker(Struct):
     dock: Dock
     show: Callable[[Remark], None]
 

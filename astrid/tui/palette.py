@@ -1,5 +1,6 @@
 """The screen's colours, for widgets and for style sheets."""
 
+from msgspec.structs import asdict
 from textual.theme import Theme
 
 from astrid.config.themes import Palette, built_in
@@ -11,7 +12,7 @@ DEFAULT = built_in("dark")
 
 def textual_theme(palette: Palette) -> Theme:
     """The palette for style sheets: Textual's usual variables, and `$muted`."""
-    colours = {name: value if value.startswith("#") else f"ansi_{value}" for name, value in vars(palette).items()}
+    colours = {name: value if value.startswith("#") else f"ansi_{value}" for name, value in asdict(palette).items()}
     return Theme(
         name=f"astrid{hash(palette)}",  # Textual restyles only when the name changes
         primary=colours["accent"],

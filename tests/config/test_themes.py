@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import asdict
 
 from astrid.config.themes import BUILT_IN, Themes, built_in
 from astrid.config.trust import Project
@@ -46,13 +47,13 @@ def test_the_measure_agrees_with_known_ratios():
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "terminal"])
 def test_text_meets_wcag_aa(name):
-    colours, least = vars(built_in(name)), 7 if name == "high-contrast" else 4.5
+    colours, least = asdict(built_in(name)), 7 if name == "high-contrast" else 4.5
     ratios = {(ink, paper): contrast(colours[ink], colours[paper]) for paper in DRAWN_ON for ink in DRAWN_ON[paper]}
     assert {pair: ratio for pair, ratio in ratios.items() if ratio < least} == {}
 
 
 def test_the_terminal_theme_sets_no_colour_of_its_own():
-    assert not any(value.startswith("#") for value in vars(built_in("terminal")).values())
+    assert not any(value.startswith("#") for value in asdict(built_in("terminal")).values())
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 """Consolidation: merge duplicates, and promote what is often recalled into the digest."""
 
 import contextlib
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from astrid.context.memory.page import Note
 from astrid.context.memory.shelf import DIGEST, NOTES, Shelf
@@ -10,8 +11,7 @@ from astrid.core.files import write_atomically
 DREAMT = ".dreamt"  # holds the time of the last scheduled sweep
 
 
-@dataclass(frozen=True)
-class Dream:
+class Dream(Struct, frozen=True):
     merged: int = 0
     promoted: tuple[Note, ...] = ()
 

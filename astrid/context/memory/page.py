@@ -4,8 +4,9 @@ import hashlib
 import re
 import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cached_property
+
+from msgspec import Struct
 
 from astrid.context.memory.blocks import BULLET, FENCE, FRESH_START, blocks
 from astrid.core.text import Encoding, valid
@@ -14,8 +15,7 @@ _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 _SOURCE = re.compile(r"<!-- from ([^<>#]{1,200}?)(?: #([0-9a-f]{6}))? -->", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Note:
+class Note(Struct, frozen=True, dict=True):
     text: str  # on one line, after its headings
     source: str = ""
     by_model: bool = False  # and no person has changed it since

@@ -3,11 +3,11 @@
 import re
 import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
+from msgspec import Struct
 
 from astrid.config import toml
 from astrid.config.capsule_files import files_of, manifest_in
@@ -37,8 +37,7 @@ class Manifest(Section, frozen=True):
     hooks: dict[str, Any] = msgspec.field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Capsule:
+class Capsule(Struct, frozen=True):
     folder: Path
     manifest: Manifest
     digest: str

@@ -3,8 +3,9 @@
 import asyncio
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from astrid.config.capsule_files import content_hash
 from astrid.core.errors import ToolError, UsageError
@@ -16,8 +17,7 @@ from astrid.guard.sandbox.plan import Right, UnavailableError
 PASSED = ("PATH", "LANG", "LC_ALL", "TZ")
 
 
-@dataclass(frozen=True)
-class Launcher:
+class Launcher(Struct, frozen=True):
     capsule: Capsule
     home: Path
     workspace: Path

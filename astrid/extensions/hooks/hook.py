@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 import msgspec
+from msgspec import Struct
 
 from astrid.core.limits import Seconds
 from astrid.core.mcp_names import is_mcp, means
@@ -65,8 +65,7 @@ class Source(NamedTuple):
     wrap: "Wrapper | None" = None  # a capsule's sandbox
 
 
-@dataclass(frozen=True)
-class Hook:
+class Hook(Struct, frozen=True):
     event: HookEvent
     matcher: str
     pattern: re.Pattern[str]

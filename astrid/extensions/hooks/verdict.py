@@ -1,8 +1,10 @@
 """What a hook decided, and what several decide together."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 Permission = Literal["", "allow", "ask", "deny"]  # from weakest to strongest
 
@@ -11,8 +13,7 @@ class HookError(Exception):
     """The hook gave no answer. The message completes a sentence that begins with its name."""
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(Struct, frozen=True):
     permission: Permission = ""  # "deny" also stands for any other event's block
     reason: str = ""
     by: str = ""

@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from astrid.core.messages import ToolResult
 from astrid.core.tool_names import CLAUDE_ARGUMENTS, CLAUDE_TOOLS
@@ -22,8 +23,7 @@ _ARGUMENTS = {
 _PATHS = ("file_path", "path")
 
 
-@dataclass(frozen=True)
-class View:
+class View(Struct, frozen=True):
     names: tuple[str, ...]  # for matchers; the first is the one that the hook is told
     input: Input
     whole: bool = True  # it is the call itself, so a hook can rewrite it

@@ -10,11 +10,11 @@ import hashlib
 import importlib
 import threading
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
+from msgspec import Struct, field
 
 from astrid.config.home import workspace_folder
 from astrid.core.breaker import Attempt, Breaker
@@ -36,8 +36,7 @@ LOG_CHARACTERS = 64_000
 _GOODBYE_SECONDS = 1
 
 
-@dataclass(frozen=True)
-class Host:
+class Host(Struct, frozen=True):
     """What all of a session's servers share."""
 
     home: Path
@@ -50,8 +49,7 @@ class Host:
     processes: Processes = field(default_factory=Processes)
 
 
-@dataclass
-class _Request:
+class _Request(Struct):
     clock: asyncio.Timeout
     ask: Ask | None
     forms: list[asyncio.Task[Filled]] = field(default_factory=list)

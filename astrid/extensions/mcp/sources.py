@@ -3,12 +3,12 @@
 import os
 import re
 from collections.abc import Awaitable, Callable, Collection, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
+from msgspec import Struct
 
 from astrid.config import toml
 from astrid.config.claude_settings import claude_settings
@@ -29,8 +29,7 @@ _OAUTH_FIELDS = {"clientId": "client_id", "clientSecret": "client_secret", "call
 Wrapper = Callable[[list[str], dict[str, str]], Awaitable[tuple[list[str], dict[str, str]]]]
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(Struct, frozen=True):
     name: str
     settings: McpServer
     origin: str

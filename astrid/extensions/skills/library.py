@@ -2,8 +2,9 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from astrid.config import toml
 from astrid.config.folders import markdown_files, skill_files, stamp
@@ -13,8 +14,7 @@ from astrid.core.errors import UsageError
 from astrid.extensions.skills.skill import Skill, read_skill
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(Struct, frozen=True):
     folder: Path
     commands: bool = False  # else skills
     from_project: bool = False

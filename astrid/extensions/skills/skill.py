@@ -1,8 +1,9 @@
 """One skill or command, from its Markdown. A command is a skill that has no folder and that only the user starts."""
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from astrid.config import front_matter
 from astrid.core.errors import UsageError
@@ -14,8 +15,7 @@ _LABELS = ("license", "metadata", "version", "author", "compatibility", "tags", 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
-@dataclass(frozen=True)
-class Skill:
+class Skill(Struct, frozen=True):
     name: str
     path: Path
     folder: Path | None  # real; a command has none

@@ -2,8 +2,9 @@
 
 import re
 import shlex
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from astrid.extensions.skills.skill import Skill
 
@@ -12,8 +13,7 @@ _PLACEHOLDER = re.compile(r"\$(?:ARGUMENTS\[(\d{1,3})\]|(\d)(?!\w|[.,]\d)|ARGUME
 _FROM_ZERO = re.compile(r"\$(?:0(?!\w|[.,]\d)|ARGUMENTS\[)")
 
 
-@dataclass(frozen=True)
-class Filled:
+class Filled(Struct, frozen=True):
     text: str
     commands: tuple[str, ...]  # whose output the text refers to
 

@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from msgspec.structs import asdict
+
 from astrid.core.effects import Effect
 from astrid.core.errors import AstridError
 from astrid.core.text import valid
@@ -96,4 +98,4 @@ class Audit:
 
 
 def _described(effect: Effect) -> dict[str, str]:
-    return {"kind": type(effect).__name__.lower()} | {name: valid(str(value)) for name, value in vars(effect).items()}
+    return {"kind": type(effect).__name__.lower()} | {name: valid(str(value)) for name, value in asdict(effect).items()}

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, Protocol
 
+from msgspec import Struct
+
 from astrid.core.effects import Access, Confinement
 
 # "masked" is a file that cannot be opened, and "hidden" a folder that looks empty.
@@ -15,8 +17,7 @@ Right = Literal["read", "write", "masked", "hidden"]
 PROBE_SECONDS = 10
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(Struct, frozen=True, dict=True):
     rights: Mapping[str, Right]  # by real path; the deepest entry wins, and what has none is out of reach
     links: Mapping[str, str]  # other names of those paths, such as /bin
     temp: str

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from astrid.core.errors import UsageError
 from astrid.core.text import printable
@@ -11,38 +12,32 @@ from astrid.runtime.options import Options
 from astrid.runtime.session import Session
 
 
-@dataclass(frozen=True)
-class Show:
+class Show(Struct, frozen=True):
     markdown: str
 
 
-@dataclass(frozen=True)
-class Help(Show):
+class Help(Show, frozen=True):
     """The list of commands, to which a front end may add its keys."""
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(Struct, frozen=True):
     label: str
     detail: str
     command: str  # what picking it runs
     preview: Callable[[], Awaitable[str]] | None = None  # Markdown to show while it is highlighted
 
 
-@dataclass(frozen=True)
-class Choose:
+class Choose(Struct, frozen=True):
     title: str
     choices: tuple[Choice, ...]
     search: Callable[[str], Awaitable[tuple[Choice, ...]]] | None = None  # in place of filtering the labels
 
 
-@dataclass(frozen=True)
-class ShowFiles:
+class ShowFiles(Struct, frozen=True):
     files: tuple[FileView, ...]
 
 
-@dataclass(frozen=True)
-class Preview:
+class Preview(Struct, frozen=True):
     """Nothing happens until the user agrees, and `accept` is given the paths that they left ticked."""
 
     title: str
@@ -51,43 +46,37 @@ class Preview:
     accept: Callable[[Collection[str]], Awaitable["Response"]]
 
 
-@dataclass(frozen=True)
-class Reload:
+class Reload(Struct, frozen=True):
     """The conversation is now another: show the session's transcript anew."""
 
     draft: str  # for the user to edit and send again
 
 
-@dataclass(frozen=True)
-class Switch:
+class Switch(Struct, frozen=True):
     """Open another session in place of this one."""
 
     options: Options
     note: str = ""  # to tell the user once it is open
 
 
-@dataclass(frozen=True)
-class Quit:
+class Quit(Struct, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class Copy:
+class Copy(Struct, frozen=True):
     """Put this on the clipboard."""
 
     text: str
 
 
-@dataclass(frozen=True)
-class LogIn:
+class LogIn(Struct, frozen=True):
     """Ask for a provider and its key."""
 
 
 Response = Copy | LogIn | Show | ShowFiles | Choose | Preview | Reload | Switch | Quit | None
 
 
-@dataclass(frozen=True)
-class Command:
+class Command(Struct, frozen=True):
     name: str
     usage: str
     summary: str

@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from dataclasses import astuple, replace
 from textwrap import shorten
+
+from msgspec.structs import astuple, replace
 
 from astrid import __version__
 from astrid.context.briefing import instruction_files

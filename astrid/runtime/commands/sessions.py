@@ -3,10 +3,11 @@
 import asyncio
 import os
 import re
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from astrid.core.errors import UsageError
 from astrid.core.events import MAIN

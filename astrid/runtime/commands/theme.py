@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from astrid.config.editing import set_setting
 from astrid.config.themes import Palette, Themes
@@ -11,13 +10,11 @@ from astrid.runtime.commands.base import Choice, Choose, Command, Response, Show
 from astrid.runtime.session import Session
 
 
-@dataclass(frozen=True, kw_only=True)
-class ChooseTheme(Choose):
+class ChooseTheme(Choose, frozen=True, kw_only=True):
     palettes: tuple[Palette | None, ...]  # one for each choice; None where its file is broken
 
 
-@dataclass(frozen=True, kw_only=True)
-class Restyle(Show):
+class Restyle(Show, frozen=True, kw_only=True):
     palette: Palette
 
 

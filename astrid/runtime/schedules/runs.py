@@ -1,7 +1,8 @@
 """One unattended turn, and a line on how it went."""
 
 import asyncio
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from astrid.core.events import MAIN, Entry
 from astrid.core.messages import Reply, ToolResult
@@ -11,8 +12,7 @@ from astrid.runtime.wording import counted, dollars, excerpt
 from astrid.store.schedules import Job
 
 
-@dataclass(frozen=True)
-class Result:
+class Result(Struct, frozen=True):
     text: str
     failed: bool | None  # None where the run was called off
 

@@ -1,7 +1,8 @@
 """What is known of a sub-agent from its stored events, while it works and ever after."""
 
 import time
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from astrid.core.events import Activity, Entry, Outcome, Spawned
 from astrid.core.messages import Reply, ToolResult, Usage
@@ -10,8 +11,7 @@ from astrid.runtime.wording import counted, dollars, excerpt
 CALLS_KEPT = 15
 
 
-@dataclass
-class Member:
+class Member(Struct):
     id: str
     spawned: Spawned
     started: float

@@ -1,7 +1,8 @@
 """What `/worktrees` puts before the user. Making each of them blocks."""
 
 from collections.abc import Callable, Collection
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from astrid.core.errors import UsageError
 from astrid.runtime.commands.base import Preview, Response, Show, ShowFiles, literal

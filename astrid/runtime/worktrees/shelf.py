@@ -6,10 +6,10 @@ import re
 import shutil
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+from msgspec import Struct
 
 from astrid.config.home import workspace_folder
 from astrid.core.errors import UsageError
@@ -30,8 +30,7 @@ class Record(msgspec.Struct):
     paths: list[bytes] = []  # those that had changed at the last look
 
 
-@dataclass(frozen=True)
-class Tree:
+class Tree(Struct, frozen=True):
     home: Path
     folder: Path
     record: Record

@@ -1,16 +1,17 @@
 """The boundary and the rules inside a worktree: each file there is guarded as its original is."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from astrid.guard.boundary import Boundary, Zone
 from astrid.guard.patterns import PathMatcher, PathPattern, escape_path
 from astrid.guard.rules import Rule
 
 
-@dataclass(frozen=True)
-class Mirror:
+class Mirror(Struct, frozen=True):
     top: Path  # of the worktree
     origin: Path  # of the checkout that it was made from
 
@@ -60,16 +61,14 @@ class MirroredBoundary(Boundary):
         return super().classify(path, write=write)
 
 
-@dataclass(frozen=True)
-class _Computed(PathPattern):
+class _Computed(PathPattern, frozen=True):
     matchers: Callable[[Path], list[PathMatcher]]
 
     def spread(self, root: Path) -> list[PathMatcher]:
         return self.matchers(root)
 
 
-@dataclass(frozen=True)
-class _Redirected(PathMatcher):
+class _Redirected(PathMatcher, frozen=True):
     inner: PathMatcher
     redirect: Callable[[str], str]
 

@@ -4,8 +4,9 @@ import hashlib
 import os
 import stat
 import time
-from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from astrid.config.settings import CheckpointSettings
 from astrid.core.caches import CACHES
@@ -31,8 +32,7 @@ class Visit(NamedTuple):
     compared: bool  # false inside a folder seen for the first time, whose entries are not new
 
 
-@dataclass
-class Walk:
+class Walk(Struct):
     """Contents are read only after the whole walk, when it is known to be within the caps."""
 
     queue: list[Visit]

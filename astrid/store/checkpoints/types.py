@@ -7,21 +7,21 @@ what cannot be shown: a folder, a link, or a binary, huge or secret file. Then `
 from dataclasses import dataclass, field
 from typing import Literal
 
+from msgspec import Struct
+
 # "moved" is a command's file that may have come from a place not held, and "ignored" an ignored folder that it made.
 Source = Literal["edit", "command", "moved", "ignored", "uncertain"]
 Action = Literal["restore", "delete", "merge", "conflict"]
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(Struct, frozen=True):
     turn: int
     call_id: str
     label: str
     paths: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class FileChange:
+class FileChange(Struct, frozen=True):
     path: str
     kind: Literal["created", "modified", "deleted"]
     before: str | None
@@ -29,8 +29,7 @@ class FileChange:
     note: str = ""
 
 
-@dataclass(frozen=True)
-class Undo:
+class Undo(Struct, frozen=True):
     """`before` is the file as it is now, and `after` as the rewind would leave it.
 
     A conflict is never written, chosen or not: its `after` is the file from before the agent changed it.
@@ -52,8 +51,7 @@ class Plan:
     staying: tuple[str, ...] = ()  # ignored folders that commands made
 
 
-@dataclass(frozen=True)
-class Restored:
+class Restored(Struct, frozen=True):
     id: int
     done: tuple[str, ...]
     left: dict[str, str]  # each chosen path that was left alone, and why

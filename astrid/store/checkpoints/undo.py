@@ -4,8 +4,10 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
 from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from astrid.core.programs import find_program
 from astrid.store.checkpoints.history import Change, by_path
@@ -19,8 +21,7 @@ class ConflictError(Exception):
     """The message says why the path is left alone."""
 
 
-@dataclass(frozen=True)
-class Move:
+class Move(Struct, frozen=True):
     path: str
     changes: list[Change]
     current: State | None

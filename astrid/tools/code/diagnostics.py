@@ -6,9 +6,11 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from astrid.config.settings import DiagnosticSettings
 from astrid.core.text import readable
@@ -24,8 +26,7 @@ _MESSAGE_LENGTH = 300
 _WITHHELD = "(no text, as it could quote a file that you may not read)"
 
 
-@dataclass(frozen=True)
-class _Question:
+class _Question(Struct, frozen=True):
     server: Server
     old: str | None
     answer: asyncio.Task[list[Problem]]

@@ -1,14 +1,14 @@
 """A problem in a file, and which ones an edit brought."""
 
 from collections import Counter
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from astrid.core.text import valid
 from astrid.guard.secret_shapes import unbroken
 
 
-@dataclass(frozen=True)
-class Problem:
+class Problem(Struct, frozen=True):
     line: int  # from 1
     kind: str
     message: str

@@ -3,8 +3,9 @@
 import os
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from astrid.config.settings import ServerSettings
 
@@ -25,8 +26,7 @@ KNOWN = {
 _ONLY_READ = ("ty", "ruff", "clangd")  # the others may run a project's build scripts, plugins or interpreter
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(Struct, frozen=True):
     name: str
     argv: tuple[str, ...]
 

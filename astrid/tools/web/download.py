@@ -3,10 +3,10 @@
 import asyncio
 import importlib
 import ssl
-from dataclasses import dataclass
 from urllib.request import getproxies, proxy_bypass
 
 import httpx2
+from msgspec import Struct
 
 from astrid import __version__
 from astrid.core.effects import Reach
@@ -22,8 +22,7 @@ class NoConnectionError(ToolError):
     """Another address of the same host may do."""
 
 
-@dataclass(frozen=True)
-class Page:
+class Page(Struct, frozen=True):
     status: int
     text: str = ""
     redirect: str = ""

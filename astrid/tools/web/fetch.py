@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import importlib
-from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 from msgspec import Meta, structs
+from msgspec.structs import replace
 
 from astrid.config.settings import WebSettings
 from astrid.core.effects import Reach

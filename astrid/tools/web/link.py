@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from urllib.parse import quote, urljoin, urlsplit
+
+from msgspec import Struct
 
 from astrid.core.effects import Reach
 from astrid.core.errors import ToolError
@@ -13,8 +14,7 @@ _PORTS = {"http": 80, "https": 443}
 _LONGEST = 8000
 
 
-@dataclass(frozen=True)
-class Link:
+class Link(Struct, frozen=True):
     scheme: str
     host: str
     port: int

@@ -1,8 +1,8 @@
 """The list of completions above the prompt."""
 
-from dataclasses import dataclass
 from typing import Literal
 
+from msgspec import Struct
 from rich.cells import cell_len, chop_cells
 from textual.strip import Strip
 
@@ -15,8 +15,7 @@ NARROW = 60  # columns, below which a command's arguments give way to its descri
 Kind = Literal["Commands", "Options", "Files", "History"]
 
 
-@dataclass
-class Menu:
+class Menu(Struct):
     kind: Kind
     start: int  # of the word that it completes
     items: list[Item]

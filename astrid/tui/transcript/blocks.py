@@ -1,8 +1,8 @@
 """The simple blocks: space, the user's words, reasoning and astrid's own notes."""
 
-from dataclasses import dataclass
 from typing import Literal
 
+from msgspec import Struct
 from rich.segment import Segment
 
 from astrid.runtime.wording import counted
@@ -16,8 +16,7 @@ Level = Literal["info", "warning", "error"]
 _FOLDED_THOUGHT = 4  # rows
 
 
-@dataclass(frozen=True)
-class _Gap:
+class _Gap(Struct, frozen=True):
     def lines(self, width: int, palette: Palette) -> list[Line]:
         return [[]]
 
@@ -25,8 +24,7 @@ class _Gap:
 GAP = _Gap()
 
 
-@dataclass(frozen=True)
-class Said:
+class Said(Struct, frozen=True):
     """A run of the user's lines."""
 
     text: str
@@ -42,8 +40,7 @@ class Said:
         return [fill(line, width, ink(on=palette.surface)) for line in lines]
 
 
-@dataclass(frozen=True)
-class Thought:
+class Thought(Struct, frozen=True):
     """Reasoning. Folded, it keeps its end: that is what moves, and what leads to the next step."""
 
     text: str
@@ -58,8 +55,7 @@ class Thought:
         return hang(Segment(" " * MARGIN), lines)
 
 
-@dataclass(frozen=True)
-class Murmur:
+class Murmur(Struct, frozen=True):
     """Text as a panel's tail has it: quiet, and with Markdown's marks dropped, which is far cheaper than parsing."""
 
     text: str
@@ -70,8 +66,7 @@ class Murmur:
         return hang(Segment(" " * MARGIN), wrap_text(text, ink(palette.muted, italic=self.italic), width - MARGIN))
 
 
-@dataclass(frozen=True)
-class Note:
+class Note(Struct, frozen=True):
     text: str
     level: Level = "info"
     brief: bool = False  # one row, however long
@@ -86,8 +81,7 @@ class Note:
         return hang(Segment(mark, ink(colour)), lines)
 
 
-@dataclass(frozen=True)
-class Barred:
+class Barred(Struct, frozen=True):
     """A block behind a bar, which tells it from the model's answer."""
 
     block: Block

@@ -1,9 +1,9 @@
 """A tool call: one quiet line, and beneath it only what is worth a look."""
 
 import re
-from dataclasses import dataclass
 from typing import Literal
 
+from msgspec import Struct
 from rich.segment import Segment
 
 from astrid.core.messages import DENIED, NUDGE, THEIR_REASON, CallStatus, Details, Diff, Exit, Plan, Todo, Todos
@@ -59,8 +59,7 @@ _STATES: dict[State, tuple[str, str, str]] = {
 _TODOS = {"done": ("✓", "muted", "muted"), "in_progress": ("▸", "accent", "text"), "pending": ("○", "muted", "muted")}
 
 
-@dataclass(frozen=True)
-class Card:
+class Card(Struct, frozen=True):
     tool: str
     title: str = ""
     state: State = "running"

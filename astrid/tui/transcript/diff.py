@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from difflib import SequenceMatcher
 from itertools import groupby
 
+from msgspec import Struct
 from rich.segment import Segment
 from textual.strip import Strip
 
@@ -20,8 +20,7 @@ _LONGEST_COMPARED_LINE = 400  # comparing is quadratic
 _COLOURED_ROWS = 1000  # the rest of a huge diff is only red and green, so that it opens quickly
 
 
-@dataclass
-class _Row:
+class _Row(Struct):
     sign: str  # "+", "-", " ", or "" for what is not a line of the file
     number: int
     text: str

@@ -1,7 +1,8 @@
 """One agent's events as a list of items. Nothing is parsed or drawn here."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from astrid.core.events import (
     Approval,

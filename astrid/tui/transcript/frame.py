@@ -1,8 +1,8 @@
 """The blocks that a sub-agent's panel is drawn with: its title, its sides, its tail and its foot."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec import Struct
 from rich.segment import Segment
 
 from astrid.core.messages import Usage
@@ -34,8 +34,7 @@ class Edge(NamedTuple):
         return Segment(heavy if self.heavy else light, ink(getattr(palette, self.colour)))
 
 
-@dataclass(frozen=True)
-class Title:
+class Title(Struct, frozen=True):
     """The top border, or all there is of a folded panel."""
 
     agent: str
@@ -96,8 +95,7 @@ class Title:
         return line if plain(line) else []
 
 
-@dataclass(frozen=True)
-class Inside:
+class Inside(Struct, frozen=True):
     """A block between a panel's sides."""
 
     agent: str  # the innermost one that it belongs to
@@ -111,8 +109,7 @@ class Inside:
         return [[side, padding, START, *fill(line, width, ink()), padding, side] for line in lines]
 
 
-@dataclass(frozen=True)
-class Tail:
+class Tail(Struct, frozen=True):
     """The last rows of some blocks."""
 
     blocks: tuple[Block, ...]
@@ -126,8 +123,7 @@ class Tail:
         return lines[-self.rows :]
 
 
-@dataclass(frozen=True)
-class Foot:
+class Foot(Struct, frozen=True):
     title: Title
     note: str
 

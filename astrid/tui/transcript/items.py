@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
+
+from msgspec.structs import replace
 
 from astrid.core.messages import Diff, Exit, Notice, Plan, Todos, UserMessage
 from astrid.tui.transcript.blocks import Barred, Murmur, Note, Said, Thought

@@ -2,8 +2,9 @@
 
 import re
 from copy import copy
-from dataclasses import dataclass, replace
 
+from msgspec import Struct
+from msgspec.structs import replace
 from rich.segment import Segment
 
 from astrid.tui.palette import Palette
@@ -23,8 +24,7 @@ _LONGEST_RUN = 120
 _LONGEST_BLOCK = 8000  # characters
 
 
-@dataclass(frozen=True)
-class Prose:
+class Prose(Struct, frozen=True):
     source: str
     indent: int
 
@@ -37,8 +37,7 @@ class Prose:
         return hang(Segment(" " * indent), lines)
 
 
-@dataclass(frozen=True)
-class Code:
+class Code(Struct, frozen=True):
     source: str
     indent: int
     language: str

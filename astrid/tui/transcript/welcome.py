@@ -1,7 +1,6 @@
 """What fills the transcript's room until there is a conversation."""
 
-from dataclasses import dataclass
-
+from msgspec import Struct
 from rich.segment import Segment
 
 from astrid import __version__
@@ -12,8 +11,7 @@ _ABOUT = "Reads, changes and tests your code."
 _HINTS = {"/": "commands", "@": "attach a file", "!": "run a shell command", "shift+tab": "change what runs unasked"}
 
 
-@dataclass(frozen=True)
-class Welcome:
+class Welcome(Struct, frozen=True):
     hints: bool
 
     def lines(self, width: int, palette: Palette) -> list[Line]:

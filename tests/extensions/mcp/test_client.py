@@ -1,9 +1,9 @@
 import json
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from astrid.core.events import Approval, CallOutput, Remark
 from astrid.core.messages import Prefix
