@@ -30,6 +30,7 @@ ROOT_VARIABLES = """
     SSL_CERT_FILE SSL_CERT_DIR REQUESTS_CA_BUNDLE NODE_EXTRA_CA_CERTS
 """
 BESIDE_BIN = ("lib", "lib64", "libexec", "include", "pyvenv.cfg")
+IN_CONDA = ("ssl", "share")  # not `etc`, where people set variables
 
 
 def system() -> list[str]:
@@ -66,4 +67,5 @@ def interpreter(venv: str) -> list[str]:
 
 def _with_libraries(folder: str) -> list[str]:
     prefix, name = os.path.split(folder)
-    return [folder, *(os.path.join(prefix, beside) for beside in BESIDE_BIN if name == "bin")]
+    more = IN_CONDA if os.path.isdir(os.path.join(prefix, "conda-meta")) else ()
+    return [folder, *(os.path.join(prefix, beside) for beside in (*BESIDE_BIN, *more) if name == "bin")]
