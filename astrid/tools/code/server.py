@@ -30,7 +30,7 @@ class Server:
         self.launch: Launch | None = None
         self._desk, self._argv, self._patience = desk, (*_WITHOUT_STDERR, *choice.argv), patience
         self._greeted = False
-        self._changes = Changes(desk)
+        self._changes = Changes(desk.root)
         self._newest: dict[Path, object] = {}
         self._turn = asyncio.Lock()
         self._running = contextlib.AsyncExitStack()
@@ -63,11 +63,12 @@ class Server:
             await self.close()
             module = await asyncio.to_thread(importlib.import_module, "astrid.tools.code.client")
             self._client, self.launch, self._greeted = module.Client(), launch, False
+            self._running.push_async_callback(asyncio.to_thread, self._changes.close)
             connection = self._client.connected(desk.processes, launch, desk.root)
             self._listening = await self._running.enter_async_context(connection)
 
     async def _compare(self, path: Path, old: str | None, new: str) -> list[Problem]:
-        changes = await self._changes.since_last_look()
+        changes = await asyncio.to_thread(self._changes.since_last_look)
         if not self._greeted:
             await self._client.initialize(self._desk.root)
             self._greeted = True
