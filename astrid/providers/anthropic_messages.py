@@ -24,7 +24,17 @@ from astrid.core.messages import (
 )
 from astrid.core.text import valid
 from astrid.providers.failures import Failure
-from astrid.providers.wire import Block, Item, Json, Reader, Wire, encode, sendable_arguments, sendable_name
+from astrid.providers.wire import (
+    Block,
+    Item,
+    Json,
+    Reader,
+    Wire,
+    encode,
+    sendable_arguments,
+    sendable_name,
+    token_count,
+)
 
 if TYPE_CHECKING:
     from anthropic.types import ImageBlockParam, TextBlockParam, ToolParam, ToolResultBlockParam
@@ -60,6 +70,7 @@ class MessagesReader(Reader):
                 self._extend(event["index"], event["delta"])
             case "content_block_start":
                 block = self._blocks[event["index"]] = event["content_block"]
+                self._pieces[event["index"]] = []
                 if block["type"] == "tool_use":
                     self.show(Delta("tool_name", valid(block["name"])))
             case "content_block_stop" if (block := self._blocks[event["index"]])["type"] == "tool_use":
@@ -69,8 +80,8 @@ class MessagesReader(Reader):
             case "message_delta":
                 self._count(event.get("usage"))
                 self._stop_reason = event["delta"].get("stop_reason") or self._stop_reason
-            case "message_stop":
-                self.finish, self.closed = _FINISHES.get(self._stop_reason, "end"), True
+            case "message_stop":  # a gateway may send it for a reply that it lost, but then with no reason
+                self.finish, self.closed = _FINISHES.get(self._stop_reason, "end") if self._stop_reason else None, True
             case "error":
                 raise Failure.from_body(event)
 
@@ -88,7 +99,7 @@ class MessagesReader(Reader):
 
     def _count(self, counts: Json | None) -> None:
         """Later counts are cumulative, or null where nothing changed."""
-        self._counts |= {name: count for name, count in (counts or {}).items() if count is not None}
+        self._counts |= {name: token_count(count) for name, count in (counts or {}).items() if count is not None}
         read, written = (
             self._counts.get("cache_read_input_tokens", 0),
             self._counts.get("cache_creation_input_tokens", 0),

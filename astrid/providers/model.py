@@ -201,7 +201,7 @@ class Model:
             if reader.finish is None:
                 raise Failure("the stream ended before the reply did")
             reply = reader.reply(reader.finish, self._priced(reader.usage), time.monotonic() - started)
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
+        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
             raise Failure(f"the stream is not in the {self._endpoint.api} format ({error!r})") from error
         admitted.succeeded()
         return reply
@@ -231,7 +231,7 @@ class Model:
 
 async def _drain(events: AsyncGenerator[Json]) -> None:
     """Read to the end of a finished response, so that its connection can carry the next."""
-    with suppress(TimeoutError, Failure, ValueError):
+    with suppress(TimeoutError, Failure, TypeError, ValueError, RecursionError):
         async with asyncio.timeout(_DRAIN_SECONDS):
             async for _ in events:
                 pass

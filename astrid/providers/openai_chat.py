@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -24,6 +25,7 @@ from astrid.providers.wire import (
     marked_content,
     sendable_arguments,
     sendable_name,
+    token_count,
 )
 
 if TYPE_CHECKING:
@@ -55,6 +57,7 @@ class ChatReader(Reader):
         self._drafts: list[_Draft] = []
         self._extra: Json = {}
         self._refused = False
+        self._counted = False  # whether the latest chunk held only the usage
 
     def read(self, event: Json) -> None:
         if event.get("error"):
@@ -68,7 +71,9 @@ class ChatReader(Reader):
         if counts := event.get("usage"):
             self.usage = _usage(counts)
         if event.get("type") == "done":
-            self.finish, self.closed = self.finish or "end", True
+            # A gateway sends this for a reply that it lost too, so a reason or the closing count must come first.
+            self.finish, self.closed = self.finish or ("end" if self._counted else None), True
+        self._counted = bool(counts) and not event.get("choices")
 
     def _extend(self, delta: Json) -> None:
         for name in _REASONING_FIELDS:
@@ -91,6 +96,8 @@ class ChatReader(Reader):
         function = part.get("function") or {}
         name, arguments = function.get("name"), function.get("arguments")
         draft = self._draft_for(part.get("id"), part.get("index"))
+        if draft and name and part.get("id") and arguments == "".join(draft.arguments) and _is_whole(draft):
+            return  # the same call again, which must not run twice
         # With ids and indexes missing or repeated, a second name is the only sign of a second call.
         if draft is None or (
             name and draft.name and (name != draft.name or (str(arguments or "").strip() and _is_whole(draft)))
@@ -152,14 +159,12 @@ def _joined_details(details: list[Json]) -> list[Json]:
 
 def _usage(counts: Json) -> Usage:
     details = counts.get("prompt_tokens_details") or {}
-    prompt = counts.get("prompt_tokens") or 0
+    prompt = token_count(counts.get("prompt_tokens"))
     # Gemini counts thinking in the total alone.
-    output = max(counts.get("completion_tokens") or 0, (counts.get("total_tokens") or 0) - prompt)
-    read = details.get("cached_tokens") or counts.get("prompt_cache_hit_tokens") or 0
-    cost = counts.get("cost")
-    return Usage(
-        prompt, output, read, details.get("cache_write_tokens") or 0, cost if isinstance(cost, float) else None
-    )
+    output = max(token_count(counts.get("completion_tokens")), token_count(counts.get("total_tokens")) - prompt)
+    read = token_count(details.get("cached_tokens") or counts.get("prompt_cache_hit_tokens"))
+    written, cost = token_count(details.get("cache_write_tokens")), counts.get("cost")
+    return Usage(prompt, output, read, written, cost if isinstance(cost, float) and 0 <= cost < math.inf else None)
 
 
 def _assistant(text: str, calls: list[ToolCall], extras: list[Json]) -> Json:

@@ -35,6 +35,7 @@ from astrid.providers.wire import (
     marked_content,
     sendable_arguments,
     sendable_name,
+    token_count,
 )
 
 if TYPE_CHECKING:
@@ -52,7 +53,6 @@ class ResponsesReader(Reader):
         super().__init__(provider, show, used_ids)
         self._items: dict[int, Json] = {}
         self._unfinished: defaultdict[int, list[str]] = defaultdict(list)  # the deltas of items not yet done
-        self._refused = False
 
     def read(self, event: Json) -> None:
         index = event.get("output_index", 0)
@@ -76,7 +76,6 @@ class ResponsesReader(Reader):
                 self._unfinished.pop(index, None)
                 if item["type"] == "function_call":
                     self.announce(item.get("call_id"), item["name"], item.get("arguments") or "")
-                self._refused |= any(part.get("type") == "refusal" for part in item.get("content") or ())
             case "response.completed" | "response.incomplete":
                 self._end(event["response"], event["type"] == "response.completed")
             case "response.failed":
@@ -85,13 +84,22 @@ class ResponsesReader(Reader):
                 raise Failure.from_body(event)
 
     def _end(self, response: Json, completed: bool) -> None:
+        output = response.get("output") or ()
+        if output and completed and (self._unfinished or len(output) > len(self._items)):  # some events were lost
+            self._items = dict(enumerate(output))
+            self._unfinished.clear()
+        refused = any(
+            part.get("type") == "refusal" for item in self._items.values() for part in item.get("content") or ()
+        )
         counts = response.get("usage") or {}
         details = counts.get("input_tokens_details") or {}
-        read, written = details.get("cached_tokens") or 0, details.get("cache_write_tokens") or 0
-        self.usage = Usage(counts.get("input_tokens") or 0, counts.get("output_tokens") or 0, read, written, None)
+        read, written = token_count(details.get("cached_tokens")), token_count(details.get("cache_write_tokens"))
+        self.usage = Usage(
+            token_count(counts.get("input_tokens")), token_count(counts.get("output_tokens")), read, written, None
+        )
         filtered = (response.get("incomplete_details") or {}).get("reason") == "content_filter"
         finish: Finish = "end" if completed else "output_limit"
-        self.finish, self.closed = "refusal" if self._refused or filtered else finish, True
+        self.finish, self.closed = "refusal" if refused or filtered else finish, True
 
     def content(self) -> tuple[list[Block], Sequence[Item]]:
         blocks: list[Block] = []

@@ -68,6 +68,11 @@ def data_url(image: Image) -> str:
     return f"data:{image.media_type};base64,{image.base64}"
 
 
+def token_count(given: object) -> int:
+    """A server's figure, or 0 for one that makes no sense. Stored as it came, it would keep a session from loading."""
+    return int(given) if isinstance(given, int | float) and 0 <= given < 2**40 else 0
+
+
 class Reader(ABC):
     """Turns the events of one response into a reply."""
 
