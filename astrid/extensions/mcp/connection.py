@@ -23,7 +23,7 @@ from astrid.core.tools import Output
 from astrid.extensions.mcp import remote
 from astrid.extensions.mcp.catalogue import Catalogue, Prompt, RemoteTool, tool_spec
 from astrid.extensions.mcp.content import output_of
-from astrid.extensions.mcp.stdio import stdio
+from astrid.extensions.mcp.stdio import Lost, stdio
 
 if TYPE_CHECKING:
     from astrid.extensions.mcp.server import Server
@@ -45,8 +45,8 @@ class Connection:
     _client: Client  # these two exist once it is open
     _modern: bool
 
-    def __init__(self, server: Server, browse: remote.Browse | None) -> None:
-        self._server, self._browse = server, browse
+    def __init__(self, server: Server, browse: remote.Browse | None, lost: Lost) -> None:
+        self._server, self._browse, self._lost = server, browse, lost
         self._auth: UserAuth | None = None
         self._changed = asyncio.Event()
         self.begin_request()
@@ -149,7 +149,7 @@ class Connection:
         if server.source.wrap:
             argv, environment = await server.source.wrap(argv, environment)
         folder = host.workspace / os.path.expanduser(settings.cwd)
-        return stdio(host.processes, argv, folder, environment, server.note, server.give_up)
+        return stdio(host.processes, argv, folder, environment, server.note, self._lost)
 
     def _answered(self, status: int) -> None:
         _STATUS.get([status])[0] = status

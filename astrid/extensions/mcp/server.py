@@ -175,11 +175,16 @@ class Server:
     async def _live(self, attempt: Attempt, former: asyncio.Task[None] | None, browse: Browse | None) -> None:
         """The SDK wants a connection opened and closed by one task. `give_up` and `close` cancel it."""
         connection, seconds = None, self.settings.start_seconds
+
+        def lost(reason: str, stderr: str = "") -> None:
+            if self._attempt is attempt:  # a process that is being ended must not take its successor with it
+                self.give_up(reason, stderr)
+
         try:
             await _ended(former)
             await asyncio.to_thread(self.host.vet, self.source)
-            connection = (await asyncio.wrap_future(_sdk())).Connection(self, browse)
-            silence = functools.partial(self.give_up, f"it gave no answer in {seconds:g} s")
+            connection = (await asyncio.wrap_future(_sdk())).Connection(self, browse, lost)
+            silence = functools.partial(lost, f"it gave no answer in {seconds:g} s")
             alarm = asyncio.get_running_loop().call_later(seconds, silence)
             if browse:  # a login takes as long as the user does, within the SDK's own limit
                 alarm.cancel()
@@ -195,8 +200,7 @@ class Server:
                     await connection.changed()
                     await self._adopt(await connection.catalogue())
         except Exception as error:
-            if self._life is asyncio.current_task():
-                self.give_up(connection.explain(error) if connection else str(error))
+            lost(connection.explain(error) if connection else str(error))
 
     async def _adopt(self, catalogue: Catalogue) -> None:
         if catalogue != self.catalogue:

@@ -5,6 +5,7 @@ import sys
 import pytest
 from msgspec.structs import replace
 
+from astrid.core.errors import ToolError
 from astrid.core.events import Approval, CallOutput, Remark
 from astrid.core.messages import Prefix
 from astrid.extensions.mcp.server import Server
@@ -184,3 +185,11 @@ async def test_a_server_of_the_newest_protocol(start, call, eventually):
     driver = await start(mcp={"s": {"command": sys.executable, "args": ["-c", MODERN]}}, mode="autonomous")
     assert (await call(driver, Call("mcp__s__grow"))).content == "42"
     await eventually(lambda: "mcp__s__sprout" in driver.session.services.mcp.all["s"].catalogue.tools)
+
+
+async def test_a_dead_servers_last_words_do_not_fail_its_successor(start, sample, heard):
+    driver = await start(mcp={"s": sample("crash")}, breaker={"failures": 9})
+    for _ in range(4):
+        with pytest.raises(ToolError):
+            await driver.session.services.mcp.all["s"].ready()
+    assert len(heard("pid")) == 4
