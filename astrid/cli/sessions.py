@@ -61,12 +61,10 @@ def arguments(parser: ArgumentParser) -> None:
 
 def run(given: Namespace) -> int:
     async def act() -> None:
-        database = Database(astrid_home())
+        database = Database(astrid_home(), complain)
         try:
             await given.act(database, given)
         finally:
-            for warning in database.warnings:
-                complain(warning)
             await database.close()
 
     asyncio.run(act())

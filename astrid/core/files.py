@@ -3,7 +3,10 @@
 import contextlib
 import os
 import shutil
+import zlib
 from pathlib import Path
+
+_DESCRIPTORS = Path("/proc/self/fd")
 
 
 def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
@@ -11,17 +14,49 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
     target = Path(os.path.realpath(path))
     target.parent.mkdir(parents=True, exist_ok=True)
     old = target.stat() if target.exists() else None
-    draft = target.with_name(f".astrid-{os.urandom(6).hex()}.tmp")
+    draft = target.with_name(draft_name(target.name))
+    descriptor, written = _create(draft, 0o600 if old else mode)
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else mode), "wb") as file:
+        with open(descriptor, "wb") as file:
             file.write(data)
             file.flush()
             if old:
                 with contextlib.suppress(PermissionError):  # only root may give a file away
-                    os.fchown(file.fileno(), old.st_uid, old.st_gid)
-                shutil.copystat(target, draft)
-                os.utime(draft)
-            os.fsync(file.fileno())
-        draft.replace(target)
+                    os.fchown(descriptor, old.st_uid, old.st_gid)
+                shutil.copystat(target, written)
+                os.utime(written)
+            os.fsync(descriptor)
+            if written != draft:
+                # Only with a `src_dir_fd`, here unused, does Python have the system follow the link in /proc.
+                with contextlib.suppress(FileExistsError):
+                    os.link(written, target, src_dir_fd=descriptor)
+                    return
+                os.link(written, draft, src_dir_fd=descriptor)
+            draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def draft_name(name: str) -> str:
+    """For a file that is about to replace this one."""
+    return f"{_draft_prefix(name)}{os.urandom(4).hex()}.tmp"
+
+
+def remove_drafts(path: Path) -> None:
+    """What a kill has left of writes to this path."""
+    with contextlib.suppress(OSError):
+        for draft in path.parent.glob(f"{_draft_prefix(path.name)}????????.tmp"):
+            draft.unlink()
+
+
+def _draft_prefix(name: str) -> str:
+    return f".astrid-{zlib.crc32(os.fsencode(name)):08x}"
+
+
+def _create(draft: Path, mode: int) -> tuple[int, Path]:
+    """An open file and a way to it. Where the system allows, it has no name yet, so that a kill leaves nothing."""
+    if hasattr(os, "O_TMPFILE") and _DESCRIPTORS.exists():
+        with contextlib.suppress(OSError):
+            descriptor = os.open(draft.parent, os.O_WRONLY | os.O_TMPFILE, mode)
+            return descriptor, _DESCRIPTORS / str(descriptor)
+    return os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), draft

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -39,6 +39,14 @@ async def _refused(title: str, _: Effect) -> None:
     raise ToolError(f"Outside the gate, nothing can clear {title}.")
 
 
+# Is told each file's new bytes, or None for a deletion, just before they are written.
+Intend = Callable[[Mapping[Path, bytes | None]], Awaitable[None]]
+
+
+async def unrecorded(_: object) -> None:
+    """For an action that runs outside a checkpoint."""
+
+
 class Running(Struct, frozen=True):
     """What an action is handed once it may run."""
 
@@ -49,6 +57,7 @@ class Running(Struct, frozen=True):
     warn: Callable[[str], None] = lambda _: None  # tells the user, even once the call is over
     outlive: Callable[[Awaitable[object]], Awaitable[None]] = _unwatched  # "part of me lives on until this ends"
     clear: Callable[[str, Effect], Awaitable[None]] = _refused  # puts a further effect, with a title, to the gate
+    intend: Intend = unrecorded
 
 
 class Action(Struct, frozen=True):

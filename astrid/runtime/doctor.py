@@ -101,4 +101,4 @@ async def _store(home: Path) -> Check:
         await database.close()
     if verdict != "ok":
         return Check("store", "failed", f"{database.path} is damaged. Move it away, and astrid starts a new one.")
-    return Check("store", "warning" if database.warnings else "ok", " ".join(database.warnings) or str(database.path))
+    return Check("store", "ok", str(database.path))

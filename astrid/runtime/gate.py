@@ -16,7 +16,7 @@ from astrid.core.errors import AstridError, ToolError
 from astrid.core.events import CallOutput, CallStarted, Event, Remark
 from astrid.core.messages import CallStatus, Exit, ToolCall, ToolResult
 from astrid.core.text import valid
-from astrid.core.tools import Action, Output, Running
+from astrid.core.tools import Action, Intend, Output, Running, unrecorded
 from astrid.guard.policy import Decision
 from astrid.guard.redaction import Redactor
 from astrid.kernel.batch import Prepared
@@ -108,10 +108,12 @@ class Gate:
         decision = await self._clearance.clear(call, decision or await self._clearance.decide(call.tool, effects))
         await self._learn_secrets(call, decision)
         self._services.sandbox.approve(effect.path for effect in effects if isinstance(effect, Write))
-        async with self._checkpoint(call, decision):
+        async with self._checkpoint(call, decision) as intend:
             with live_output(self._services.redactor, call.id, call.show) as show:
                 outlive, clear = partial(self._outlive, call), partial(self._clear_further, call)
-                running = Running(call.id, show, decision.read_only, decision.reveals, self._warn, outlive, clear)
+                running = Running(
+                    call.id, show, decision.read_only, decision.reveals, self._warn, outlive, clear, intend
+                )
                 output = await call.action.run(running)
         for effect in effects:
             if isinstance(effect, Read | Write | Run):
@@ -153,10 +155,10 @@ class Gate:
         if files or runs:
             await services.learn_secrets(files, everywhere=runs)
 
-    def _checkpoint(self, call: Call, decision: Decision) -> contextlib.AbstractAsyncContextManager[object]:
+    def _checkpoint(self, call: Call, decision: Decision) -> contextlib.AbstractAsyncContextManager[Intend]:
         effects, services = call.action.effects, self._services
         if decision.read_only or all(isinstance(effect, Use) and effect.row == "external" for effect in effects):
-            return contextlib.nullcontext()  # the latter names no file to keep
+            return contextlib.nullcontext(unrecorded)  # the latter names no file to keep
         foreseen = not any(isinstance(effect, Run) for effect in effects)
         paths = tuple(effect.path for effect in effects if isinstance(effect, Write)) if foreseen else None
         return services.checkpoints.step(services.turn, call.id, _label(call), paths)

@@ -61,15 +61,18 @@ class Session:
         home = astrid_home()
         project, config = await asyncio.to_thread(configure, options, home)
         async with contextlib.AsyncExitStack() as on_failure:
-            database = Database(home)
+            damage: list[str] = []
+            database = Database(home, None if options.resume or options.latest else damage.append)
             on_failure.push_async_callback(database.close)
             log, origin = await open_log(options, database, new_id)
             on_failure.callback(log.release)
             past = await log.read()
             services = await asyncio.to_thread(Services, replace(options, resume=origin), project, config, log)
+            with contextlib.suppress(AstridError):  # the first write meets it again, and is refused with it
+                await services.checkpoints.recover()
             if origin:
                 await services.checkpoints.copy_from(origin)
-            warnings = [*config.warnings, *database.warnings]
+            warnings = [*config.warnings, *damage]
             await asyncio.to_thread(services.refresh, warnings.append)
             services.journal.warn_once(*warnings)
             last = next((entry.event for entry in reversed(past) if isinstance(entry.event, Choices)), None)

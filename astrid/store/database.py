@@ -1,8 +1,8 @@
 """The SQLite file that all astrids share. One thread talks to it, so the event loop never waits on a disk."""
 
 import asyncio
+import contextlib
 import sqlite3
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from astrid.core.errors import AstridError
 from astrid.core.locks import Lock
+from astrid.store.damage import identity, is_damage, set_aside
 
 T = TypeVar("T")
 
@@ -39,17 +40,19 @@ MIGRATIONS = (
     );
     """,
 )
-DAMAGED = ("SQLITE_NOTADB", "SQLITE_CORRUPT")
 
 
 class Database:
-    def __init__(self, home: Path) -> None:
+    def __init__(self, home: Path, warn: Callable[[str], None] | None = None) -> None:
+        """A damaged file is set aside. That is an error, unless it is found on opening and there is a `warn`."""
         self.home = home
         self.path = home / "astrid.db"
-        self.warnings: list[str] = []
         self.redact: Callable[[str], str] = str  # for titles and the search index
         self._thread = ThreadPoolExecutor(1, "astrid-store")
         self._connection: sqlite3.Connection | None = None
+        self._identity: int | None = None
+        self._warn = warn
+        self._gone = f"{self.path} has been set aside or removed. Start astrid again."
 
     async def read(self, query: Callable[[sqlite3.Connection], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, self._transact, "BEGIN", query)
@@ -67,26 +70,47 @@ class Database:
     def _transact(self, begin: str, work: Callable[[sqlite3.Connection], T]) -> T:
         try:
             self._connection = self._connection or self._open()
-            with self._connection as connection:
-                connection.execute(begin)
-                return work(connection)
+            return self._attempt(self._connection, begin, work)
         except (sqlite3.Error, OSError) as error:
-            way_out = "Move it aside" if _is_damage(error) else "Free some disk space or check its permissions"
+            way_out = "Free some disk space, check its permissions or set ASTRID_HOME to another folder"
             raise AstridError(f"Cannot use {self.path}: {error}. {way_out}, then try again.") from error
+
+    def _attempt(self, connection: sqlite3.Connection, begin: str, work: Callable[[sqlite3.Connection], T]) -> T:
+        try:
+            with connection:
+                connection.execute(begin)
+                if identity(self.path) == self._identity:
+                    return work(connection)
+        except sqlite3.DatabaseError as error:
+            if not is_damage(error):
+                raise
+            with Lock(self.home / "astrid.lock"):
+                if identity(self.path) == self._identity:
+                    self._gone = f"{set_aside(self.path)} Start astrid again."
+        # The new file lacks the start of this session, so there is no going on in it.
+        raise AstridError(self._gone)
 
     def _open(self) -> sqlite3.Connection:
         # Turning on WAL does not wait for other processes, so they take turns to open.
-        with Lock(self.home / "astrid.lock"):
+        with Lock(self.home / "astrid.lock"), contextlib.ExitStack() as on_failure:
+            connection = sqlite3.connect(self.path, timeout=30, isolation_level=None)
+            on_failure.callback(connection.close)
             try:
-                return self._connect()
+                self._prepare(connection)
             except sqlite3.DatabaseError as error:
-                if not _is_damage(error):
+                if not is_damage(error):
                     raise
-            self._set_aside()
-            return self._connect()
+                report = set_aside(self.path)
+            else:
+                self._identity = identity(self.path)
+                on_failure.pop_all()
+                return connection
+        if not self._warn:
+            raise AstridError(report)
+        self._warn(report)
+        return self._open()
 
-    def _connect(self) -> sqlite3.Connection:
-        connection = sqlite3.connect(self.path, timeout=30, isolation_level=None)
+    def _prepare(self, connection: sqlite3.Connection) -> None:
         connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;")
         (version,) = connection.execute("PRAGMA user_version").fetchone()
         if version > len(MIGRATIONS):
@@ -94,14 +118,3 @@ class Database:
         for number, script in enumerate(MIGRATIONS[version:], version + 1):
             connection.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT;")
         connection.execute("SELECT 1 FROM sessions LIMIT 1").fetchall()
-        return connection
-
-    def _set_aside(self) -> None:
-        kept = f"astrid.damaged-{time.time_ns()}.db"
-        for file in self.home.glob(f"{self.path.name}*"):
-            file.rename(self.home / file.name.replace(self.path.name, kept))
-        self.warnings.append(f"{self.path} was damaged. It is kept as {kept}, and a new one has been started.")
-
-
-def _is_damage(error: Exception) -> bool:
-    return getattr(error, "sqlite_errorname", "") in DAMAGED

@@ -61,8 +61,9 @@ def change(desk: Desk, *steps: Step) -> Action:
         previewed = await asyncio.to_thread(_plan, desk, title, paths, steps)
         return previewed.diff
 
-    async def run(_: Running) -> Output:
+    async def run(running: Running) -> Output:
         plan = previewed or await asyncio.to_thread(_plan, desk, title, paths, steps)
+        await running.intend({file.path: file.after for file in plan.files})
         await asyncio.to_thread(_write, desk, plan.files)
         output = _result(desk, plan)
         found = await desk.diagnostics.after((f.path, (f.origin or f).before, f.after) for f in plan.files)

@@ -18,7 +18,7 @@ The limits, which the manual must state:
 - Steps go after `keep_days`, and oldest first, with a warning, when the store passes `store_bytes`. The latest turn
   and the manifest are kept even then.
 - What the user saves while a command runs counts as that command's. What changes during a background job, during
-  another astrid's command, or after a kill in mid-step is uncertain, and is rewound only if chosen.
+  another astrid's command, or after a kill in mid-command is uncertain, and is rewound only if chosen.
 - Bytes, modes, links and folders come back. Times, owners, extended attributes and hard links do not.
 - Merging needs `git`. It is by lines: binary files, and changes to the same or adjacent lines, are conflicts.
 - Secret files are held unencrypted, like any other, so that they can come back. They are never shown.

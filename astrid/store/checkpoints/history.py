@@ -71,7 +71,7 @@ def copy_session(store: Store, source: str, target: str) -> None:
         values,
     )
     store.run(
-        "INSERT INTO changes SELECT id + :changes, step + :steps, turn, path, source, old, new, undone_by + :changes"
-        " FROM changes WHERE step IN (SELECT id FROM steps WHERE session = :source)",
+        "INSERT INTO changes SELECT id + :changes, step + :steps, turn, path, source, old, new, NULL,"
+        " undone_by + :changes FROM changes WHERE step IN (SELECT id FROM steps WHERE session = :source)",
         values,
     )

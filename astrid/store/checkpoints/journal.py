@@ -1,16 +1,19 @@
 """Opens and closes steps, and decides whose each change is."""
 
+import hashlib
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from astrid.config.settings import CheckpointSettings
+from astrid.core.files import remove_drafts
 from astrid.core.locks import Lock
 from astrid.core.text import printable, valid
-from astrid.store.checkpoints.states import SECOND, is_file, is_folder, is_held, is_within, look, pack, tick
+from astrid.store.checkpoints.owners import abandoned, is_running, new_owner
+from astrid.store.checkpoints.states import SECOND, State, is_file, is_folder, is_held, is_within, look, pack, tick
 from astrid.store.checkpoints.store import Store
 from astrid.store.checkpoints.tree import Differences, TooBigError, Tree
 from astrid.store.checkpoints.types import Source
@@ -49,8 +52,9 @@ class Journal:
         self._warn = warn
         private = {os.path.realpath(home), os.path.realpath(store.path.parent)}
         self._trees = [Tree(root, store, settings, private) for root in dict.fromkeys(map(os.path.realpath, roots))]
-        self._owner = f"astrid-{os.urandom(8).hex()}.alive"
-        self._lock = Lock(store.path.with_name(self._owner))
+        self._owner = new_owner()
+        with store.transaction():  # or `recover` could find the file before it is locked
+            self._lock = Lock(store.path.with_name(self._owner))
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -77,6 +81,21 @@ class Journal:
         self.running.add(step)
         return step
 
+    def is_being_edited(self, paths: set[str]) -> bool:
+        return not paths.isdisjoint(_named(step for step in self._open_steps() if step.alive))
+
+    def intend(self, step: int, contents: Mapping[Path, bytes | None]) -> None:
+        """What an edit is about to write, by which its work is known if it is killed."""
+        for path, data in contents.items():
+            row = (b"" if data is None else hashlib.sha256(data).digest(), step, os.fsencode(os.path.realpath(path)))
+            self.store.run("UPDATE changes SET intended = ? WHERE step = ? AND path = ?", row)
+
+    def recover(self) -> None:
+        """Close what killed astrids left open, before the user's later work can be taken for theirs."""
+        self.settle()
+        for file in abandoned(self.store.path):
+            file.unlink(missing_ok=True)
+
     def end(self, step: int) -> None:
         self.settle(ending=step)
         if self.store.prune(self._settings):
@@ -85,6 +104,8 @@ class Journal:
     def settle(self, snapshot: bool = False, ending: int | None = None) -> None:
         """Give the open commands what has changed, then close `ending` and the steps that a kill left open."""
         steps = self._open_steps()
+        for path in _named(step for step in steps if not step.alive) - _named(step for step in steps if step.alive):
+            remove_drafts(Path(path))
         if snapshot or any(step.kind not in NAMES_ITS_PATHS for step in steps):
             self._attribute(self._refresh(), steps)
         for step in steps:
@@ -120,7 +141,7 @@ class Journal:
         return differences
 
     def _attribute(self, differences: Differences, steps: list[OpenStep]) -> None:
-        edited = {path for step in steps if step.kind in NAMES_ITS_PATHS for path in step.scope}
+        edited = _named(steps)
         commands = sorted((step for step in steps if step.kind not in NAMES_ITS_PATHS), key=lambda s: s.kind != "job")
         # A job outlives its turn, and what it changes belongs to the turn that is under way.
         turns = {step.id: self.latest_turn(step.session) if step.kind == "job" else step.turn for step in commands}
@@ -145,12 +166,16 @@ class Journal:
 
     def _add_change(self, step: int, turn: int, path: str, source: str, old: bytes | None, new: bytes | None) -> None:
         row = (step, turn, os.fsencode(path), source, old, new)
-        self.store.run("INSERT INTO changes VALUES (NULL, ?, ?, ?, ?, ?, ?, NULL)", row)
+        self.store.run("INSERT INTO changes VALUES (NULL, ?, ?, ?, ?, ?, ?, NULL, NULL)", row)
 
     def _close_step(self, step: OpenStep) -> None:
         if step.kind in NAMES_ITS_PATHS:
-            for change, path in self.store.run("SELECT id, path FROM changes WHERE step = ?", (step.id,)).fetchall():
-                row = (pack(self.store.capture(os.fsdecode(path))), "edit" if step.alive else "uncertain", change)
+            rows = self.store.run("SELECT id, path, intended FROM changes WHERE step = ?", (step.id,)).fetchall()
+            files = [os.fsdecode(path) for _, path, intended in rows if intended]
+            for change, path, intended in rows:
+                new = self.store.capture(path := os.fsdecode(path))
+                certain = step.alive or _as_intended(path, new, intended, files)
+                row = (pack(new), "edit" if certain else "uncertain", change)
                 self.store.run("UPDATE changes SET new = ?, source = ? WHERE id = ?", row)
         self.store.run("UPDATE steps SET owner = NULL, scope = x'' WHERE id = ?", (step.id,))
 
@@ -164,13 +189,17 @@ class Journal:
     def _is_alive(self, step: int, owner: str) -> bool:
         if owner == self._owner:
             return step in self.running
-        file = self.store.path.with_name(owner)
-        try:
-            Lock(file, wait=False).close()
-        except BlockingIOError:
-            return True
-        file.unlink(missing_ok=True)
-        return False
+        return is_running(self.store.path.with_name(owner))
+
+
+def _named(steps: Iterable[OpenStep]) -> set[str]:
+    return {path for step in steps if step.kind in NAMES_ITS_PATHS for path in step.scope}
+
+
+def _as_intended(path: str, state: State | None, digest: bytes | None, files: list[str]) -> bool:
+    if is_folder(state):
+        return any(file != path and is_within(file, path) for file in files)
+    return digest == (state.digest if state else b"")
 
 
 def _with_missing_folders(paths: Iterable[str]) -> set[str]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from astrid.core.files import draft_name
 from astrid.store.checkpoints.states import State, is_folder
 from astrid.store.checkpoints.store import Store
 from astrid.store.checkpoints.undo import Move
@@ -72,7 +73,7 @@ def _write(store: Store, move: Move) -> None:
             if not is_folder(move.current):
                 os.mkdir(name, stat.S_IRWXU, dir_fd=folder)
             return
-        draft = f".astrid-{os.urandom(6).hex()}.tmp"
+        draft = draft_name(name)
         try:
             _draft(folder, draft, move.target.mode, store.get(move.target.digest))
             with suppress(FileNotFoundError, PermissionError):  # only root may give a file away

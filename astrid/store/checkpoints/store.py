@@ -6,7 +6,7 @@ import sqlite3
 import stat
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from astrid.config.settings import CheckpointSettings
 from astrid.core.errors import AstridError
 from astrid.core.locks import Lock
 from astrid.store.checkpoints.states import State, locate, look, read_file, stamp
+from astrid.store.damage import identity, is_damage, set_aside
 
 VERSION = 1
 # Paths are bytes, as a name need not be UTF-8. `state`, `old` and `new` are packed States.
@@ -33,6 +34,7 @@ SCHEMA = """
     CREATE TABLE changes (
         id INTEGER PRIMARY KEY AUTOINCREMENT, step INTEGER NOT NULL REFERENCES steps ON DELETE CASCADE,
         turn INTEGER NOT NULL, path BLOB NOT NULL, source TEXT NOT NULL, old BLOB, new BLOB,
+        intended BLOB,  -- the digest of what an edit is about to write, or empty if it is about to delete
         undone_by INTEGER  -- a rewind's change, which may be undone in its turn
     );
     CREATE INDEX changes_by_step ON changes (step);
@@ -47,20 +49,34 @@ def store_path(home: Path, workspace: Path) -> Path:
 
 
 class Store:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, warn: Callable[[str], None] | None = None) -> None:
+        """With `warn`, a file that turns out to be damaged is set aside."""
         self.path = path
+        self._warn = warn
         self._tolerated = 0
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         # Turning on WAL does not wait for other processes, so they take turns to open.
         with Lock(path.with_suffix(".lock")):
             self._db = sqlite3.connect(path, timeout=120, isolation_level=None)
+            self._identity = identity(path)
             self.run = self._db.execute
             self.run_many = self._db.executemany
             try:
                 self._prepare()
-            except BaseException:
+            except BaseException as error:
+                if _is_damage(error):
+                    self._set_aside()
                 self.close()
                 raise
+
+    @property
+    def gone(self) -> bool:
+        """Whether any astrid has set it aside."""
+        return identity(self.path) != self._identity
+
+    def _set_aside(self) -> None:
+        if self._warn and not self.gone:
+            self._warn(f"{set_aside(self.path)} Changes to files before now cannot be rewound.")
 
     def _prepare(self) -> None:
         (version,) = self.run("PRAGMA user_version").fetchone()
@@ -76,9 +92,15 @@ class Store:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        with self._db:
-            self.run("BEGIN IMMEDIATE")
-            yield
+        try:
+            with self._db:
+                self.run("BEGIN IMMEDIATE")
+                yield
+        except Exception as error:
+            if _is_damage(error):
+                with Lock(self.path.with_suffix(".lock")):
+                    self._set_aside()
+            raise
 
     def close(self) -> None:
         self._db.close()
@@ -155,13 +177,20 @@ class Store:
         return int((pages - free) * size)
 
 
+def _is_damage(error: BaseException) -> bool:
+    return is_damage(error) or isinstance(error, zlib.error)
+
+
 @contextmanager
 def explained(path: Path) -> Iterator[None]:
     try:
         yield
     except (sqlite3.Error, zlib.error, OSError) as error:
-        damaged = type(error) in (sqlite3.DatabaseError, zlib.error)
-        way_out = "Move it aside and restart astrid" if damaged else "Free some disk space or check its permissions"
+        way_out = (
+            "If it is still there, move it aside"
+            if _is_damage(error)
+            else "Free some disk space or check its permissions"
+        )
         raise AstridError(f"Cannot keep checkpoints in {path}: {error}. {way_out}, then try again.") from error
 
 

@@ -128,12 +128,15 @@ async def test_without_room_for_a_checkpoint_the_action_does_not_run(start, work
     assert (work / "file").read_text() == "the user's"
 
 
-async def test_a_damaged_or_newer_store_is_named(start, work, store):
+async def test_a_damaged_store_is_set_aside_and_a_newer_one_is_named(start, work, store, warnings):
     store.parent.mkdir(parents=True)
     store.write_text("not a database" * 99)
-    with pytest.raises(AstridError, match="Move it aside"):
-        await command(start(), work, "true")
-    store.unlink()
+    checkpoints = start()
+    await command(checkpoints, work, "touch file")
+    assert await sources(checkpoints) == {"file": ("command", True)}
+    (kept,) = store.parent.glob("*.damaged-*")
+    assert kept.read_text() == "not a database" * 99 and kept.name in warnings[0]
+    await checkpoints.close()
     with closing(sqlite3.connect(store)) as connection:
         connection.execute("PRAGMA user_version = 99")
     with pytest.raises(AstridError, match="newer astrid"):
@@ -196,3 +199,20 @@ async def test_a_fork_keeps_its_history_when_the_original_is_forgotten(start, wo
     await fork.close()
     forget_session(tmp_path / "home", work, "fork")
     assert store.stat().st_size < 100_000
+
+
+async def test_edits_of_one_file_by_two_astrids_take_turns(start, work):
+    file, first, second = work / "file", start(), start()
+    file.write_text("")
+
+    async def add(checkpoints):
+        async with checkpoints.step(1, "call", "edit", (file,)):
+            text = file.read_text()
+            await asyncio.sleep(0.05)
+            file.write_text(f"{text}line\n")
+
+    await asyncio.gather(add(first), add(first), add(second))
+    assert file.read_text() == "line\n" * 3
+    await second.close()
+    await rewind(first)
+    assert file.read_text() == ""

@@ -1,0 +1,24 @@
+"""Kills astrid at random points of busy turns: `python -m benchmarks.faults.kills SEED COUNT`. Linux only."""
+
+import sys
+from collections import Counter
+
+from tests.support.kills import session_faults
+from tests.support.workload import MODELS
+
+KILLS_A_SESSION = 20
+
+
+def main(seed, count):
+    counts = Counter(faults=0)
+    for number, done in enumerate(range(0, count, KILLS_A_SESSION)):
+        kills, model = min(KILLS_A_SESSION, count - done), MODELS[(seed + number) % len(MODELS)]
+        for fault in dict.fromkeys(session_faults(f"{seed}.{number}", kills, model, counts)):
+            counts["faults"] += 1
+            print(f"session {number}: {fault}")
+        print(", ".join(f"{total} {name}" for name, total in sorted(counts.items())), flush=True)
+    return bool(counts["faults"])
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))
