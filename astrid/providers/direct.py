@@ -102,4 +102,4 @@ def _decoded(data: str) -> Json:
         return _decode(data)
     except msgspec.DecodeError:
         # The standard library also takes half of a surrogate pair, whose other half may be in the next event.
-        return {"type": "done"} if data.strip() == "[DONE]" else dict(json.loads(data))
+        return {"type": "done"} if data.strip() == "[DONE]" else {**json.loads(data)}

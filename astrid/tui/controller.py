@@ -72,6 +72,7 @@ class Controller:
             for problem in app.preferences.problems:
                 self._say(Remark(problem, "warning"))
             gc.freeze()  # what start-up made lives to the end, so no collection need look at it again
+            gc.set_threshold(10_000, 2, 2)  # drawn lines die old and in cycles, so only a full collection frees them
             gc.enable()
             while True:
                 entered = await app.entered.get()
