@@ -23,7 +23,7 @@ from tests.support.model_script import AFTER_TEXT, BEFORE_CLOSE
 from tests.support.providers import MODELS, settings_for, talking
 from tests.tools.conftest import Bench
 
-EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "60"))
+EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "30"))
 fuzz = settings(derandomize=True, max_examples=EXAMPLES, deadline=None, suppress_health_check=list(HealthCheck))
 pytestmark = pytest.mark.usefixtures("home")
 

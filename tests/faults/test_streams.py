@@ -36,3 +36,12 @@ async def test_a_call_whose_chunk_comes_twice_runs_once(server, project, start):
     server.script(Raw([chunk, chunk, {"choices": [], "usage": {"prompt_tokens": 9}}, "data: [DONE]"]), Say("Done."))
     await (await start(model="local/test", mode="guided")).turn()
     assert (project / "ledger").read_text() == "ran\n"
+
+
+@pytest.mark.parametrize(("given", "kept"), [(12.0, 12), (-1, 0)])
+async def test_an_odd_token_count_leaves_the_session_readable(server, start, model, given, kept):
+    server.script(Say("Hi.", input_tokens=given))
+    driver = await start(model=model)
+    await driver.turn()
+    (reply,) = (entry.event for entry in await driver.session.transcript() if isinstance(entry.event, Reply))
+    assert repr(reply.usage.input_tokens) == repr(kept)
