@@ -3,12 +3,14 @@
 import os
 import time
 from collections import deque
+from functools import lru_cache
 from pathlib import Path
 
 from astrid.core.errors import UsageError
 
 MAX_ENTRIES = 2000
 _CLOCK_TICK_NS = 20_000_000
+_path = lru_cache(MAX_ENTRIES)(Path)  # skills are listed before every step, and a path costs more than a stat
 
 
 def markdown_files(folder: Path, within: Path | None = None) -> list[Path]:
@@ -42,7 +44,7 @@ def skill_files(folder: Path) -> list[Path]:
     found = []
     for name in names:
         if os.path.isfile(usual := f"{folder}/{name}/SKILL.md"):
-            found.append(Path(usual))
+            found.append(_path(usual))
         else:
             found += sorted((folder / name).glob("[sS][kK][iI][lL][lL].[mM][dD]"))[:1]
     return found

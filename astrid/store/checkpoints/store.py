@@ -200,6 +200,7 @@ def forget_session(home: Path, workspace: Path, session_id: str) -> None:
     if not path.exists():
         return
     with explained(path), closing(Store(path)) as store, store.transaction():
-        store.run("DELETE FROM steps WHERE session = ?", (session_id,))
-        store.run("DELETE FROM manifest WHERE NOT EXISTS (SELECT 1 FROM steps)")
-        store.sweep()
+        dropped = store.run("DELETE FROM steps WHERE session = ?", (session_id,)).rowcount
+        dropped += store.run("DELETE FROM manifest WHERE NOT EXISTS (SELECT 1 FROM steps)").rowcount
+        if dropped:  # a sweep reads the whole manifest
+            store.sweep()

@@ -52,7 +52,7 @@ def _outline(desk: Desk, call: Outline) -> Action:
     async def run(_: Running) -> Output:
         desk.confirm(path)
         if path.is_dir():
-            rows = _of_folder(desk, await _sources(desk, path))
+            rows = _of_folder(desk, path, await _names(desk, path))
         elif language_of(path) or not path.exists():
             rows = _of_file(desk, path)
         else:
@@ -62,12 +62,12 @@ def _outline(desk: Desk, call: Outline) -> Action:
     return Action(desk.label(path), desk.reading(path), run)
 
 
-async def _sources(desk: Desk, folder: Path) -> list[Path]:
+async def _names(desk: Desk, folder: Path) -> list[bytes]:
     found = []
 
     def take(line: bytes) -> bool:
-        if line.startswith(b"./") and language_of(path := folder / os.fsdecode(line[2:])):
-            found.append(path)
+        if line.startswith(b"./"):
+            found.append(line[2:])
         return True
 
     await ripgrep(desk, folder, ["--files", "./"], take)
@@ -84,8 +84,10 @@ def _fitted(rows: Iterator[str], room: int) -> str:
     return "\n".join(kept) or "No code in a known language was found."
 
 
-def _of_folder(desk: Desk, files: list[Path]) -> Iterator[str]:
-    for path in filter(desk.may_read, sorted(files)):
+def _of_folder(desk: Desk, folder: Path, names: list[bytes]) -> Iterator[str]:
+    """Lazily, as few of a large folder's files fit in a result."""
+    paths = (folder / os.fsdecode(name) for name in sorted(names, key=lambda name: name.replace(b"/", b"\0")))
+    for path in filter(desk.may_read, filter(language_of, paths)):
         try:
             yield from _of_file(desk, path)
         except ToolError as error:
