@@ -17,13 +17,13 @@ WORDS = ["auth", "cache", "client", "config", "handler", "index", "model", "pars
 QUERIES = ("parser_view", "packages/auth/cache", "cfghndlr", "srvrmdl49.py", "nothing-like-this")
 
 
-def plant(project):
+def plant(project, folders=FOLDERS, text=""):
     pick = random.Random(1).choice
-    for number in range(FOLDERS):
+    for number in range(folders):
         folder = project / "packages" / pick(WORDS) / pick(WORDS) / f"{pick(WORDS)}{number}"
         folder.mkdir(parents=True)
         for index in range(FILES_EACH):
-            os.close(os.open(f"{folder}/{pick(WORDS)}_{pick(WORDS)}{index}.py", os.O_CREAT))
+            (folder / f"{pick(WORDS)}_{pick(WORDS)}{index}.py").write_text(text)
 
 
 async def measure(project):

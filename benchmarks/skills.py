@@ -8,12 +8,16 @@ from tests.support.model import Say
 SKILL = "---\nname: skill-{0}\ndescription: {1}\n---\n{2}"
 
 
+def install_skills(home, count):
+    for number in range(count):
+        folder = home / f".claude/skills/skill-{number}"
+        folder.mkdir(parents=True)
+        (folder / "SKILL.md").write_text(SKILL.format(number, "Does a thing. " * 20, "Take a step.\n" * 400))
+
+
 def main():
     with scratch() as bare, scratch() as full:
-        for number in range(200):
-            folder = full.project.parent / f"home/.claude/skills/skill-{number}"
-            folder.mkdir(parents=True)
-            (folder / "SKILL.md").write_text(SKILL.format(number, "Does a thing. " * 20, "Take a step.\n" * 400))
+        install_skills(full.project.parent / "home", 200)
         places = {"no skills": (bare, []), "200 skills": (full, [])}
         for _ in range(6):
             for place, seconds in places.values():
