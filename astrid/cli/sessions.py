@@ -15,6 +15,7 @@ from astrid.core.errors import SessionBusyError, UsageError
 from astrid.runtime.export import as_markdown
 from astrid.runtime.wording import age, dollars
 from astrid.store.database import Database
+from astrid.store.leftovers import only_copies, sweep
 from astrid.store.log import Log
 from astrid.store.search import purge, search
 from astrid.store.sessions import SessionInfo, delete_session, find_session, list_sessions
@@ -154,3 +155,8 @@ async def _cleanup(database: Database, given: Namespace) -> None:
             complain(f"Session {info.id} is open, so it stays.")
     await purge(database)
     say(f"Deleted {deleted} of {len(old)} old sessions.")
+    remaining = await list_sessions(database, scheduled=True)
+    if not await asyncio.to_thread(sweep, database.home, remaining, given.days):
+        say("Caches stay while an astrid is open.")
+    for path in only_copies(database.home):
+        say(f"Kept, as it may be the only copy: {path}")

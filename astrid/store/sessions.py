@@ -73,6 +73,15 @@ def claim(home: Path, session_id: str) -> Lock:
         ) from None
 
 
+def remove_folder(folder: Path) -> None:
+    """Commands leave read-only folders, as Go does in its cache."""
+    for parent, names, _ in os.walk(folder):
+        for name in names:
+            if not os.path.islink(inner := os.path.join(parent, name)):
+                os.chmod(inner, 0o700)
+    shutil.rmtree(folder)
+
+
 async def delete_session(database: Database, info: SessionInfo) -> None:
     from astrid.store.checkpoints import forget_session
 
@@ -83,6 +92,6 @@ async def delete_session(database: Database, info: SessionInfo) -> None:
             db.execute("PRAGMA secure_delete = ON")
             db.execute("DELETE FROM sessions WHERE id = ?", (session_id,))
             forget_session(database.home, Path(info.workspace), session_id)
-            shutil.rmtree(session_folder(database.home, session_id))
+            remove_folder(session_folder(database.home, session_id))
 
     await database.write(delete)

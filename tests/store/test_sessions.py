@@ -1,4 +1,5 @@
 import json
+import os
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
@@ -34,6 +35,27 @@ async def test_cleanup_asks_first_and_spares_what_is_recent_or_open(astrid, serv
     assert len(ids(astrid)) == 2
     astrid("sessions", "cleanup", "--days", "0", "--yes")
     assert ids(astrid) == [still_open.session.id]
+
+
+def test_cleanup_takes_what_can_be_made_again_and_names_what_cannot(astrid, server, home):
+    server.script(Say("", Call("bash", command="seq 100000")), Say("done"))
+    astrid("-p", "go", "--mode", "autonomous")
+    store = home / ".astrid"
+    (own,) = store.glob("workspaces/*")
+    needless = [store / "sessions/unsaved/tmp/locked/file", own / "cache/pip/file", own / "capsules/0a1b/file"]
+    kept = [own / "aside/0a1b/.mcp.json", own / "memory/notes.md", own / "capsules/recent/file"]
+    for path in needless + kept:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    needless[0].parent.chmod(0o500)
+    for old in (store / "sessions/unsaved", own / "capsules/0a1b", own / "aside/0a1b"):
+        os.utime(old, (0, 0))
+    audit = (store / "audit/log.jsonl").read_bytes()
+    astrid("sessions", "cleanup")
+    assert [path.exists() for path in needless] == [False, True, False]
+    assert str(kept[0]) in astrid("sessions", "cleanup", "--days", "0", "--yes").stdout
+    assert [path for path in needless + kept if path.exists()] == kept
+    assert (list(store.glob("sessions/*")), (store / "audit/log.jsonl").read_bytes()) == ([], audit)
 
 
 def test_eight_astrids_share_a_new_store(astrid, server):

@@ -100,6 +100,8 @@ def _trusted(folder: Path, project: Project, home: Path) -> Capsule:
                 (scratch / "draft").rename(kept)
     if content_hash(kept, home) != digest:
         raise UsageError(f"its copy has changed. Delete {kept}.")
+    with contextlib.suppress(OSError):
+        os.utime(kept)  # which tells a cleanup that it is in use
     return Capsule.read(kept, digest, folder)
 
 
