@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, cast
 
 from acp import PROTOCOL_VERSION, Agent, Client, RequestError, run_agent, schema, stdio_streams
-from acp.core import DEFAULT_STDIO_BUFFER_LIMIT_BYTES
 
 from astrid import __version__
+from astrid.acp.intake import MESSAGE_BYTES, Intake
 from astrid.acp.prompts import Prompt
 from astrid.acp.selectors import modes, selectors
 from astrid.acp.thread import INTERNAL_ERROR, Thread
@@ -26,7 +26,8 @@ AUTH_REQUIRED, NOT_FOUND, INVALID_PARAMS = -32000, -32002, -32602
 
 async def serve() -> None:
     """Until the editor closes its end, or sends a signal."""
-    reader, writer = await stdio_streams(DEFAULT_STDIO_BUFFER_LIMIT_BYTES)
+    source, writer = await stdio_streams(MESSAGE_BYTES)
+    reader = Intake(source, writer)
     # The SDK has its own copies, so no stray print and no child process can get at the protocol.
     os.dup2(2, 1)
     with open(os.devnull) as nothing:

@@ -15,6 +15,8 @@ from astrid.core.text import readable
 Table = dict[str, Any]
 T = TypeVar("T", bound=msgspec.Struct)
 MAX_BYTES = 1024 * 1024
+_KEY_PARTS = 100
+_LONG_KEY = rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{_KEY_PARTS}}}"""
 
 
 def read_text(path: Path) -> str:
@@ -36,9 +38,16 @@ def files_in(folder: Path) -> list[Path]:
     return []
 
 
+def loads(text: str) -> Table:
+    """A dotted key costs tomllib the square of its length in memory, so a long one counts as too deep."""
+    if text.count(".") >= _KEY_PARTS and re.search(_LONG_KEY, text):
+        raise RecursionError
+    return tomllib.loads(text)
+
+
 def parse(text: str, source: object) -> Table:
     try:
-        return tomllib.loads(text)
+        return loads(text)
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{source}: not valid TOML: {error}.") from error
     except RecursionError as error:

@@ -12,13 +12,14 @@ import msgspec
 from astrid import __version__
 from astrid.core.errors import ProviderSetupError
 from astrid.providers.anthropic_messages import VERSION
-from astrid.providers.failures import Failure, Unreachable
+from astrid.providers.bodies import TooLargeError, limit_body
+from astrid.providers.failures import Failure, Oversized, Unreachable
 from astrid.providers.presets import Endpoint
 from astrid.providers.wire import Json
 
 _CONNECT_SECONDS = 10
 _IDLE_SECONDS = 120  # long enough for a connection to outlast most tool calls
-_EVENT_BYTES = 64 * 1024 * 1024  # the closing event of a Responses stream repeats the whole reply
+_RESPONSE_BYTES = 128 * 1024 * 1024  # a stream takes about 300 bytes a token
 _decode = msgspec.json.Decoder(dict).decode
 
 
@@ -32,6 +33,7 @@ def http_client(endpoint: Endpoint, stall_seconds: float) -> httpx2.AsyncClient:
             trust_env=not (plain and endpoint.on_this_machine),  # no proxy can reach our loopback
             timeout=httpx2.Timeout(stall_seconds, connect=_CONNECT_SECONDS),
             limits=httpx2.Limits(keepalive_expiry=_IDLE_SECONDS),
+            event_hooks={"response": [_limit]},
         )
     except (OSError, ValueError, ImportError, httpx2.InvalidURL) as error:
         raise ProviderSetupError(
@@ -39,7 +41,13 @@ def http_client(endpoint: Endpoint, stall_seconds: float) -> httpx2.AsyncClient:
         ) from error
 
 
+async def _limit(response: httpx2.Response) -> None:
+    limit_body(response, _RESPONSE_BYTES)
+
+
 def connection_failure(error: BaseException) -> Failure:
+    if isinstance(error, TooLargeError):
+        return Oversized(str(error))
     if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError):
         return Unreachable(str(error) or "no answer")
     if isinstance(error, httpx2.TimeoutException):
@@ -61,7 +69,7 @@ class Direct:
         url, headers = self._base_url + path, self._headers | headers
         try:
             async with self._client.sse(
-                url, method="POST", content=body, headers=headers, max_event_size=_EVENT_BYTES
+                url, method="POST", content=body, headers=headers, max_event_size=None
             ) as source:
                 await _require_stream(source.response)
                 async for event in source:

@@ -106,6 +106,13 @@ class Failure(Exception):
         return ProviderError(f"{name} failed: {said}. Try again later, or change the model.")
 
 
+class Oversized(Failure):
+    """A response without end. Asking again would only cost as much again."""
+
+    def retries(self, allowed: int) -> int:
+        return 0
+
+
 class Unreachable(Failure):
     """No connection was made. That is most often a server that is off or a wrong address, so waiting is no use."""
 

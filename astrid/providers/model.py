@@ -21,7 +21,7 @@ from astrid.core.events import Delta, Retrying
 from astrid.core.messages import History, Reply, ToolCall, Usage
 from astrid.providers.anthropic_messages import Messages
 from astrid.providers.catalogue import Listing, look_up
-from astrid.providers.failures import Failure, Unreachable
+from astrid.providers.failures import Failure, Oversized, Unreachable
 from astrid.providers.keys import read_key
 from astrid.providers.openai_chat import Chat
 from astrid.providers.openai_responses import Responses
@@ -39,6 +39,7 @@ _WIRES: dict[Api, type[Wire]] = {"anthropic": Messages, "openai-responses": Resp
 Foresee = Callable[[ToolCall], None]
 _ASSUMED_WINDOW = 8192
 _DRAIN_SECONDS = 0.25
+_REPLY_CHARACTERS = 32 * 1024 * 1024  # storing and sending a reply takes several copies of it
 
 
 class ModelFacts(Struct, frozen=True):
@@ -203,6 +204,8 @@ class Model:
             reply = reader.reply(reader.finish, self._priced(reader.usage), time.monotonic() - started)
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
             raise Failure(f"the stream is not in the {self._endpoint.api} format ({error!r})") from error
+        if len(reply.native) > _REPLY_CHARACTERS:
+            raise Oversized(f"the reply is too large, at over {_REPLY_CHARACTERS:,} characters")
         admitted.succeeded()
         return reply
 

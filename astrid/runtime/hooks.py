@@ -14,7 +14,7 @@ from astrid.config.claude_settings import claude_settings
 from astrid.config.layers import Config
 from astrid.config.trust import Project
 from astrid.core.events import Remark
-from astrid.extensions.hooks.verdict import SILENCE, HookError, Verdict, combined
+from astrid.extensions.hooks.verdict import SILENCE, FloodError, HookError, Verdict, combined
 from astrid.providers.keys import environment_without_keys
 from astrid.runtime.capsules import Capsules
 
@@ -126,6 +126,7 @@ class Hooks:
                 permission = SILENCE.permission if verdict.permission == "allow" else verdict.permission
                 verdict = replace(verdict, permission=permission, rewritten=None)
         except HookError as error:
+            closed |= isinstance(error, FloodError) and hook.event == "PreToolUse"  # a long call could drown a denial
             problem = services.results.clean(f"The {hook.label} {error}.")
             services.journal.warn_once(problem)
             verdict = Verdict("deny", f"It {error}.", hook.label) if closed else SILENCE

@@ -27,12 +27,15 @@ def fit_image(data: bytes) -> Image:
         opened = Pillow.open(io.BytesIO(_without_broken_extras(data)), formats=_FORMATS)
         if opened.width * opened.height > MAX_PIXELS:
             raise Pillow.DecompressionBombError
-        picture = ImageOps.exif_transpose(opened).convert("RGBA")
+        # Shrunk first, as each step at full size costs a copy of up to 320 MB.
+        shrinks_well = opened.mode in ("RGB", "RGBA", "L", "CMYK") and "transparency" not in opened.info
+        picture = opened if shrinks_well else opened.convert("RGBA")
+        picture.thumbnail((SIDE, SIDE))
+        picture = ImageOps.exif_transpose(picture).convert("RGBA")
     except Pillow.DecompressionBombError as error:
         raise ToolError(f"The image has over {MAX_PIXELS:,} pixels. Make a smaller copy.") from error
     except (OSError, ValueError, SyntaxError) as error:
         raise ToolError(f"That is not a whole image in one of these formats: {', '.join(_FORMATS)}.") from error
-    picture.thumbnail((SIDE, SIDE))
     flat = Pillow.new("RGB", picture.size, "white")
     flat.paste(picture, mask=picture)
     kind = "jpeg" if opened.format == "JPEG" else "png"

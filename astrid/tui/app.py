@@ -16,6 +16,7 @@ from astrid.tui.bars import Activity, Header, StatusLine
 from astrid.tui.dock import Dock
 from astrid.tui.driver import LoopDriver
 from astrid.tui.finding import Finding
+from astrid.tui.keystream import PASTE_CHARACTERS
 from astrid.tui.palette import Palette, textual_theme
 from astrid.tui.preferences import Preferences
 from astrid.tui.steering import Order, Steering, address
@@ -131,6 +132,8 @@ class AstridApp(App[None]):
         """Keys are handled here and not passed from queue to queue, so each sees what the one before it did."""
         if isinstance(event, events.Key):
             await self._press(event if self.dock.dialog else self.preferences.keymap.translate(event))
+        elif isinstance(event, events.Paste) and len(event.text) > PASTE_CHARACTERS:
+            self.activity.hint(f"The paste is over the limit of {PASTE_CHARACTERS:,} characters. Save it as a file.")
         elif isinstance(event, events.Paste) and not self.dock.dialog and self.transcript.search:
             self._finding.paste(event.text)
         elif isinstance(event, events.Paste):

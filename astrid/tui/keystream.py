@@ -7,12 +7,14 @@ from textual._xterm_parser import XTermParser
 from textual.events import Paste
 from textual.message import Message
 
+PASTE_CHARACTERS = 16 * 1024 * 1024  # past this a paste is cut, for the app to refuse
 _PASTE_START, _PASTE_END = "\x1b[200~", "\x1b[201~"
 _WITH_ALT = re.compile("\x1b([a-z\r])")
 
 
 class KeyStream(XTermParser):
     _pasted: list[str] | None = None
+    _length = 0
     _tail = ""  # it may hold the first part of the paste's end
 
     def feed(self, data: str) -> Iterator[Message]:
@@ -22,12 +24,14 @@ class KeyStream(XTermParser):
                 keys, started, data = data.partition(_PASTE_START)
                 if keys:  # in kitty's spelling, Alt+Enter is not mistaken for Enter
                     yield from super().feed(_WITH_ALT.sub(lambda key: f"\x1b[{ord(key[1])};3u", keys))
-                self._pasted = [] if started else None
+                self._pasted, self._length = [] if started else None, 0
                 continue
             text, ended, data = (self._tail + data).partition(_PASTE_END)
             if ended:
                 whole, self._pasted, self._tail = "".join([*self._pasted, text]), None, ""
-                yield Paste(whole.replace("\0", ""))
+                yield Paste(whole if len(whole) > PASTE_CHARACTERS else whole.replace("\0", ""))
             else:
-                self._pasted.append(text[: -len(_PASTE_END)])
+                if self._length <= PASTE_CHARACTERS:
+                    self._pasted.append(text[: -len(_PASTE_END)])
+                    self._length += len(self._pasted[-1])
                 self._tail = text[-len(_PASTE_END) :]

@@ -128,12 +128,18 @@ async def test_a_rewritten_call_is_judged_anew(run, project, target, status):
     assert [(project / "a.txt").exists(), (project / target).exists()] == [False, status == "ok"]
 
 
-@pytest.mark.parametrize("broken", [hook("exit 1"), hook("sleep 30", timeout=0.05), hook("echo {"), hook("yes")])
+@pytest.mark.parametrize("broken", [hook("exit 1"), hook("sleep 30", timeout=0.05), hook("echo {")])
 async def test_a_broken_hook_is_named_and_blocks_only_if_told_to(run, broken):
     agent = await run({"PreToolUse": [broken]}, READ)
     assert agent.statuses == ["ok"]
     assert any(broken["command"] in remark.text for remark in agent.events(Remark))
     assert (await run({"PreToolUse": [broken | {"fail_closed": True}]}, READ)).statuses == ["denied"]
+
+
+@pytest.mark.parametrize("command", ["seq 1000", "yes", "yes >&2"])
+async def test_a_guard_whose_answer_is_too_long_to_read_blocks(run, command):
+    agent = await run({"PreToolUse": [hook(command)]}, READ, hook_limits={"output_bytes": 1000})
+    assert agent.statuses == ["denied"]
 
 
 async def test_output_enters_as_a_redacted_bounded_notice_and_keys_stay_away(run, server, project):

@@ -2,20 +2,22 @@
 
 import asyncio
 import importlib
+import os
 import re
 import tempfile
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, NoReturn
 
 from astrid.core.errors import ToolError
 from astrid.core.text import readable
 from astrid.extensions.hooks.hook import Handler, Hook
 from astrid.extensions.hooks.reply import read_verdict
-from astrid.extensions.hooks.verdict import HookError, Verdict
+from astrid.extensions.hooks.verdict import FloodError, HookError, Verdict
 from astrid.tools.processes import Processes
 
 ENDLESS = 100  # times the limit on output, at which a hook is stopped
+_LOOK_SECONDS = 0.05  # between looks at the size of its errors
 
 
 class Handlers:
@@ -47,7 +49,7 @@ class Handlers:
             argv = ["bash", "-c", f'exec "$@" 2>&{errors.fileno()}', "hook", *argv]
             process = self._processes.spawn(argv, folder, environment, given.fileno(), [errors.fileno()])
             async with self._processes.attend(process):
-                output = await self._gathered(process.output())
+                output = await self._watching(errors, asyncio.create_task(self._gathered(process.output())))
             errors.seek(0)
             return (
                 process.code or 0,
@@ -74,20 +76,35 @@ class Handlers:
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
             raise HookError(f"could not be reached: {type(error).__name__}") from error
 
+    async def _watching(self, errors: IO[bytes], output: asyncio.Task[bytes]) -> bytes:
+        """Or endless errors would fill the disk."""
+        try:
+            while not output.done():
+                await asyncio.wait([output], timeout=_LOOK_SECONDS)
+                if os.fstat(errors.fileno()).st_size > ENDLESS * self._most_bytes:
+                    self._refuse()
+            return output.result()
+        finally:
+            output.cancel()
+            await asyncio.gather(output, return_exceptions=True)
+
     async def _gathered(self, chunks: AsyncIterator[bytes]) -> bytes:
         """What is past the limit is read and dropped, so that a guard gets to its exit code."""
         data, total = bytearray(), 0
         async for chunk in chunks:
             if (total := total + len(chunk)) > ENDLESS * self._most_bytes:
-                self._within_limit(bytes(data + chunk))
+                self._refuse()
             if len(data) <= self._most_bytes:
                 data += chunk
         return bytes(data)
 
     def _within_limit(self, output: bytes) -> str:
         if len(output) > self._most_bytes:
-            raise HookError(f"wrote over {self._most_bytes:,} bytes (the setting hook_limits.output_bytes)")
+            self._refuse()
         return readable(output)
+
+    def _refuse(self) -> NoReturn:
+        raise FloodError(f"wrote over {self._most_bytes:,} bytes (the setting hook_limits.output_bytes)")
 
 
 def _file_of(data: bytes) -> IO[bytes]:

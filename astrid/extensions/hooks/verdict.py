@@ -13,6 +13,10 @@ class HookError(Exception):
     """The hook gave no answer. The message completes a sentence that begins with its name."""
 
 
+class FloodError(HookError):
+    """It wrote too much for its answer to be read."""
+
+
 class Verdict(Struct, frozen=True):
     permission: Permission = ""  # "deny" also stands for any other event's block
     reason: str = ""

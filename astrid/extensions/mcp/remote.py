@@ -21,6 +21,8 @@ from mcp.client.oauth import (
 from mcp.client.streamable_http import streamable_http_client
 
 from astrid.config.settings import McpServer
+from astrid.extensions.mcp.stdio import MESSAGE_BYTES
+from astrid.providers.bodies import limit_body
 
 Browse = Callable[[str], Awaitable[object]]
 Learn = Callable[[Iterable[str]], None]
@@ -75,10 +77,14 @@ async def http(
     async def note(response: httpx2.Response) -> None:
         if response.request.method == "POST":  # the SDK's errors do not tell the status
             answered(response.status_code)
+        streams = response.is_success and response.headers.get("content-type", "").startswith("text/event-stream")
+        if not streams:  # a stream lasts, so there each event is limited
+            limit_body(response, MESSAGE_BYTES)
 
     timeout = httpx2.Timeout(settings.start_seconds, read=None)  # each request has its own limit
     client = httpx2.AsyncClient(headers=settings.headers, auth=auth, timeout=timeout, event_hooks={"response": [note]})
-    async with client, streamable_http_client(settings.url, http_client=client) as streams:
+    transport = streamable_http_client(settings.url, http_client=client, max_sse_event_size=MESSAGE_BYTES)
+    async with client, transport as streams:
         yield streams
 
 

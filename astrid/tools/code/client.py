@@ -21,6 +21,7 @@ from astrid.tools.code.grammars import language_of
 from astrid.tools.code.problems import Problem
 from astrid.tools.processes import Process, Processes
 
+_MESSAGE_BYTES = 64 * 1024 * 1024
 _QUIET_SECONDS = 0.2  # a server that pushes its findings may do so in several rounds
 _SEVERITIES = {1: "error", 2: "warning"}
 _LANGUAGE_IDS = {".tsx": "typescriptreact", ".jsx": "javascriptreact", ".sh": "shellscript", ".bash": "shellscript"}
@@ -28,6 +29,14 @@ _CAPABILITIES = {"textDocument": {"publishDiagnostics": {"versionSupport": True}
 _CONVERTER = get_converter()  # unlike pygls's own, it leaves messages as plain JSON
 
 logging.getLogger("pygls").addHandler(logging.NullHandler())  # or its complaints would land on the screen
+
+
+class _Messages(asyncio.StreamReader):
+    async def readexactly(self, n: int) -> bytes:
+        """pygls would gather a body of whatever length its header names."""
+        if n > _MESSAGE_BYTES:
+            raise ConnectionError
+        return await super().readexactly(n)
 
 
 class Client:
@@ -111,7 +120,7 @@ class Client:
         return await self._rpc.protocol.send_request_async(method, parameters)
 
     async def _listen(self, process: Process) -> None:
-        reader = asyncio.StreamReader()
+        reader = _Messages()
         async with asyncio.TaskGroup() as group:
             group.create_task(run_async(threading.Event(), reader, self._rpc.protocol))
             async for chunk in process.output():

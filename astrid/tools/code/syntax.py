@@ -5,6 +5,7 @@ import re
 import tomllib
 from pathlib import Path
 
+from astrid.config import toml
 from astrid.core.text import valid
 from astrid.tools.code.grammars import language_of, parse
 from astrid.tools.code.problems import Problem, introduced
@@ -41,7 +42,7 @@ def _in_code(language: str, text: str, deadline: float) -> list[Problem]:
 def _in_data(path: Path, text: str) -> list[Problem]:
     try:
         if text.strip():
-            (tomllib.loads if path.suffix.lower() == ".toml" else json.loads)(text)
+            (toml.loads if path.suffix.lower() == ".toml" else json.loads)(text)
     except json.JSONDecodeError as error:
         return [Problem(error.lineno, _KIND, error.msg)]
     except tomllib.TOMLDecodeError as error:
