@@ -160,19 +160,26 @@ def damaged_database(seed):
             for page in chance.sample(range(pages), chance.choice([1, 3, pages // 2, pages])):
                 data[page * PAGE : (page + 1) * PAGE] = chance.choice([bytes, chance.randbytes])(PAGE)
         file.write_bytes(data)
-        runs = [busy_turn(place, chance, "-c", steps=2), run(place, *chance.choice(COMMANDS))]
-        runs.append(busy_turn(place, chance, steps=2))
-        if runs[-1].returncode:  # only this turn met the damage
-            runs.append(busy_turn(place, chance, steps=2))
-        for done in runs:
-            yield from manner_faults(done)
-        if runs[-1].returncode or "Cannot keep checkpoints" in said(runs[-1]):
-            yield f"still broken: {said(runs[-1])[-300:]}"
-        for kept in file.parent.glob("*.damaged-*.db"):
-            if not any(kept.name in said(done) for done in runs):
-                yield f"set aside without a word: {kept.name}"
-            if kept.read_bytes() != data:
-                yield f"overwritten: {kept.name}"
+        yield from watched(file, lambda: busy_turn(place, chance, "-c", steps=2))
+        yield from watched(file, lambda: run(place, *chance.choice(COMMANDS)))
+        for _ in range(2):  # the first may be the one that meets the damage
+            done = yield from watched(file, lambda: busy_turn(place, chance, steps=2))
+            if not done.returncode and "Cannot keep checkpoints" not in said(done):
+                return
+        yield f"still broken: {said(done)[-300:]}"
+
+
+def watched(file, command):
+    """If this command sets the file aside, it must say so, and keep it as it found it."""
+    found, earlier = file.exists() and file.read_bytes(), set(file.parent.glob("*.damaged-*.db"))
+    done = command()
+    yield from manner_faults(done)
+    for kept in set(file.parent.glob("*.damaged-*.db")) - earlier:
+        if kept.name not in said(done):
+            yield f"set aside without a word: {kept.name}"
+        if kept.read_bytes() != found:
+            yield f"overwritten: {kept.name}"
+    return done
 
 
 CASES = {case.__name__: case for case in (crowd, full_disk, read_only_home, damaged_database)}
