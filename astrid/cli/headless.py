@@ -15,9 +15,7 @@ from astrid.core.errors import AstridError, UsageError
 from astrid.core.events import Entry, Outcome, Remark, Retrying, Status
 from astrid.core.messages import Prefix, ToolResult, Usage
 from astrid.core.text import readable
-from astrid.runtime.changes import as_text
-from astrid.runtime.commands import is_command, run_command
-from astrid.runtime.commands.base import Choose, Copy, LogIn, Preview, Show, ShowFiles, Switch
+from astrid.runtime.command_form import is_command
 from astrid.runtime.opening import configure
 from astrid.runtime.options import Options
 from astrid.runtime.session import Session
@@ -75,6 +73,10 @@ def _whole_prompt(argument: str | None, options: Options) -> str:
 
 
 async def _command_text(session: Session, text: str) -> str:
+    from astrid.runtime.changes import as_text
+    from astrid.runtime.commands import run_command
+    from astrid.runtime.commands.base import Choose, Copy, LogIn, Preview, Show, ShowFiles, Switch
+
     match await run_command(session, text):
         case Show(markdown) | Copy(markdown):
             return markdown

@@ -3,7 +3,7 @@
 import asyncio
 import base64
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 
 from msgspec.structs import replace
 
@@ -40,6 +40,8 @@ from astrid.runtime.timeline import in_force
 from astrid.runtime.user_shell import run_for_user
 from astrid.store.database import Database
 
+LULL_SECONDS = 0.2
+
 
 class Session:
     def __init__(self, options: Options, services: Services, casting: Casting) -> None:
@@ -53,6 +55,8 @@ class Session:
         self._window: int | None = None
         self._confinement: Confinement | None = None
         self._announced: Status | None = None
+        self._timeline: list[Entry] = []  # as last read, until a front end takes it or an event is stored
+        self._called_a_tool = asyncio.Event()
         self._preparing = asyncio.create_task(self._prepare(casting.model))
 
     @classmethod
@@ -128,7 +132,8 @@ class Session:
         self.main.reopen_plan()  # only now is there someone to ask
 
     async def transcript(self) -> list[Entry]:
-        return in_force(await self._journal.log.read())
+        timeline, self._timeline = self._timeline, []
+        return timeline or in_force(await self._journal.log.read())
 
     def message(self, text: str) -> UserMessage:
         text, limit = valid(text), self.services.settings.limits.prompt_bytes
@@ -216,7 +221,7 @@ class Session:
             self._journal.show(MAIN, status)
 
     async def _enter(self, past: list[Entry]) -> None:
-        timeline = in_force(past)
+        timeline = self._timeline = in_force(past)
         own = [entry for entry in timeline if entry.agent == MAIN]
         self.main.restore(entry.event for entry in own)
         self.services.turn = max((entry.id or 0 for entry in own if isinstance(entry.event, UserMessage)), default=0)
@@ -233,11 +238,13 @@ class Session:
         """What the first turn will need, made ready meanwhile."""
         if self.options.offline:
             return
+        await _need_or_lull(self.team.until(lambda: self.main.busy))
         facts = await model.prepare()
         self._window = facts.context_window
         if facts.note:
             self._journal.warn_once(facts.note)
         self.announce()
+        await _need_or_lull(self._called_a_tool.wait())
         self._confinement = await self.services.sandbox.start()
         if self._confinement in ("partial", "none"):
             self._journal.warn_once(self.services.sandbox.advice)
@@ -250,8 +257,11 @@ class Session:
                 self.services.mcp.start()
 
     def _apply(self, entry: Entry) -> None:
+        self._timeline = []
         self._count(entry.event)
         self.team.apply(entry)
+        if isinstance(entry.event, Reply) and entry.event.calls:
+            self._called_a_tool.set()
         if isinstance(entry.event, Reply) and (entry.event.calls or self.options.attended):
             self.services.mcp.start()  # a one-shot run that ends here never needs them
         if isinstance(entry.event, UserMessage) and entry.agent == MAIN and entry.id:
@@ -264,3 +274,10 @@ class Session:
                 self.services.spending.add(usage)
             case Granted() | Revoked():
                 self.services.grants.apply(event)
+
+
+async def _need_or_lull(need: Awaitable[object]) -> None:
+    """Getting ready any sooner would hold up the first paint, or a short run that never has the need."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(LULL_SECONDS):
+            await need

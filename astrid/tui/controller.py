@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 from astrid.core.errors import AstridError, UsageError
 from astrid.core.events import MAIN, Approval, Entry, Outcome, Question, Remark, Settled, Status
 from astrid.core.text import Prose
-from astrid.runtime.commands import is_command, is_slow, run_command
+from astrid.runtime.command_form import is_command
+from astrid.runtime.commands import is_slow, run_command
 from astrid.runtime.commands.base import (
     Choose,
     Copy,

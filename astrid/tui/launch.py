@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from astrid.core.errors import AstridError
+from astrid.runtime.command_form import is_command
 
 if TYPE_CHECKING:
     from astrid.runtime.options import Options
@@ -49,7 +50,6 @@ async def _run(options: Options, prompt: str | None, pick_session: bool) -> int:
 
 async def _send_ahead(options: Options, prompt: str) -> Link | None:
     """Start the turn before the screen loads, unless something has to be asked or shown first."""
-    from astrid.runtime.commands import is_command
     from astrid.runtime.trust import untrusted
     from astrid.tui.link import Link
 

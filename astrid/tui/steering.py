@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
+from astrid.runtime.command_form import is_command
 from astrid.tui.dock import Address
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ class Steering:
                 view.select(panel if view.opened else None)
             case "enter" if not draft:
                 view.select(panel, not view.opened)
-            case "enter" if not _is_command(draft):
+            case "enter" if not is_command(draft):
                 app.entered.put_nowait(Order("send", panel.id, app.dock.take_draft()))
             case "enter":
                 view.select(None)  # its answer comes in the main transcript
@@ -71,9 +72,3 @@ def address(panel: Panel, opened: bool) -> Address:
     name = f"{panel.spawned.name} {panel.id}"
     placeholder = "Type to steer it" if panel.live else "It has ended"
     return Address(name, placeholder, (*hints, ("esc", "back")), tuple(panel.unread))
-
-
-def _is_command(text: str) -> bool:
-    from astrid.runtime.commands import is_command  # loaded by now, but not at launch
-
-    return is_command(text)

@@ -30,7 +30,8 @@ def double(number: int) -> int:
 def test_the_example_in_the_docs(project, server):
     server.script(Say("", Call("stock", item="bolts")), Say("There are 120."))
     done = python(EXAMPLE, project)
-    assert (done.stdout, done.stderr, len([line for line in EXAMPLE.splitlines() if line])) == ("There are 120.", "", 10)
+    assert (done.stdout, done.stderr) == ("There are 120.", "")
+    assert len([line for line in EXAMPLE.splitlines() if line]) == 10
     assert server.requests[1].results == ["120"]
 
 

@@ -3,7 +3,7 @@ import pytest
 from astrid.core.errors import SessionBusyError, UsageError
 from astrid.core.events import Delta
 from astrid.core.messages import Prefix
-from astrid.runtime.commands import is_command
+from astrid.runtime.command_form import is_command
 from astrid.runtime.commands.base import Quit
 from astrid.runtime.session import Session
 from tests.conftest import MODELS

@@ -1,10 +1,8 @@
 """Slash commands. Each is defined once and works in every front end."""
 
-import re
-
 from astrid.core.errors import UsageError
 from astrid.core.spelling import did_you_mean
-from astrid.core.text import Prose
+from astrid.runtime.command_form import FORM
 from astrid.runtime.commands import (
     agents,
     choices,
@@ -30,9 +28,6 @@ from astrid.runtime.commands import (
 )
 from astrid.runtime.commands.base import Command, Help, Response, Show, literal
 from astrid.runtime.session import Session
-
-# A path such as /usr/bin/env is a prompt, not a command.
-_FORM = re.compile(r"/([a-z][\w:-]*)(?:\s+(.*))?", re.IGNORECASE | re.DOTALL)
 
 
 async def _help(session: Session, argument: str) -> Response:
@@ -83,12 +78,8 @@ def available(session: Session) -> list[Command]:
     return [*COMMANDS, *custom.commands(session, BUILT_IN), *mcp.prompts(session)]
 
 
-def is_command(text: str) -> bool:
-    return not isinstance(text, Prose) and (text.lstrip().startswith("!") or bool(_FORM.fullmatch(text.strip())))
-
-
 def is_slow(text: str) -> bool:
-    form = _FORM.fullmatch(text.strip())
+    form = FORM.fullmatch(text.strip())
     name = form[1].lower() if form else ""
     return name.startswith("mcp__") or any(command.slow and command.name == name for command in COMMANDS)
 
@@ -98,7 +89,7 @@ async def run_command(session: Session, text: str) -> Response:
     if text.startswith("!"):
         await session.run_shell(text[1:])
         return None
-    form = _FORM.fullmatch(text)
+    form = FORM.fullmatch(text)
     name, argument = (form[1].lower(), form[2] or "") if form else (text, "")
     if name in BUILT_IN:
         custom.note_shadowed(session, name)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 
 from astrid.core.text import Prose
+from astrid.runtime.command_form import is_command
 from astrid.tui.editor import MARK, Editor, clean
 from astrid.tui.lines import Span
 from astrid.tui.palette import Palette
@@ -103,8 +104,6 @@ class Draft(Editor):
 
     def _shown(self, text: str, large: bool) -> str:
         """Prose that looks like a command is folded, which keeps it prose. A command is always seen whole."""
-        from astrid.runtime.commands import is_command  # loaded by now, but not at launch
-
         folds = isinstance(text, Prose) if is_command(str(text)) else large
         return self._fold(str(text)) if folds else clean(text)
 
