@@ -201,6 +201,7 @@ def forget_session(home: Path, workspace: Path, session_id: str) -> None:
         return
     with explained(path), closing(Store(path)) as store, store.transaction():
         dropped = store.run("DELETE FROM steps WHERE session = ?", (session_id,)).rowcount
-        dropped += store.run("DELETE FROM manifest WHERE NOT EXISTS (SELECT 1 FROM steps)").rowcount
+        if not store.run("SELECT 1 FROM steps").fetchone():
+            dropped += store.run("DELETE FROM manifest").rowcount
         if dropped:  # a sweep reads the whole manifest
             store.sweep()
