@@ -12,6 +12,7 @@ import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.faults.oversized import GIB, INPUTS
@@ -104,14 +105,16 @@ def attempt(name, *, above):
     return run, "" if wanted in run.seen else f"did not say {wanted!r}"
 
 
+def report(name, above):
+    run, fault = attempt(name, above=above)
+    verdict = f"{fault}: {run.seen[-400:]!r}" if fault else "ok"
+    print(f"{name:22}{INPUTS[name][1 + above]:>15,}{run.seconds:7.1f} s{run.peak_mb:6.0f} MB  {verdict}", flush=True)
+    return bool(fault)
+
+
 def main(names):
-    faults = 0
-    for name in names or INPUTS:
-        for above, size in enumerate(INPUTS[name][1:3]):
-            run, fault = attempt(name, above=above)
-            faults += bool(fault)
-            verdict = f"{fault}: {run.seen[-400:]!r}" if fault else "ok"
-            print(f"{name:22}{size:>15,}{run.seconds:7.1f} s{run.peak_mb:6.0f} MB  {verdict}", flush=True)
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:  # afresh, as a child inherits its parent's peak
+        faults = sum(pool.submit(report, name, above).result() for name in names or INPUTS for above in (False, True))
     print(f"{faults} faults")
     return bool(faults)
 

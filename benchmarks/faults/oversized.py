@@ -188,7 +188,7 @@ def command_output(run, size):
     run.turn(Call("bash", command=f"yes some words | head -c {size}"))
 
 
-@limit(MIB - 100, 2 * GIB, None)
+@limit(MIB - 100, 256 * MIB, None)
 def job_output(run, size):
     job = Call("bash", command=f"yes | head -c {size}; touch ended", background=True)
     run.turn(job, Call("bash", command="until test -e ended; do sleep 0.1; done"))
