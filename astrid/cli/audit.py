@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from astrid.cli.console import complain, say, table, workspace, write
+from astrid.cli.console import Actions, complain, say, table, workspace, write
 from astrid.config.home import astrid_home
 from astrid.core.errors import UsageError
 from astrid.guard.audit.entries import Entry
@@ -17,23 +17,19 @@ _SHOWN = 50
 
 
 def arguments(parser: ArgumentParser) -> None:
-    parser.set_defaults(act=_list, session="", all=False, json=False, n=_SHOWN)
-    actions = parser.add_subparsers(metavar="ACTION")
+    parser.set_defaults(session="", all=False, json=False, n=_SHOWN)
+    actions = Actions(parser, _list)
 
-    listing = actions.add_parser("list", help="list this folder's latest entries, oldest first")
+    listing = actions.add("list", _list, "list this folder's latest entries, oldest first")
     listing.add_argument("--session", default="", metavar="ID", help="of one session, wherever it ran")
     listing.add_argument("--all", action="store_true", help="of every folder")
     listing.add_argument("--json", action="store_true", help="as a JSON array")
     listing.add_argument("-n", type=int, default=_SHOWN, help=f"how many; 0 for all (default: {_SHOWN})")
 
-    show = actions.add_parser("show", help="print one entry in full")
-    show.add_argument("number", type=int)
-    show.set_defaults(act=_show)
-
-    verify = actions.add_parser("verify", help="check that no entry was changed, moved or removed")
+    actions.add("show", _show, "print one entry in full").add_argument("number", type=int)
+    verify = actions.add("verify", _verify, "check that no entry was changed, moved or removed")
     verify.add_argument("--key", type=_pin, help="the public key that an earlier check printed")
     verify.add_argument("--digest", type=_pin, help="the digest that an earlier check printed")
-    verify.set_defaults(act=_verify)
 
 
 def run(given: Namespace) -> int:

@@ -2,23 +2,19 @@
 
 from argparse import ArgumentParser, Namespace
 
-from astrid.cli.console import complain, confirm, say, table, workspace
+from astrid.cli.console import Actions, complain, confirm, say, table, workspace
 from astrid.config.home import astrid_home
 from astrid.config.trust import Project
 from astrid.extensions.capsules import shelf
 
 
 def arguments(parser: ArgumentParser) -> None:
-    parser.set_defaults(act=_list)
-    verbs = parser.add_subparsers()
-    install = verbs.add_parser("install", help="show what a capsule needs and runs, then copy and pin it")
+    actions = Actions(parser, _list)
+    install = actions.add("install", _install, "show what a capsule needs and runs, then copy and pin it")
     install.add_argument("origin", metavar="PATH|GIT-URL")
     install.add_argument("--yes", action="store_true", help="do not ask")
-    install.set_defaults(act=_install)
-    verbs.add_parser("list", help="show your capsules and this project's")
-    remove = verbs.add_parser("remove", help="remove an installed capsule")
-    remove.add_argument("name")
-    remove.set_defaults(act=_remove)
+    actions.add("list", _list, "show your capsules and this project's")
+    actions.add("remove", _remove, "remove an installed capsule", "name")
 
 
 def run(given: Namespace) -> int:
@@ -48,7 +44,7 @@ def _list(_: Namespace) -> int:
         say("There are no capsules. Add one with `astrid capsule install`.")
     for problem in problems:
         complain(problem)
-    return int(bool(problems))
+    return 1 if problems else 0
 
 
 def _remove(given: Namespace) -> int:

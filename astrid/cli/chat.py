@@ -1,13 +1,12 @@
 """`astrid [PROMPT]`: from flags to a front end."""
 
 import os
-import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from typing import Any, get_args
 
 from astrid import __version__
-from astrid.cli.console import complain, workspace
+from astrid.cli.console import complain, has_terminal, workspace
 from astrid.core.effects import Mode
 from astrid.core.errors import DemoChosen, UsageError
 from astrid.runtime.options import Options
@@ -77,7 +76,7 @@ def _talk(options: Options, given: Namespace) -> int:
     if given.output_format or given.json_schema is not None:
         flag = "--output-format" if given.output_format else "--json-schema"
         raise UsageError(f"{flag} is for headless runs. Add --print.")
-    if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
+    if not has_terminal():
         raise UsageError("There is no terminal to draw on. To run without one, use `astrid --print PROMPT`.")
     return converse(options, given.prompt, wants_plain(given), pick_session=given.resume == "")
 

@@ -1,8 +1,9 @@
-"""What the command line writes, and how it reports a mistake."""
+"""What the subcommands share: their parsers, and talking on the terminal."""
 
 import argparse
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -13,6 +14,27 @@ from astrid.core.text import printable, valid
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+
+class Actions:
+    """A subcommand's own verbs. The function of the chosen one arrives as `given.act`."""
+
+    def __init__(self, parser: argparse.ArgumentParser, default: Callable[..., object] | None) -> None:
+        parser.set_defaults(act=default)
+        self._verbs = parser.add_subparsers(metavar="ACTION")
+
+    def add(
+        self, name: str, act: Callable[..., object] | None, summary: str, *positionals: str
+    ) -> argparse.ArgumentParser:
+        verb = self._verbs.add_parser(name, help=summary)
+        verb.set_defaults(act=act)
+        for positional in positionals:
+            verb.add_argument(positional)
+        return verb
+
+
+def has_terminal() -> bool:
+    return sys.stdin.isatty() and sys.stdout.isatty()
 
 
 def say(text: str) -> None:
@@ -37,8 +59,13 @@ def table(rows: Sequence[Sequence[str]]) -> None:
 def confirm(question: str) -> bool:
     if not sys.stdin.isatty():
         raise UsageError("There is no terminal to confirm this in. Add --yes.")
-    print(f"{printable(question)} [y/N] ", end="", file=sys.stderr, flush=True)
-    return sys.stdin.readline().strip().lower() in ("y", "yes")
+    # An event loop's own handler would only take note of Ctrl+C, and this would go on waiting.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        print(f"{printable(question)} [y/N] ", end="", file=sys.stderr, flush=True)
+        return sys.stdin.readline().strip().lower() in ("y", "yes")
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 def workspace() -> Path:

@@ -1,11 +1,10 @@
 """`astrid demo`."""
 
 import asyncio
-import sys
 from argparse import ArgumentParser, Namespace
 
 from astrid.cli.chat import converse, wants_plain
-from astrid.cli.console import say
+from astrid.cli.console import has_terminal, say
 from astrid.demo.script import PROMPT
 from astrid.demo.stage import stage
 
@@ -16,7 +15,7 @@ def arguments(parser: ArgumentParser) -> None:
 
 
 def run(given: Namespace) -> int:
-    watched = bool(sys.stdin and sys.stdin.isatty() and sys.stdout.isatty())
+    watched = has_terminal()
     plain, code = wants_plain(given), 0
     with stage(watched and not plain) as options:  # a watcher's hints name the full screen's keys
         if watched:

@@ -15,4 +15,4 @@ def arguments(parser: ArgumentParser) -> None:
 def run(given: Namespace) -> int:
     checks = asyncio.run(examine(Options(workspace(), trust=given.trust)))
     table([(check.subject, check.state, check.detail) for check in checks])
-    return int(any(check.state == "failed" for check in checks))
+    return 1 if any(check.state == "failed" for check in checks) else 0

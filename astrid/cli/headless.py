@@ -1,19 +1,16 @@
-"""`astrid --print`: one turn, with the answer alone on standard output."""
+"""`astrid --print`: one prompt, run to its end with nobody to ask."""
 
 import asyncio
 import select
 import signal
 import sys
-from typing import Any
 
-import msgspec
-
-from astrid.api.result import Tally
-from astrid.cli.console import complain, say, write
+from astrid.cli.console import complain
+from astrid.cli.report import Report
 from astrid.config.home import astrid_home
 from astrid.core.errors import AstridError, UsageError
-from astrid.core.events import Entry, Outcome, Remark, Retrying, Status
-from astrid.core.messages import Prefix, ToolResult, Usage
+from astrid.core.events import Outcome
+from astrid.core.messages import Usage
 from astrid.core.text import readable
 from astrid.runtime.command_form import is_command
 from astrid.runtime.opening import configure
@@ -22,10 +19,9 @@ from astrid.runtime.session import Session
 from astrid.runtime.structured import Schema
 
 PATIENCE_SECONDS = 3
-NOTICEABLE_SECONDS = 2
 
 
-def run_headless(options: Options, prompt: str | None, output_format: str, json_schema: str | None = None) -> int:
+def run_headless(options: Options, prompt: str | None, output_format: str, json_schema: str | None) -> int:
     report = Report(output_format, structured=json_schema is not None)
     try:
         schema = None if json_schema is None else Schema.load(json_schema, _prompt_limit(options))
@@ -36,7 +32,7 @@ def run_headless(options: Options, prompt: str | None, output_format: str, json_
     return outcome.exit_code
 
 
-async def _run(options: Options, text: str, schema: Schema | None, report: "Report") -> Outcome:
+async def _run(options: Options, text: str, schema: Schema | None, report: Report) -> Outcome:
     session = await Session.open(options)
     try:
         session.subscribe(report.hear)
@@ -61,7 +57,7 @@ def _prompt_limit(options: Options) -> int:
 
 
 def _whole_prompt(argument: str | None, options: Options) -> str:
-    if not sys.stdin or sys.stdin.isatty():
+    if sys.stdin.isatty():
         return argument or ""
     limit = _prompt_limit(options)
     if not select.select([sys.stdin], [], [], PATIENCE_SECONDS)[0]:
@@ -90,52 +86,3 @@ async def _command_text(session: Session, text: str) -> str:
             advice = "This is only a preview. `astrid rewind` can carry it out."
             return "\n\n".join(filter(None, [f"{title}\n{note}", as_text(files), advice]))
     return ""
-
-
-class Report:
-    """Writes what the chosen format wants of each event, and of the end."""
-
-    def __init__(self, output_format: str, structured: bool) -> None:
-        self.format, self._structured = output_format, structured
-        self.session_id: str | None = None
-        self.tally = Tally()
-        self._broken_pipe = False
-
-    def hear(self, entry: Entry) -> None:
-        self.tally.hear(entry)
-        match event := entry.event:
-            case ToolResult(status="denied"):
-                complain(f"{event.title}: {event.content}")
-            case Remark():
-                complain(event.text)
-            case Retrying(reason, attempt, attempts, delay) if delay >= NOTICEABLE_SECONDS:
-                complain(f"{reason.rstrip('.')}. Retry {attempt} of {attempts} in {delay:.0f} s.")
-        if self.format == "stream-json" and not isinstance(event, Status) and not self._broken_pipe:
-            try:
-                write(as_json(entry))
-            except OSError:
-                self._broken_pipe = True  # the turn and its session are worth finishing all the same
-
-    def finish(self, outcome: Outcome) -> None:
-        if outcome.receipt and self.format == "text":
-            complain(outcome.receipt.text)
-        if outcome.reason:
-            kept = f" (Session {self.session_id} is saved.)" if self.session_id else ""
-            complain(outcome.reason + kept)
-        result = self.tally.result(outcome, self.session_id)
-        if self.format != "text":
-            write(msgspec.json.encode(result))
-        elif self._structured:
-            if outcome.stop == "done":
-                say(msgspec.json.encode(result.structured_output).decode())
-        elif result.text and outcome.stop not in ("error", "cancelled"):
-            say(result.text)
-
-
-def as_json(entry: Entry) -> bytes:
-    """One line of stream-json: the event's fields beside its place in the log."""
-    event = entry.event
-    fields: dict[str, Any] = {"model": event.model} if isinstance(event, Prefix) else msgspec.structs.asdict(event)
-    fields.pop("native", None)
-    place = {"agent": entry.agent, "event_id": entry.id, "parent_id": entry.parent, "time": entry.time}
-    return msgspec.json.encode({"type": event.__struct_config__.tag} | place | fields)

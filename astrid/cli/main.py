@@ -33,6 +33,7 @@ INTERRUPTED = 130
 
 def main() -> NoReturn:
     gc.set_threshold(50_000)  # importing makes many objects and no garbage
+    sys.stdin = sys.stdin or open(os.devnull)  # noqa: SIM115 - it is None if the caller closed it
     try:
         code = _run(sys.argv[1:])
         sys.stdout.flush()

@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 
 import msgspec
 
-from astrid.cli.console import complain, say, table, workspace
+from astrid.cli.console import Actions, complain, say, table, workspace
 from astrid.config import toml
 from astrid.config.editing import set_setting
 from astrid.config.home import astrid_home
@@ -19,18 +19,14 @@ from astrid.runtime.trust import untrusted
 
 
 def arguments(parser: ArgumentParser) -> None:
-    parser.set_defaults(act=_list, trust=False)
-    verbs = parser.add_subparsers()
-    add = verbs.add_parser("add", help="add a server to your config.toml")
-    listing = verbs.add_parser("list", help="start each server, and show what it offers or why it fails")
-    remove = verbs.add_parser("remove", help="remove a server from your config.toml, and forget its login")
-    login = verbs.add_parser("login", help="log in to a server with OAuth")
-    for verb, act in ((add, _add), (listing, _list), (remove, _remove), (login, _login)):
-        verb.set_defaults(act=act)
-        if verb is not listing:
-            verb.add_argument("name")
-        if verb in (listing, login):
-            verb.add_argument("--trust", action="store_true", help="trust the project's configuration for this run")
+    parser.set_defaults(trust=False)
+    actions = Actions(parser, _list)
+    add = actions.add("add", _add, "add a server to your config.toml", "name")
+    listing = actions.add("list", _list, "start each server, and show what it offers or why it fails")
+    actions.add("remove", _remove, "remove a server from your config.toml, and forget its login", "name")
+    login = actions.add("login", _login, "log in to a server with OAuth", "name")
+    for verb in (listing, login):
+        verb.add_argument("--trust", action="store_true", help="trust the project's configuration for this run")
     add.add_argument("target", nargs="+", metavar="URL | -- COMMAND")
     add.add_argument("-t", "--transport", choices=("stdio", "http"), help="default: http for a URL, else stdio")
     add.add_argument("-e", "--env", action="append", default=[], metavar="NAME=VALUE")

@@ -6,14 +6,12 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from astrid.cli.console import complain, confirm, say, workspace
-from astrid.config.home import astrid_home
 from astrid.core.errors import SessionBusyError, UsageError
 from astrid.runtime.changes import as_text
+from astrid.runtime.opening import saved_sessions
 from astrid.runtime.options import Options
 from astrid.runtime.rewind import Rewind, plan_rewind, plan_undo
 from astrid.runtime.session import Session
-from astrid.store.database import Database
-from astrid.store.sessions import list_sessions
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -41,7 +39,7 @@ async def _run(given: Namespace) -> int:
         chosen -= _named(rewind, given.keep)
         files = [file.ticked(file.path in chosen) for file in await rewind.files()]
         say("\n\n".join(filter(None, [f"{rewind.title}\n{rewind.note}", as_text(files)])) + "\n")
-        if not given.yes and not await asyncio.to_thread(confirm, "Go ahead?"):
+        if not given.yes and not confirm("Go ahead?"):
             complain("Nothing was rewound.")
             return 1
         say(await rewind.carry_out([file.path for file in files if file.chosen]))
@@ -52,15 +50,10 @@ async def _run(given: Namespace) -> int:
 
 
 async def _open_latest() -> Session:
-    database = Database(astrid_home())
-    try:
-        newest = await list_sessions(database, workspace(), limit=1)
-    finally:
-        await database.close()
-    if not newest:
+    if not (saved := await saved_sessions(workspace())):
         raise UsageError("There is no session in this folder, so there is nothing to rewind.")
     try:
-        return await Session.open(Options(workspace(), resume=newest[0].id, attended=False, offline=True))
+        return await Session.open(Options(workspace(), resume=saved[0].id, attended=False, offline=True))
     except SessionBusyError:
         raise UsageError("This folder's last session is open in another astrid. Use /rewind there.") from None
 

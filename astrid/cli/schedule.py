@@ -9,7 +9,7 @@ from typing import get_args
 
 import msgspec
 
-from astrid.cli.console import complain, say, workspace, write
+from astrid.cli.console import Actions, complain, say, workspace, write
 from astrid.core.effects import Mode
 from astrid.core.errors import UsageError
 from astrid.core.events import Remark
@@ -23,13 +23,11 @@ from astrid.runtime.session import Session
 
 
 def arguments(parser: ArgumentParser) -> None:
-    parser.set_defaults(act=_list, json=False)
-    actions = parser.add_subparsers(metavar="ACTION")
+    parser.set_defaults(json=False)
+    actions = Actions(parser, _list)
 
-    adding = actions.add_parser("add", help="add a recurring job to this folder")
-    adding.set_defaults(act=_add)
+    adding = actions.add("add", _add, "add a recurring job to this folder", "name")
     add = adding.add_argument
-    add("name")
     add("prompt", help="the first message of each run")
     when = adding.add_mutually_exclusive_group(required=True).add_argument
     when("--every", metavar="INTERVAL", help="such as 30m, 2h or 1d")
@@ -40,26 +38,20 @@ def arguments(parser: ArgumentParser) -> None:
     add("--agent", metavar="NAME", help="run as this named agent")
     add("--model", metavar="PROVIDER/ID")
 
-    listing = actions.add_parser("list", help="list this folder's jobs, heartbeats and wake-ups")
+    listing = actions.add("list", _list, "list this folder's jobs, heartbeats and wake-ups")
     listing.add_argument("--json", action="store_true", help="as a JSON array")
 
-    for name, act, summary in (
-        ("pause", _pause, "keep a job from starting"),
-        ("resume", _resume, "let a paused or parked job run again"),
-        ("remove", _remove, "delete a job or a wake-up"),
-    ):
-        action = actions.add_parser(name, help=summary)
-        action.add_argument("name")
-        action.set_defaults(act=act)
-
-    running = actions.add_parser("run", help="fire this folder's schedules until stopped")
+    actions.add("pause", _pause, "keep a job from starting", "name")
+    actions.add("resume", _resume, "let a paused or parked job run again", "name")
+    actions.add("remove", _remove, "delete a job or a wake-up", "name")
+    running = actions.add("run", _run, "fire this folder's schedules until stopped")
     running.add_argument("--once", action="store_true", help="fire what is due now, then exit")
-    running.set_defaults(act=_run)
 
 
 def run(given: Namespace) -> int:
     async def act() -> int:
-        host = await _open_host()
+        # This session only lends its settings, store and agents. It asks no model and leaves no trace.
+        host = await Session.open(Options(workspace(), offline=True))
         try:
             host.subscribe(lambda entry: complain(entry.event.text) if isinstance(entry.event, Remark) else None)
             return await given.act(host, Planner(host.services), given) or 0
@@ -67,11 +59,6 @@ def run(given: Namespace) -> int:
             await host.close()
 
     return asyncio.run(act())
-
-
-async def _open_host() -> Session:
-    """A session that lends its settings, store and agents. It asks no model and leaves no trace."""
-    return await Session.open(Options(workspace(), offline=True))
 
 
 async def _add(host: Session, planner: Planner, given: Namespace) -> None:
@@ -127,4 +114,4 @@ async def _run(host: Session, planner: Planner, given: Namespace) -> int:
         say(f"Running the schedules of {host.options.workspace}. Ctrl+C stops.")
     with contextlib.suppress(asyncio.CancelledError):
         await work
-    return int(given.once and failed)
+    return 1 if given.once and failed else 0

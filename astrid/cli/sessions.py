@@ -8,8 +8,8 @@ from pathlib import Path
 
 import msgspec
 
-from astrid.cli.console import complain, confirm, say, table, workspace, write
-from astrid.cli.headless import as_json
+from astrid.cli.console import Actions, complain, confirm, say, table, workspace, write
+from astrid.cli.report import as_json
 from astrid.config.home import astrid_home
 from astrid.core.errors import SessionBusyError, UsageError
 from astrid.runtime.export import as_markdown
@@ -22,42 +22,26 @@ from astrid.store.sessions import SessionInfo, delete_session, find_session, lis
 
 
 def arguments(parser: ArgumentParser) -> None:
-    parser.set_defaults(act=_list, all=False, json=False)
-    actions = parser.add_subparsers(metavar="ACTION")
+    parser.set_defaults(all=False, json=False)
+    actions = Actions(parser, _list)
 
-    listing = actions.add_parser("list", help="list this folder's sessions, newest first")
+    listing = actions.add("list", _list, "list this folder's sessions, newest first")
     listing.add_argument("--all", action="store_true", help="of every folder")
     listing.add_argument("--json", action="store_true", help="as a JSON array")
 
-    finding = actions.add_parser("search", help="find words in every folder's sessions")
+    finding = actions.add("search", _search, "find words in every folder's sessions")
     finding.add_argument("words", nargs="+", metavar="word")
     finding.add_argument("--here", action="store_true", help="only in this folder's")
     finding.add_argument("-n", type=int, default=50, help="how many sessions; 0 for all (default: 50)")
     finding.add_argument("--json", action="store_true", help="as a JSON array")
-    finding.set_defaults(act=_search)
-
-    rename = actions.add_parser("rename", help="give a session a title")
-    rename.add_argument("id")
-    rename.add_argument("title", nargs="+")
-    rename.set_defaults(act=_rename)
-
-    show = actions.add_parser("show", help="print a session's facts and transcript")
-    show.add_argument("id")
-    show.set_defaults(act=_show)
-
-    export = actions.add_parser("export", help="write a session to standard output")
-    export.add_argument("id")
+    actions.add("rename", _rename, "give a session a title", "id").add_argument("title", nargs="+")
+    actions.add("show", _show, "print a session's facts and transcript", "id")
+    export = actions.add("export", _export, "write a session to standard output", "id")
     export.add_argument("--format", choices=("markdown", "json"), default="markdown", help="json is one event a line")
-    export.set_defaults(act=_export)
-
-    delete = actions.add_parser("delete", help="delete sessions")
-    delete.add_argument("ids", nargs="+", metavar="id")
-    delete.set_defaults(act=_delete)
-
-    cleanup = actions.add_parser("cleanup", help="delete every folder's sessions that have long been unused")
+    actions.add("delete", _delete, "delete sessions").add_argument("ids", nargs="+", metavar="id")
+    cleanup = actions.add("cleanup", _cleanup, "delete every folder's sessions that have long been unused")
     cleanup.add_argument("--days", type=int, default=30, help="how long (default: 30)")
     cleanup.add_argument("--yes", action="store_true", help="do not ask first")
-    cleanup.set_defaults(act=_cleanup)
 
 
 def run(given: Namespace) -> int:
@@ -77,8 +61,7 @@ async def _list(database: Database, given: Namespace) -> None:
     if given.json:
         write(msgspec.json.encode(found))
     elif found:
-        places = [info.workspace if given.all else info.branch for info in found]
-        table([_row(info, place) for info, place in zip(found, places, strict=True)])
+        table([_row(info, info.workspace if given.all else info.branch) for info in found])
     else:
         complain(
             "There are no sessions yet." if given.all else "No sessions in this folder. --all lists every folder's."

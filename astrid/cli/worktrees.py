@@ -3,7 +3,7 @@
 import os
 from argparse import ArgumentParser, Namespace
 
-from astrid.cli.console import complain, confirm, say, table, workspace
+from astrid.cli.console import Actions, complain, confirm, say, table, workspace
 from astrid.config.home import astrid_home
 from astrid.guard.boundary import Boundary
 from astrid.guard.redaction import Redactor, secret_values
@@ -13,18 +13,12 @@ from astrid.runtime.worktrees.shelf import Shelf, Tree, top_of
 
 
 def arguments(parser: ArgumentParser) -> None:
-    parser.set_defaults(act=None)
-    actions = parser.add_subparsers(metavar="ACTION")
-    actions.add_parser("list", help="list this folder's worktrees")
-    for name, act, text in (
-        ("diff", _diff, "show a worktree's changes"),
-        ("apply", _apply, "merge its changes into this folder, and remove it"),
-        ("discard", _discard, "delete it with all its work"),
-    ):
-        action = actions.add_parser(name, help=text)
-        action.add_argument("name")
-        action.set_defaults(act=act)
-    action.add_argument("-y", "--yes", action="store_true", help="do not ask first")
+    actions = Actions(parser, None)
+    actions.add("list", None, "list this folder's worktrees")
+    actions.add("diff", _diff, "show a worktree's changes", "name")
+    actions.add("apply", _apply, "merge its changes into this folder, and remove it", "name")
+    discarding = actions.add("discard", _discard, "delete it with all its work", "name")
+    discarding.add_argument("-y", "--yes", action="store_true", help="do not ask first")
 
 
 def run(given: Namespace) -> int:

@@ -1,7 +1,9 @@
+import subprocess
+
 import pytest
 
 from tests.support.model import Call, Say
-from tests.support.terminal import Terminal
+from tests.support.terminal import ASTRID, Terminal
 
 
 @pytest.fixture
@@ -58,3 +60,17 @@ def test_print_mode_shows_diffs_and_only_previews(astrid, server, project):
     astrid("-p", "--mode", "guided", "go")
     assert astrid("-c", "-p", "/diff").stdout == "created a.txt\n@@ -0,0 +1,1 @@\n+a\n"
     assert "only a preview" in astrid("-c", "-p", "/rewind 1 code").stdout and made(project) == ["a.txt"]
+
+
+@pytest.mark.parametrize("words", ["rewind", "sessions cleanup --days 0"])
+def test_one_ctrl_c_leaves_a_question(worked, astrid, project, words):
+    with Terminal(*words.split(), cwd=project) as terminal:
+        terminal.wait_for("[y/N]")
+        terminal.type("\x03")
+        assert terminal.wait_for_exit() == 130
+    assert made(project) == ["a.txt", "b.txt"] and "make two files" in astrid("sessions").stdout
+
+
+def test_a_closed_standard_input_is_no_terminal(worked, project):
+    done = subprocess.run(["sh", "-c", '"$0" rewind <&-', ASTRID], cwd=project, capture_output=True, text=True)
+    assert done.returncode == 2 and "Add --yes" in done.stderr
