@@ -17,7 +17,7 @@ from astrid.acp.prompts import Prompt
 from astrid.acp.selectors import modes, selectors
 from astrid.acp.thread import INTERNAL_ERROR, Thread
 from astrid.core.errors import AstridError, MissingKeyError, UsageError
-from astrid.runtime.opening import saved_sessions
+from astrid.runtime.opening.opening import saved_sessions
 from astrid.runtime.options import Options
 from astrid.runtime.session import Session
 

@@ -15,12 +15,12 @@ from astrid.acp.prompts import Prompt
 from astrid.acp.selectors import selectors
 from astrid.core.errors import AstridError, UsageError
 from astrid.core.events import Approval, Entry, Outcome, Question, Settled, Status, Stop
-from astrid.runtime.command_form import is_command
 from astrid.runtime.commands import is_slow, run_command
 from astrid.runtime.commands.base import fenced
+from astrid.runtime.opening.threshold import ask_trust
+from astrid.runtime.prompt.command_form import is_command
 from astrid.runtime.seat import Seat
 from astrid.runtime.session import Session
-from astrid.runtime.threshold import ask_trust
 
 INTERNAL_ERROR = -32603
 _REASONS: dict[Stop, schema.StopReason] = {

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from astrid.core.events import Answer, Approval, Entry, Picked, Question, Settled
-from astrid.runtime.function_tools import call
 from astrid.runtime.session import Session
+from astrid.runtime.toolbox.functions import call
 
 OnApproval = Callable[[Approval], Answer | bool | Awaitable[Answer | bool]]
 OnQuestion = Callable[[Question], Picked | Awaitable[Picked]]

@@ -15,9 +15,9 @@ from astrid.core.effects import Mode
 from astrid.core.errors import UsageError
 from astrid.core.events import Entry, Status
 from astrid.runtime import session as runtime
-from astrid.runtime.function_tools import function_tools
 from astrid.runtime.options import Options
 from astrid.runtime.structured import Schema
+from astrid.runtime.toolbox.functions import function_tools
 
 
 @contextlib.asynccontextmanager

@@ -8,7 +8,7 @@ from astrid.context.roster import SHIPPED, Definition, Roster, summary
 from astrid.core.errors import UsageError
 from astrid.guard.rules import TOOLS
 from astrid.runtime.capsules import Capsules
-from astrid.runtime.opening import configure
+from astrid.runtime.opening.opening import configure
 from astrid.runtime.options import Options
 
 

@@ -9,7 +9,7 @@ from astrid.context.spark import FILE_NAME, read_spark
 from astrid.core.errors import MissingKeyError
 from astrid.providers.connect import connect
 from astrid.runtime.commands.config import HEADINGS, change_setting, setting_rows
-from astrid.runtime.opening import configure
+from astrid.runtime.opening.opening import configure
 from astrid.runtime.options import Options
 from astrid.runtime.services import added_folders, parse_rules
 

@@ -4,8 +4,8 @@ import asyncio
 from argparse import ArgumentParser, Namespace
 
 from astrid.cli.console import table, workspace
-from astrid.runtime.doctor import examine
 from astrid.runtime.options import Options
+from astrid.runtime.reports.doctor import examine
 
 
 def arguments(parser: ArgumentParser) -> None:

@@ -12,9 +12,9 @@ from astrid.core.errors import AstridError, UsageError
 from astrid.core.events import Outcome
 from astrid.core.messages import Usage
 from astrid.core.text import readable
-from astrid.runtime.command_form import is_command
-from astrid.runtime.opening import configure
+from astrid.runtime.opening.opening import configure
 from astrid.runtime.options import Options
+from astrid.runtime.prompt.command_form import is_command
 from astrid.runtime.session import Session
 from astrid.runtime.structured import Schema
 

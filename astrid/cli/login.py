@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 
 from astrid.cli.console import say, workspace
 from astrid.core.errors import UsageError
-from astrid.runtime.login import PROVIDERS, log_in
+from astrid.runtime.opening.login import PROVIDERS, log_in
 
 
 def arguments(parser: ArgumentParser) -> None:

@@ -13,9 +13,9 @@ from astrid.config.home import astrid_home
 from astrid.config.settings import McpServer, Settings
 from astrid.core.errors import UsageError
 from astrid.extensions.mcp.sources import NAME_CHARACTERS, check
-from astrid.runtime.mcp_status import HEAD, log_in, named, outside_session, row
+from astrid.runtime.mcp.status import HEAD, log_in, named, outside_session, row
+from astrid.runtime.opening.trust import untrusted
 from astrid.runtime.options import Options
-from astrid.runtime.trust import untrusted
 
 
 def arguments(parser: ArgumentParser) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from astrid.cli.console import complain, confirm, say, workspace
 from astrid.core.errors import SessionBusyError, UsageError
 from astrid.runtime.changes import as_text
-from astrid.runtime.opening import saved_sessions
+from astrid.runtime.opening.opening import saved_sessions
 from astrid.runtime.options import Options
 from astrid.runtime.rewind import Rewind, plan_rewind, plan_undo
 from astrid.runtime.session import Session

@@ -12,7 +12,7 @@ from astrid.cli.console import Actions, complain, confirm, say, table, workspace
 from astrid.cli.report import as_json
 from astrid.config.home import astrid_home
 from astrid.core.errors import SessionBusyError, UsageError
-from astrid.runtime.export import as_markdown
+from astrid.runtime.reports.export import as_markdown
 from astrid.runtime.wording import age, dollars
 from astrid.store.database import Database
 from astrid.store.leftovers import only_copies, sweep

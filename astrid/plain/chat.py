@@ -13,11 +13,11 @@ from astrid.plain.dialogs import Dialogs
 from astrid.plain.markdown import unmarked
 from astrid.plain.narrator import Narrator
 from astrid.runtime.commands.base import Choose, Copy, LogIn, Preview, Quit, Reload, Response, Show, ShowFiles, Switch
-from astrid.runtime.completion import Completer
-from astrid.runtime.prompt_history import PromptHistory
+from astrid.runtime.opening.threshold import change_key, switch_asking
+from astrid.runtime.prompt.completion import Completer
+from astrid.runtime.prompt.history import PromptHistory
 from astrid.runtime.seat import Seat
 from astrid.runtime.session import Session
-from astrid.runtime.threshold import change_key, switch_asking
 
 
 class Chat:

@@ -21,7 +21,7 @@ from prompt_toolkit.output.vt100 import Vt100_Output
 from prompt_toolkit.utils import get_cwidth, is_dumb_terminal
 
 from astrid.core.text import Prose, printable
-from astrid.runtime.command_form import is_command
+from astrid.runtime.prompt.command_form import is_command
 
 # From the text before the cursor, to the part of it to replace and what could replace that.
 Complete = Callable[[str], Awaitable[tuple[str, Sequence[str]]]]

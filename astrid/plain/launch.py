@@ -8,9 +8,9 @@ from astrid.plain.chat import Chat
 from astrid.plain.console import Console, InterruptedLineError
 from astrid.plain.dialogs import Dialogs
 from astrid.plain.narrator import Narrator
+from astrid.runtime.opening.threshold import ask_trust, farewell, open_asking
 from astrid.runtime.options import Options
 from astrid.runtime.session import Session
-from astrid.runtime.threshold import ask_trust, farewell, open_asking
 
 
 def run_plain(options: Options, prompt: str | None, pick_session: bool) -> int:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 from astrid.core.errors import AstridError, UsageError
 from astrid.core.events import MAIN, Entry, Outcome
-from astrid.runtime.command_form import is_command
 from astrid.runtime.commands import run_command
 from astrid.runtime.commands.base import Response
+from astrid.runtime.prompt.command_form import is_command
 from astrid.runtime.schedules import serve
 from astrid.runtime.session import Session
 

@@ -26,16 +26,16 @@ from astrid.guard.repository import current_branch
 from astrid.guard.rules import TOOLS, Rule
 from astrid.guard.sandbox import Sandbox
 from astrid.providers.keys import environment_without_keys, secret_variables
-from astrid.runtime.approvals import Approvals
 from astrid.runtime.budget import Spending
 from astrid.runtime.capsules import Capsules
-from astrid.runtime.grants import Grants
-from astrid.runtime.hooks import Hooks
+from astrid.runtime.gate.approvals import Approvals
+from astrid.runtime.gate.grants import Grants
+from astrid.runtime.gate.results import Results
+from astrid.runtime.hooks.hooks import Hooks
 from astrid.runtime.journal import Journal
-from astrid.runtime.mcp import servers_for
+from astrid.runtime.mcp.wiring import servers_for
 from astrid.runtime.models import Models
 from astrid.runtime.options import Options
-from astrid.runtime.results import Results
 from astrid.store.checkpoints import Checkpoints
 from astrid.store.log import Log
 

@@ -27,12 +27,12 @@ from astrid.core.events import (
 from astrid.core.messages import Image, Notice, Reply, UserMessage
 from astrid.core.text import Prose, valid
 from astrid.providers.connect import Model
-from astrid.runtime.agent import Agent
-from astrid.runtime.casting import Casting, cast
+from astrid.runtime.agent.agent import Agent
+from astrid.runtime.agent.lead import Lead
 from astrid.runtime.journal import Listener
-from astrid.runtime.lead import Lead
-from astrid.runtime.mcp import QUIET_SECONDS
-from astrid.runtime.opening import configure, open_log
+from astrid.runtime.mcp.wiring import QUIET_SECONDS
+from astrid.runtime.opening.casting import Casting, cast
+from astrid.runtime.opening.opening import configure, open_log
 from astrid.runtime.options import Options
 from astrid.runtime.services import Services
 from astrid.runtime.team.team import Team

@@ -7,8 +7,8 @@ from astrid.core.errors import AstridError, ToolError
 from astrid.core.events import CallStarted, Ran, Remark
 from astrid.core.messages import Exit, Notice
 from astrid.core.tools import Output, Running
-from astrid.runtime.agent import Agent
-from astrid.runtime.gate import live_output
+from astrid.runtime.agent.agent import Agent
+from astrid.runtime.gate.gate import live_output
 from astrid.tools.desk import Desk
 from astrid.tools.shell import Bash, bash
 

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from astrid.core.errors import AstridError, UsageError
 from astrid.core.events import MAIN, Approval, Entry, Outcome, Question, Remark, Settled, Status
 from astrid.core.text import Prose
-from astrid.runtime.command_form import is_command
 from astrid.runtime.commands import is_slow, run_command
 from astrid.runtime.commands.base import (
     Choose,
@@ -26,8 +25,9 @@ from astrid.runtime.commands.base import (
     Switch,
 )
 from astrid.runtime.commands.theme import ChooseTheme, Restyle
+from astrid.runtime.opening.threshold import ask_trust, change_key, open_asking, switch_asking
+from astrid.runtime.prompt.command_form import is_command
 from astrid.runtime.seat import Seat
-from astrid.runtime.threshold import ask_trust, change_key, open_asking, switch_asking
 from astrid.tui.app import KEYS
 from astrid.tui.attention import Attention
 from astrid.tui.dialogs.approval import decide

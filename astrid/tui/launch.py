@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from astrid.core.errors import AstridError
-from astrid.runtime.command_form import is_command
+from astrid.runtime.prompt.command_form import is_command
 
 if TYPE_CHECKING:
     from astrid.runtime.options import Options
@@ -25,7 +25,7 @@ async def _run(options: Options, prompt: str | None, pick_session: bool) -> int:
     link = await _send_ahead(options, prompt) if prompt and not pick_session else None
     if link:
         await asyncio.to_thread(import_module, "astrid.tui.app")  # the request goes out meanwhile
-    from astrid.runtime.threshold import farewell
+    from astrid.runtime.opening.threshold import farewell
     from astrid.tui.app import AstridApp
     from astrid.tui.driver import write_to_terminal
 
@@ -50,7 +50,7 @@ async def _run(options: Options, prompt: str | None, pick_session: bool) -> int:
 
 async def _send_ahead(options: Options, prompt: str) -> Link | None:
     """Start the turn before the screen loads, unless something has to be asked or shown first."""
-    from astrid.runtime.trust import untrusted
+    from astrid.runtime.opening.trust import untrusted
     from astrid.tui.link import Link
 
     if is_command(prompt) or await untrusted(options):

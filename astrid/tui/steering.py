@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from astrid.runtime.command_form import is_command
+from astrid.runtime.prompt.command_form import is_command
 from astrid.tui.dock import Address
 
 if TYPE_CHECKING:

@@ -10,12 +10,13 @@ import subprocess
 import sys
 import time
 
+from astrid.runtime.toolbox.equipment import equip
+
 from astrid.cli.main import SUBCOMMANDS
 from astrid.core.errors import UsageError
 from astrid.core.events import MAIN, Answer, Approval, Picked, Question
 from astrid.core.messages import Reply, ToolResult
 from astrid.runtime.commands import COMMANDS, run_command
-from astrid.runtime.equipment import equip
 from astrid.runtime.options import Options
 from astrid.runtime.session import Session
 from benchmarks.wide import cases

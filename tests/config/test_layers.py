@@ -1,9 +1,9 @@
 import codecs
 
 import pytest
+from astrid.runtime.opening.trust import untrusted
 
 from astrid.runtime.options import Options
-from astrid.runtime.trust import untrusted
 
 
 @pytest.fixture

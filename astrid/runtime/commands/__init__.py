@@ -2,7 +2,6 @@
 
 from astrid.core.errors import UsageError
 from astrid.core.spelling import did_you_mean
-from astrid.runtime.command_form import FORM
 from astrid.runtime.commands import (
     agents,
     choices,
@@ -27,6 +26,7 @@ from astrid.runtime.commands import (
     worktrees,
 )
 from astrid.runtime.commands.base import Command, Help, Response, Show, literal
+from astrid.runtime.prompt.command_form import FORM
 from astrid.runtime.session import Session
 
 

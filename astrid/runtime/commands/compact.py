@@ -7,8 +7,8 @@ from astrid.core.errors import UsageError
 from astrid.core.events import Labels, Option
 from astrid.core.messages import Reply
 from astrid.core.text import valid
+from astrid.runtime.agent.lead import Lead
 from astrid.runtime.commands.base import Command, Response, Show, one_of
-from astrid.runtime.lead import Lead
 from astrid.runtime.planning.asking import ask
 from astrid.runtime.session import Session
 

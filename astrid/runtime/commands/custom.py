@@ -10,8 +10,8 @@ from astrid.core.events import Remark
 from astrid.core.messages import Notice
 from astrid.extensions.skills.skill import shortened
 from astrid.extensions.skills.template import fill
+from astrid.runtime.agent.lead import Lead
 from astrid.runtime.commands.base import Command, Response
-from astrid.runtime.lead import Lead
 from astrid.runtime.session import Session
 
 SUMMARY_CHARACTERS = 200

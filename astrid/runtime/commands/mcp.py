@@ -13,8 +13,8 @@ from astrid.core.events import Remark
 from astrid.core.mcp_names import PREFIX, public_name
 from astrid.core.text import printable
 from astrid.runtime.commands.base import Command, Response, Show, fenced, literal, table
-from astrid.runtime.mcp import asker
-from astrid.runtime.mcp_status import HEAD, log_in, named, row
+from astrid.runtime.mcp.status import HEAD, log_in, named, row
+from astrid.runtime.mcp.wiring import asker
 from astrid.runtime.session import Session
 from astrid.runtime.wording import excerpt
 

@@ -8,7 +8,7 @@ import time
 from astrid.core.effects import Scope
 from astrid.core.errors import UsageError
 from astrid.runtime.commands.base import Choice, Choose, Command, Response, Show, literal, one_of, table
-from astrid.runtime.grants import SCOPES, Grant, Grants
+from astrid.runtime.gate.grants import SCOPES, Grant, Grants
 from astrid.runtime.session import Session
 
 _UNITS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}

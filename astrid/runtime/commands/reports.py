@@ -79,7 +79,7 @@ async def _audit(session: Session, argument: str) -> Response:
 
 
 async def _doctor(session: Session, argument: str) -> Response:
-    from astrid.runtime.doctor import examine
+    from astrid.runtime.reports.doctor import examine
 
     refuse_in_demo(session)
     options = replace(session.options, flags=session.options.flags | {"model": session.status.model})

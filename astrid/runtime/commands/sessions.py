@@ -97,7 +97,7 @@ async def _rename(session: Session, argument: str) -> Response:
 
 
 async def _export(session: Session, argument: str) -> Response:
-    from astrid.runtime.export import as_markdown
+    from astrid.runtime.reports.export import as_markdown
 
     if not session.saved:
         raise UsageError("There is nothing to export yet. Send a message first.")

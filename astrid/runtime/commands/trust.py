@@ -4,8 +4,8 @@ import asyncio
 
 from astrid.core.errors import UsageError
 from astrid.runtime.commands.base import Command, Response, Show, fenced, literal, one_of
+from astrid.runtime.opening.trust import Untrusted
 from astrid.runtime.session import Session
-from astrid.runtime.trust import Untrusted
 
 
 async def _trust(session: Session, argument: str) -> Response:

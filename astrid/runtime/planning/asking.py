@@ -12,7 +12,7 @@ from astrid.core.text import valid
 from astrid.core.tools import Action, Arguments, Output, Running, Tool
 
 if TYPE_CHECKING:
-    from astrid.runtime.agent import Agent
+    from astrid.runtime.agent.agent import Agent
 
 UNATTENDED = "Nobody is here to answer. Decide for yourself, and say what you assumed."
 DISMISSED = "The user dismissed the question without an answer."

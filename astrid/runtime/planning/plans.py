@@ -15,8 +15,8 @@ from astrid.runtime.planning.asking import ask
 from astrid.runtime.wording import MODE_SUMMARIES
 
 if TYPE_CHECKING:
-    from astrid.runtime.agent import Agent
-    from astrid.runtime.lead import Lead
+    from astrid.runtime.agent.agent import Agent
+    from astrid.runtime.agent.lead import Lead
 
 HOW_TO_PLAN = (
     "Explore first. When a change is wanted, call use_tool with the name `present_plan` and the arguments "

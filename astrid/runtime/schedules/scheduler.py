@@ -9,8 +9,8 @@ from functools import partial
 from astrid.core.errors import AstridError, SessionBusyError
 from astrid.core.events import Remark
 from astrid.core.messages import Notice
-from astrid.runtime.lead import WAKEUP
-from astrid.runtime.memory import Memory
+from astrid.runtime.agent.lead import WAKEUP
+from astrid.runtime.agent.memory import Memory
 from astrid.runtime.options import Options
 from astrid.runtime.schedules import jobs
 from astrid.runtime.schedules.planner import Planner

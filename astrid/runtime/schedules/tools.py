@@ -12,8 +12,8 @@ from astrid.core.errors import ToolError
 from astrid.core.events import MAIN
 from astrid.core.messages import Notice, UserMessage
 from astrid.core.tools import Action, Arguments, Output, Running, Tool
-from astrid.runtime.agent import Agent
-from astrid.runtime.lead import WAKEUP
+from astrid.runtime.agent.agent import Agent
+from astrid.runtime.agent.lead import WAKEUP
 from astrid.runtime.schedules.planner import Planner, terms
 from astrid.runtime.schedules.timing import duration, local_time, parse_duration, parse_timing
 from astrid.runtime.wording import excerpt

@@ -19,7 +19,7 @@ from astrid.core.events import MAIN, Activity, Outcome, Remark
 from astrid.core.messages import History, Notice
 from astrid.kernel.turn import Ending
 from astrid.providers.connect import Model
-from astrid.runtime.agent import Agent
+from astrid.runtime.agent.agent import Agent
 
 if TYPE_CHECKING:
     from astrid.runtime.worktrees import Worktree

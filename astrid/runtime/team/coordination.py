@@ -12,7 +12,7 @@ from astrid.core.messages import Notice
 from astrid.core.tools import Action, Arguments, Output, Running, Tool
 
 if TYPE_CHECKING:
-    from astrid.runtime.agent import Agent
+    from astrid.runtime.agent.agent import Agent
 
 AgentId = Annotated[str | int | float, Meta(description="An agent's id, such as 1.2, main or parent")]
 

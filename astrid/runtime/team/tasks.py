@@ -17,7 +17,7 @@ from astrid.core.tools import Action, Arguments, Output, Running, Tool
 from astrid.runtime.wording import excerpt
 
 if TYPE_CHECKING:
-    from astrid.runtime.agent import Agent
+    from astrid.runtime.agent.agent import Agent
     from astrid.runtime.team.child import Child
 
 

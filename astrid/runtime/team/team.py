@@ -12,13 +12,13 @@ from msgspec.structs import replace
 from astrid.core.errors import UsageError
 from astrid.core.events import MAIN, AgentState, Entry, Outcome, Spawned, Spent
 from astrid.core.messages import Notice, Reply, ToolResult
-from astrid.runtime.conversation import Conversation
+from astrid.runtime.agent.conversation import Conversation
 from astrid.runtime.services import Services
 from astrid.runtime.team.child import Child, result_source
 from astrid.runtime.team.member import Member
 
 if TYPE_CHECKING:
-    from astrid.runtime.agent import Agent
+    from astrid.runtime.agent.agent import Agent
 
 
 class Team:

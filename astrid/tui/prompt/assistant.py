@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from astrid.core.errors import AstridError
 from astrid.core.events import MAIN, Entry, Remark
 from astrid.core.text import Prose
-from astrid.runtime.completion import Completer, Lookup
-from astrid.runtime.prompt_history import ENTRY_CHARACTERS, PromptHistory
+from astrid.runtime.prompt.completion import Completer, Lookup
+from astrid.runtime.prompt.history import ENTRY_CHARACTERS, PromptHistory
 from astrid.tui.prompt.keeper import Keeper
 from astrid.tui.prompt.menu import Menu
 from astrid.tui.prompt.recall import Recall

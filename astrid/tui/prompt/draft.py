@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 
 from astrid.core.text import Prose
-from astrid.runtime.command_form import is_command
+from astrid.runtime.prompt.command_form import is_command
 from astrid.tui.editor import MARK, Editor, clean
 from astrid.tui.lines import Span
 from astrid.tui.palette import Palette
@@ -70,7 +70,7 @@ class Draft(Editor):
         if self.text.lstrip().startswith(("!", "/")):  # all of a command is seen before it runs
             self.insert(text)
         elif paths := dropped_images(text):
-            from astrid.runtime.file_index import mention
+            from astrid.runtime.prompt.file_index import mention
 
             for path in paths:
                 self.pastes[token := self._token("Image", os.path.basename(path))] = mention(path)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from functools import lru_cache
 
-from astrid.runtime.drafts import DraftFile, Unsent
+from astrid.runtime.prompt.drafts import DraftFile, Unsent
 from astrid.runtime.session import Session
 from astrid.tui.prompt.draft import Draft
 

@@ -6,7 +6,7 @@ from msgspec import Struct
 from rich.cells import cell_len, chop_cells
 from textual.strip import Strip
 
-from astrid.runtime.completion import Item, Offer
+from astrid.runtime.prompt.completion import Item, Offer
 from astrid.tui.lines import row, rule, shorten
 from astrid.tui.palette import Palette
 

@@ -2,7 +2,7 @@
 
 from itertools import islice
 
-from astrid.runtime.completion import Item
+from astrid.runtime.prompt.completion import Item
 from astrid.tui.prompt.draft import Draft
 from astrid.tui.prompt.menu import Menu
 

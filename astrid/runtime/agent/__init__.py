@@ -1,0 +1,1 @@
+"""An agent: its conversation, its mail, and the turns that it takes."""

@@ -1,0 +1,160 @@
+"""Whether a call may run: what the policy says, what the user says, and the audit entry for it."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import os
+import shlex
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn, get_args
+
+from msgspec.structs import replace
+
+from astrid.core.effects import Effect, Mode, Reach, Read, Run, Scope, Use
+from astrid.core.errors import ToolError
+from astrid.core.events import Answer, Approval
+from astrid.core.messages import DENIED, THEIR_REASON, Diff
+from astrid.core.text import valid
+from astrid.guard.policy import Decision
+from astrid.runtime.gate.call import Call, DeniedError
+
+if TYPE_CHECKING:
+    from astrid.runtime.agent.agent import Agent
+
+
+class Clearance:
+    def __init__(self, agent: Agent) -> None:
+        self._agent, self._services = agent, agent.services
+
+    async def decide(self, tool: str, effects: tuple[Effect, ...], mode: Mode | None = None) -> Decision:
+        services = self._services
+        # Only a command's fate depends on the sandbox, so nothing else waits for that to start.
+        confinement = await services.sandbox.start() if any(isinstance(e, Run) for e in effects) else "full"
+
+        def decide() -> Decision:
+            services.grants.refresh()
+            return services.policy.decide(tool, effects, mode or self._agent.mode, confinement)
+
+        decision = await asyncio.to_thread(decide)
+        services.journal.warn_once(*services.grants.problems)
+        return decision
+
+    async def clear(self, call: Call, decision: Decision) -> Decision:
+        """Return only if the call may run, and that is on record."""
+        decision = await self._heed_hooks(call, decision)
+        while decision.verdict == "run" and not await self._services.grants.spend(decision):
+            decision = await self._judge(call)
+        if decision.verdict == "ask":
+            with self._agent.asking():
+                return await self._put_to_user(call)
+        if decision.verdict == "refuse":
+            await self._deny(call, decision.by, f"Refused. {' '.join(decision.reasons)}")
+        await self._audit(call, True, decision.by)
+        return decision
+
+    async def _judge(self, call: Call) -> Decision:
+        return await self._heed_hooks(call, await self.decide(call.tool, call.action.effects))
+
+    async def _heed_hooks(self, call: Call, decision: Decision) -> Decision:
+        """A hook can always tighten. It can spare the user only a question that autonomous mode would not ask."""
+        said = call.verdict
+        match said.permission, decision.verdict:
+            case "deny", "run" | "ask":
+                return replace(decision, verdict="refuse", by=said.by, reasons=(f"A hook blocked it. {said.reason}",))
+            case "ask", "run":
+                return replace(decision, verdict="ask", by=said.by, reasons=(f"A hook asks. {said.reason}",))
+            case "allow", "ask" if (await self.decide(call.tool, call.action.effects, "autonomous")).verdict == "run":
+                return replace(decision, verdict="run", by=said.by)
+        return decision
+
+    async def _put_to_user(self, call: Call) -> Decision:
+        """After each wait the call is judged again, as a grant or the mode may have changed."""
+        async with self._services.approvals.queue:
+            decision = await self._judge(call)
+            if decision.verdict == "ask":
+                answer = await self._ask(call, decision)
+                by = f"user ({answer.scope})"
+                if answer.scope and answer.scope != "once":
+                    await self._services.grants.add(decision.rules, answer.scope)
+                    by += f": {', '.join(decision.rules)}"
+                now = await self.decide(call.tool, call.action.effects)
+                if now.verdict != "refuse":
+                    await self._services.grants.spend(decision)
+                    await self._audit(call, True, by)
+                    return decision
+                decision = now
+        return await self.clear(call, decision)
+
+    async def _ask(self, call: Call, decision: Decision) -> Answer:
+        """The user's yes."""
+        clean = self._services.results.clean
+        rules, reasons = decision.rules, tuple(map(clean, decision.reasons))
+        if any(clean(rule) != rule for rule in rules):  # a grant is stored, and must not hold a secret
+            rules = ()
+        if not self._services.approvals.attended:
+            flags = " ".join(f"--allow {shlex.quote(rule)}" for rule in rules)
+            way_out = f"The user can let it run with {flags}" if flags else "It can only run in an attended session."
+            message = f"Refused: this needs approval, and nobody can be asked. {' '.join(reasons)} {way_out}"
+            await self._deny(call, f"{decision.by}, unattended", message)
+        scopes: tuple[Scope, ...] = get_args(Scope) if rules else ("once",)
+        # The user judges the real command, so this title is not redacted. It is shown and never stored.
+        title, diff = valid(call.action.title), await self._preview(call)
+        approval = Approval(
+            os.urandom(6).hex(),
+            call.id,
+            call.tool,
+            title,
+            reasons,
+            decision.risk,
+            scopes,
+            rules,
+            diff,
+            self._agent.label,
+        )
+        answer = await self._services.approvals.ask(self._agent.id, approval)
+        if answer.scope is None:
+            reason = THEIR_REASON + answer.reason if answer.reason else "Do not try it another way."
+            await self._deny(call, "user", DENIED + reason)
+        return answer
+
+    async def _preview(self, call: Call) -> Diff | None:
+        try:
+            diff = await call.action.preview() if call.action.preview else None
+            return diff and Diff(diff.path, valid(diff.hunks))
+        except ToolError:
+            reads = tuple(effect for effect in call.action.effects if isinstance(effect, Read))
+            if (await self.decide(call.tool, reads)).verdict == "run":
+                raise
+            # The error may quote a file that the model has no leave to read.
+            raise ToolError("This change does not apply to the file as it is. Read the file first.") from None
+
+    async def _deny(self, call: Call, by: str, message: str) -> NoReturn:
+        await self._audit(call, False, by)
+        raise DeniedError(message)
+
+    async def _audit(self, call: Call, allowed: bool, by: str) -> None:
+        clean = self._services.results.clean
+        effects = tuple(_redacted(effect, clean) for effect in call.action.effects)
+        digest = hashlib.sha256(call.arguments.encode(errors="replace")).hexdigest()
+        await self._services.audit.decision(
+            self._agent.id,
+            call.id,
+            call.tool,
+            call.title,
+            effects,
+            "allowed" if allowed else "denied",
+            clean(by),
+            digest,
+        )
+
+
+def _redacted(effect: Effect, clean: Callable[[str], str]) -> Effect:
+    match effect:
+        case Run():
+            return replace(effect, command=clean(effect.command))
+        case Reach():
+            return replace(effect, host=clean(effect.host))
+        case Use():
+            return replace(effect, reason=clean(effect.reason))
+    return effect

@@ -1,0 +1,192 @@
+"""The one way that a model acts: resolve a call to effects, decide on those, run that same call, and record it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from astrid.core.effects import Effect, Mode, Read, Run, Use, Write
+from astrid.core.errors import AstridError, ToolError
+from astrid.core.events import CallOutput, CallStarted, Event, Remark
+from astrid.core.messages import CallStatus, Exit, ToolCall, ToolResult
+from astrid.core.text import valid
+from astrid.core.tools import Action, Intend, Output, Running, unrecorded
+from astrid.guard.policy import Decision
+from astrid.guard.redaction import Redactor
+from astrid.kernel.batch import Prepared
+from astrid.runtime.gate.call import Call, DeniedError
+from astrid.runtime.gate.clearance import Clearance
+from astrid.runtime.hooks.calls import CallHooks
+from astrid.runtime.toolbox.toolbox import InvalidCallError
+
+if TYPE_CHECKING:
+    from astrid.runtime.agent.agent import Agent
+
+MAY_ONLY_READ = ("read_file", "glob", "grep", "list_directory", "bash")
+
+
+class Gate:
+    def __init__(self, agent: Agent) -> None:
+        self._agent, self._services, self._show = agent, agent.services, agent.show
+        self._clearance = Clearance(agent)
+        self._hooks = CallHooks(agent, self._clearance, partial(self._resolve, show=self._show))
+        self._jobs: set[asyncio.Task[None]] = set()
+
+    async def prepare(self, asked: ToolCall) -> Prepared:
+        results, mode = self._services.results, self._agent.mode
+        try:
+            call = await self._hooks.before(self._resolve(asked, self._show))
+            decision = await self._clearance.decide(call.tool, call.action.effects)
+        except Exception as error:
+            result = await results.make(asked.id, "", *_failure(error))
+            self._services.audit.outcome(self._agent.id, asked.id, result.status, results.clean(asked.name))
+            return Prepared.answered(result)
+        return self._prepared(call, decision, mode)
+
+    async def prepare_harmless(self, asked: ToolCall, show: Callable[[Event], None]) -> Prepared | None:
+        """Only a call that asks nobody and changes nothing, so that it can be run in vain."""
+        if asked.name not in MAY_ONLY_READ or self._hooks.watch(asked.name):
+            return None
+        try:
+            call, mode = self._resolve(asked, show), self._agent.mode
+            decision = await self._clearance.decide(call.tool, call.action.effects)
+        except Exception:  # `prepare` meets it again, and tells the model
+            return None
+        prepared = self._prepared(call, decision, mode)
+        return prepared if prepared.read_only and decision.verdict == "run" and not decision.single_use else None
+
+    def _resolve(self, asked: ToolCall, show: Callable[[Event], None]) -> Call:
+        tool, arguments, action = self._agent.toolbox.resolve(asked.name, asked.arguments)
+        return Call(asked.id, tool, arguments, action, self._services.results.clean(action.title), show)
+
+    def _prepared(self, call: Call, decision: Decision, mode: Mode) -> Prepared:
+        together = decision.read_only and not (call.action.ordered or decision.ordered)
+        return Prepared(together, partial(self._settle, call, decision, mode), call.action.delegates)
+
+    async def act(self, tool: str, action: Action) -> Output:
+        """An action that no model asked for, judged and audited as if one had. Raises `ToolError`."""
+        title = self._services.results.clean(action.title)
+        call = Call(f"own_{os.urandom(6).hex()}", tool, "", action, title, self._show)
+        status: CallStatus = "cancelled"
+        try:
+            output = await self._perform(call, None)
+            status = "ok"
+        except Exception as error:
+            status, output = _failure(error)
+            raise ToolError(output.content) from error
+        finally:
+            self._services.audit.outcome(self._agent.id, call.id, status, "")
+        return output
+
+    async def _settle(self, call: Call, decision: Decision, decided_in: Mode) -> ToolResult:
+        services = self._services
+        call.show(CallStarted(call.id, call.tool, call.title))
+        status: CallStatus = "cancelled"
+        detail = ""
+        try:
+            if not decision.read_only:
+                await self._agent.ready()
+            output = await self._perform(call, decision if decided_in == self._agent.mode else None)
+            status = "failed" if output.failed else "ok"
+            detail = f"exit code {output.details.code}" if isinstance(output.details, Exit) else ""
+        except Exception as error:
+            status, output = _failure(error)
+        finally:
+            services.audit.outcome(self._agent.id, call.id, status, detail)
+        of_secret = status != "denied" and bool(services.results.secrets_in(call.action.effects))
+        result = await services.results.make(call.id, call.title, status, output, of_secret, self._agent.desk.limits)
+        return await self._hooks.after(call, result)
+
+    async def _perform(self, call: Call, decision: Decision | None) -> Output:
+        effects = call.action.effects
+        decision = await self._clearance.clear(call, decision or await self._clearance.decide(call.tool, effects))
+        await self._learn_secrets(call, decision)
+        self._services.sandbox.approve(effect.path for effect in effects if isinstance(effect, Write))
+        async with self._checkpoint(call, decision) as intend:
+            with live_output(self._services.redactor, call.id, call.show) as show:
+                outlive, clear = partial(self._outlive, call), partial(self._clear_further, call)
+                running = Running(
+                    call.id, show, decision.read_only, decision.reveals, self._warn, outlive, clear, intend
+                )
+                output = await call.action.run(running)
+        for effect in effects:
+            if isinstance(effect, Read | Write | Run):
+                self._agent.briefing.instructions.reach(effect.cwd if isinstance(effect, Run) else effect.path)
+        if output.then:
+            try:
+                title = self._services.results.clean(output.then.title)
+                sequel = await self._perform(call.further(output.then, title), None)
+            except Exception as error:
+                _, sequel = _failure(error)
+            output = replace(output, content=f"{output.content}\n{sequel.content}")
+        return output
+
+    async def _clear_further(self, call: Call, title: str, effect: Effect) -> None:
+        action = replace(call.action, title=title, effects=(effect,))
+        further = call.further(action, self._services.results.clean(title))
+        await self._clearance.clear(further, await self._clearance.decide(call.tool, action.effects))
+
+    def _warn(self, text: str) -> None:
+        self._show(Remark(self._services.results.clean(text), "warning"))
+
+    async def _outlive(self, call: Call, rest: Awaitable[object]) -> None:
+        """The job opens before the call's own step closes, so that no change falls between the two."""
+        job = contextlib.AsyncExitStack()
+        await job.enter_async_context(self._services.checkpoints.job(self._services.turn, call.id, _label(call)))
+
+        async def hold() -> None:
+            async with job:
+                await rest
+
+        self._jobs.add(task := asyncio.create_task(hold()))
+        task.add_done_callback(self._jobs.discard)
+
+    async def _learn_secrets(self, call: Call, decision: Decision) -> None:
+        """Whatever the call may get to see of a secret file must be known, to be masked."""
+        services = self._services
+        files = [*decision.reveals, *services.results.secrets_in(call.action.effects)]
+        runs = any(isinstance(effect, Run) for effect in call.action.effects)
+        if files or runs:
+            await services.learn_secrets(files, everywhere=runs)
+
+    def _checkpoint(self, call: Call, decision: Decision) -> contextlib.AbstractAsyncContextManager[Intend]:
+        effects, services = call.action.effects, self._services
+        if decision.read_only or all(isinstance(effect, Use) and effect.row == "external" for effect in effects):
+            return contextlib.nullcontext(unrecorded)  # the latter names no file to keep
+        foreseen = not any(isinstance(effect, Run) for effect in effects)
+        paths = tuple(effect.path for effect in effects if isinstance(effect, Write)) if foreseen else None
+        return services.checkpoints.step(services.turn, call.id, _label(call), paths)
+
+
+@contextlib.contextmanager
+def live_output(redactor: Redactor, call_id: str, tell: Callable[[Event], None]) -> Iterator[Callable[[str], None]]:
+    """A way to show a call's output as it comes, redacted."""
+    stream = redactor.stream()
+
+    def show(text: str) -> None:
+        if text:
+            tell(CallOutput(call_id, text))
+
+    yield lambda text: show(stream.feed(valid(text)))
+    show(stream.flush())
+
+
+def _label(call: Call) -> str:
+    return f"{call.tool} {call.title}"[:200]
+
+
+def _failure(error: Exception) -> tuple[CallStatus, Output]:
+    match error:
+        case DeniedError():
+            return "denied", Output(str(error))
+        case InvalidCallError():
+            return "invalid", Output(str(error))
+        case ToolError() | AstridError():
+            return "failed", Output(str(error))
+    return "failed", Output(f"{type(error).__name__}: {error}")

@@ -1,0 +1,1 @@
+"""The user's hooks, fired around calls and turns."""

@@ -1,0 +1,1 @@
+"""MCP servers as part of a session."""

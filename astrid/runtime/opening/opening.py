@@ -1,0 +1,64 @@
+"""From options to a claimed log and its settings."""
+
+from pathlib import Path
+
+from astrid.config.claude_settings import settings_files
+from astrid.config.home import astrid_home
+from astrid.config.layers import Config
+from astrid.config.trust import Project
+from astrid.core.errors import UsageError
+from astrid.guard.claude_rules import translate
+from astrid.runtime.opening.root_rules import add_root_rules
+from astrid.runtime.options import Options
+from astrid.store.database import Database
+from astrid.store.log import Log
+from astrid.store.sessions import SessionInfo, find_session, list_sessions, new_id
+
+NAMES_SHOWN = 8
+
+
+def configure(options: Options, home: Path) -> tuple[Project, Config]:
+    project = Project(options.workspace, home, trust=options.trust)
+    config = Config.load(home, project, options.flags, options.flags_from)
+    for file in settings_files(project):
+        translation = translate(file, project)
+        config.add(str(file.path), translation.values)
+        config.warnings += translation.warnings
+    add_root_rules(config, options.workspace, home)
+    if not project.trusted:
+        names = ", ".join(str(path.relative_to(project.root)) for path in list(project.unseen)[:NAMES_SHOWN])
+        names += ", …" * (len(project.unseen) > NAMES_SHOWN)
+        otherwise = f", or pass {options.trust_with}" if options.trust_with else ""
+        config.warnings.append(
+            f"This project's configuration is not trusted ({names}), so of those files only deny and ask rules apply. "
+            f"Review it when astrid starts in a terminal{otherwise}."
+        )
+    return project, config
+
+
+async def open_log(options: Options, database: Database, given_id: str = "") -> tuple[Log, str | None]:
+    """The log, and for a fork the id of the session that it was copied from."""
+    if options.resume:
+        found = await find_session(database, options.resume)
+        if Path(found.workspace) != options.workspace:
+            raise UsageError(f"Session {found.id} belongs to {found.workspace}. Resume it from that folder.")
+    elif options.latest:
+        newest = await list_sessions(database, options.workspace, limit=1)
+        if not newest:
+            raise UsageError("There is no session to continue in this folder. Start one without --continue.")
+        found = newest[0]
+    else:
+        return Log(database, given_id or new_id(), options.workspace, options.schedule), None
+    log = Log(database, found.id, options.workspace, options.schedule)
+    log = await log.fork() if options.fork else log
+    await log.claim()
+    return log, found.id if options.fork else None
+
+
+async def saved_sessions(workspace: Path | None) -> list[SessionInfo]:
+    """The newest first, of one folder or of all."""
+    database = Database(astrid_home())
+    try:
+        return await list_sessions(database, workspace)
+    finally:
+        await database.close()

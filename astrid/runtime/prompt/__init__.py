@@ -1,0 +1,1 @@
+"""What the front ends' prompts share: completion, history and drafts."""

@@ -1,0 +1,104 @@
+"""Checks of all that astrid needs, as data for any front end."""
+
+import asyncio
+import os
+import shutil
+import sysconfig
+import tempfile
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from astrid.config.home import astrid_home
+from astrid.config.settings import Settings
+from astrid.core.errors import AstridError
+from astrid.guard.boundary import Boundary
+from astrid.guard.repository import git
+from astrid.guard.sandbox import Sandbox
+from astrid.providers.connect import connect, default_model
+from astrid.runtime.mcp.status import findings as mcp_findings
+from astrid.runtime.opening.opening import configure
+from astrid.runtime.options import Options
+from astrid.runtime.reports.inventory import inventory
+from astrid.runtime.services import added_folders, parse_rules
+from astrid.store.database import Database
+
+
+class Check(Struct, frozen=True):
+    subject: str
+    state: Literal["ok", "warning", "failed"]
+    detail: str
+
+
+async def examine(options: Options) -> list[Check]:
+    """It sends nothing anywhere: a key is looked for, not tried."""
+    home = astrid_home()
+    settings, of_settings = await asyncio.to_thread(_settings, options, home)
+    return [
+        await _sandbox(options.workspace, settings, home),
+        await asyncio.to_thread(_git, home),
+        _ripgrep(),
+        of_settings,
+        await asyncio.to_thread(_model, settings, home),
+        await _store(home),
+        *(Check(*finding) for finding in await asyncio.to_thread(inventory, options, home)),
+        *(Check(*finding) for finding in await asyncio.to_thread(list, mcp_findings(options))),
+    ]
+
+
+def _settings(options: Options, home: Path) -> tuple[Settings, Check]:
+    try:
+        _, config = configure(options, home)
+        parse_rules(config)
+        added_folders(config.settings, options.workspace)
+    except AstridError as error:
+        return Settings(), Check("settings", "failed", str(error))
+    if config.warnings:
+        return config.settings, Check("settings", "warning", " ".join(config.warnings))
+    return config.settings, Check("settings", "ok", f"valid; mode {config.settings.mode}")
+
+
+async def _sandbox(workspace: Path, settings: Settings, home: Path) -> Check:
+    with tempfile.TemporaryDirectory(dir=home) as folder:
+        boundary = Boundary(workspace, (), (), home)
+        sandbox = Sandbox(workspace, boundary, home, Path(folder), settings.sandbox, os.environ, lambda _: False)
+        try:
+            confinement = await sandbox.start()
+        finally:
+            await sandbox.close()
+    advice = "It is turned off by `sandbox.enabled`." if confinement == "waived" else sandbox.advice
+    return Check("sandbox", "warning", f"{sandbox.name}. {advice}") if advice else Check("sandbox", "ok", sandbox.name)
+
+
+def _git(folder: Path) -> Check:
+    if version := git(folder, "--version"):
+        return Check("git", "ok", version)
+    return Check("git", "warning", "not found. Install git to work with repositories.")
+
+
+def _ripgrep() -> Check:
+    if program := shutil.which("rg") or shutil.which("rg", path=sysconfig.get_path("scripts")):
+        return Check("ripgrep", "ok", program)
+    return Check("ripgrep", "failed", "not found. Install ripgrep, which the search tools need.")
+
+
+def _model(settings: Settings, home: Path) -> Check:
+    try:
+        connect(name := default_model(settings, home), settings, home)
+    except AstridError as error:
+        return Check("model", "failed", str(error))
+    return Check("model", "ok", f"{name}; its key is present, or none is needed")
+
+
+async def _store(home: Path) -> Check:
+    database = Database(home)
+    try:
+        verdict = await database.read(lambda connection: connection.execute("PRAGMA quick_check(1)").fetchone()[0])
+    except AstridError as error:
+        return Check("store", "failed", str(error))
+    finally:
+        await database.close()
+    if verdict != "ok":
+        return Check("store", "failed", f"{database.path} is damaged. Move it away, and astrid starts a new one.")
+    return Check("store", "ok", str(database.path))

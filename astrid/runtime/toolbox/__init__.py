@@ -1,0 +1,1 @@
+"""Which tools an agent has, and those that need the session itself."""

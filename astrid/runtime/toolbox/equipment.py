@@ -1,0 +1,74 @@
+"""Which tools an agent gets. The listed ones are few and fixed; `find_tools` reaches the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from astrid.context.spark_tool import spark_tool
+from astrid.core.events import MAIN
+from astrid.core.tools import Tool
+from astrid.extensions.skills.tool import for_model, skill_tool
+from astrid.runtime.mcp.wiring import asker
+from astrid.runtime.planning.asking import ask_user_tool
+from astrid.runtime.planning.plans import enter_plan_mode_tool, present_plan_tool
+from astrid.runtime.planning.todos import todo_tool
+from astrid.runtime.team.tasks import task_tool
+from astrid.runtime.toolbox.memory import memory_tool
+from astrid.runtime.toolbox.toolbox import Toolbox
+from astrid.tools.builtin import builtin_tools, spare_editor
+
+if TYPE_CHECKING:
+    from astrid.runtime.agent.agent import Agent
+
+
+def equip(agent: Agent) -> Toolbox:
+    listed = builtin_tools(agent.desk)
+    listed += [agent.fetcher.tool, *agent.services.own_tools]
+    if for_model(agent.services.skills.current):
+        listed.append(_skill_tool(agent))
+    if agent.may_delegate:
+        listed.append(task_tool(agent))
+    if agent.id == MAIN:
+        listed.append(spark_tool(agent.services.spark, agent.desk))
+        listed += [todo_tool(agent.services.results.clean), ask_user_tool(agent), enter_plan_mode_tool(agent)]
+        listed.append(memory_tool(agent))
+    return Toolbox(
+        listed,
+        lambda: _rare(agent),
+        agent.may_use,
+        lambda: spare_editor(agent.serving.name),
+        agent.services.mcp,
+        asker(agent),
+    )
+
+
+def _skill_tool(agent: Agent) -> Tool:
+    services = agent.services
+    return skill_tool(services.skills, services.settings.skills, services.workspace, services.journal.log.id)
+
+
+def _rare(agent: Agent) -> Iterator[Tool]:
+    """Imported when first wanted, which in most sessions is never."""
+    from astrid.runtime.schedules.tools import schedule_tools
+    from astrid.runtime.team.coordination import coordination_tools
+    from astrid.runtime.toolbox.checkpoints import checkpoint_tools
+    from astrid.runtime.toolbox.history import history_tool
+    from astrid.runtime.toolbox.metrics import metric_tools
+    from astrid.runtime.toolbox.web_search import web_search_tool
+    from astrid.runtime.worktrees import worktree_tools
+    from astrid.tools.code.outline import outline_tool
+    from astrid.tools.jobs import job_tools
+    from astrid.tools.notebook import notebook_tool
+
+    services = agent.services
+    yield task_tool(agent)  # where it is not listed, it says why
+    yield from (*job_tools(agent.desk), *coordination_tools(agent), *checkpoint_tools(services))
+    yield from (outline_tool(agent.desk), notebook_tool(agent.desk))
+    yield web_search_tool(agent)
+    yield _skill_tool(agent)  # for skills that appear later
+    yield from (history_tool(agent), memory_tool(agent))
+    yield from (*metric_tools(services), *worktree_tools(services))
+    if agent.id == MAIN:
+        yield present_plan_tool(agent)  # plan mode's notice names it
+        yield from schedule_tools(agent)
