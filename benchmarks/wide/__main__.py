@@ -10,8 +10,6 @@ import subprocess
 import sys
 import time
 
-from astrid.runtime.toolbox.equipment import equip
-
 from astrid.cli.main import SUBCOMMANDS
 from astrid.core.errors import UsageError
 from astrid.core.events import MAIN, Answer, Approval, Picked, Question
@@ -19,6 +17,7 @@ from astrid.core.messages import Reply, ToolResult
 from astrid.runtime.commands import COMMANDS, run_command
 from astrid.runtime.options import Options
 from astrid.runtime.session import Session
+from astrid.runtime.toolbox.equipment import equip
 from benchmarks.wide import cases
 from benchmarks.wide.front_ends import FRONT_ENDS
 from benchmarks.wide.world import SIZES, world

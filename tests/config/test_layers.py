@@ -1,8 +1,8 @@
 import codecs
 
 import pytest
-from astrid.runtime.opening.trust import untrusted
 
+from astrid.runtime.opening.trust import untrusted
 from astrid.runtime.options import Options
 
 

@@ -1,13 +1,13 @@
 import json
 
 import pytest
-from astrid.runtime.opening.trust import Untrusted
-from astrid.runtime.reports.inventory import inventory
 
 from astrid.config.hook_scripts import scripts_named
 from astrid.config.trust import Project
 from astrid.core.errors import ToolError, UsageError
+from astrid.runtime.opening.trust import Untrusted
 from astrid.runtime.options import Options
+from astrid.runtime.reports.inventory import inventory
 from tests.support.model import Call, Say
 
 SETTINGS = ".claude/settings.json"

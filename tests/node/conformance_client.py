@@ -8,9 +8,9 @@ import tempfile
 from pathlib import Path
 
 import httpx2
-from astrid.runtime.mcp.status import outside_session
 
 from astrid.core.events import Picked
+from astrid.runtime.mcp.status import outside_session
 from astrid.runtime.options import Options
 
 

@@ -1,11 +1,11 @@
 """Writing a message in the line mode."""
 
-from astrid.runtime.prompt.history import PromptHistory
 from prompt_toolkit.input import DummyInput
 
 from astrid.core.text import Prose
 from astrid.plain.console import Console
 from astrid.runtime.options import Options
+from astrid.runtime.prompt.history import PromptHistory
 from astrid.runtime.session import Session
 from tests.support.model import Say
 from tests.support.terminal import Terminal

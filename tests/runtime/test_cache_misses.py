@@ -1,10 +1,10 @@
 import re
 
 import pytest
-from astrid.runtime.reports.cache_misses import cache_misses
 
 from astrid.core.events import Entry
 from astrid.core.messages import Prefix, Reply, Usage
+from astrid.runtime.reports.cache_misses import cache_misses
 from tests.support.model import Say
 
 

@@ -3,12 +3,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from astrid.runtime.gate.grants import SCOPES, Grants
 
 from astrid.core.effects import Run
 from astrid.core.errors import UsageError
 from astrid.guard.boundary import Boundary
 from astrid.guard.policy import Policy
+from astrid.runtime.gate.grants import SCOPES, Grants
 
 RULE = "bash(pytest *)"
 

@@ -1,10 +1,10 @@
 import pytest
-from astrid.runtime.prompt.command_form import is_command
 
 from astrid.core.errors import SessionBusyError, UsageError
 from astrid.core.events import Delta
 from astrid.core.messages import Prefix
 from astrid.runtime.commands.base import Quit
+from astrid.runtime.prompt.command_form import is_command
 from astrid.runtime.session import Session
 from tests.conftest import MODELS
 from tests.support.model import Call, Say

@@ -6,9 +6,9 @@ import socket
 import subprocess
 
 import pytest
-from astrid.runtime.prompt.completion import Completer
 
 from astrid.core.events import CallOutput, Picked, Question
+from astrid.runtime.prompt.completion import Completer
 from tests.support.model import Call, Say
 
 # It has no setting for its address.

@@ -156,9 +156,8 @@ def test_allow_takes_claudes_spelling(astrid, server, project):
 
 
 async def test_advice_fits_the_front_end(project, home):
-    from astrid.runtime.opening.opening import configure
-
     from astrid.api.session import open_session
+    from astrid.runtime.opening.opening import configure
     from astrid.runtime.options import Options
 
     with pytest.raises(UsageError, match=r"^arguments"):
