@@ -1,14 +1,12 @@
 """Slash commands: which are offered, and what becomes of their answers."""
 
-from collections.abc import Iterable
-
 from acp import schema
 from msgspec import Struct
 
 from astrid.acp.dialogs import Dialogs
 from astrid.acp.narrator import Narrator
 from astrid.core.events import Labels, Option, Question
-from astrid.runtime.changes import FileView, as_text
+from astrid.runtime.changes import as_text
 from astrid.runtime.commands import available, run_command
 from astrid.runtime.commands.base import (
     Choose,
@@ -56,14 +54,15 @@ class Responder(Struct, frozen=True):
             case Show():
                 say(response.markdown)
             case ShowFiles(files):
-                say(_diffs(files))
+                say(fenced(as_text(files), "diff"))
             case Preview():
                 await self._review(response)
             case Choose():
                 await self._choose(response)
             case Reload(draft):
                 say("The editor still shows what was taken back, until you open this thread again.")
-                say(f"Your message was:\n\n{fenced(draft)}" if draft else "")
+                if draft:
+                    say(f"Your message was:\n\n{fenced(draft)}")
             case Switch():
                 await self._switch(response)
             case Copy(text):
@@ -99,7 +98,3 @@ class Responder(Struct, frozen=True):
             self.narrator.say(f"The fork is saved as `{fork.id}`. Open it from the editor's list of threads.")
         else:
             self.narrator.say("Start or open another thread from the editor. This one stays as it is.")
-
-
-def _diffs(files: Iterable[FileView]) -> str:
-    return fenced(as_text(files), "diff")

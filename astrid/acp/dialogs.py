@@ -11,19 +11,13 @@ from astrid.acp.calls import kind_of
 from astrid.acp.content import prose, shown_diff
 from astrid.acp.line import Line
 from astrid.acp.narrator import Narrator
-from astrid.core.effects import Scope
 from astrid.core.events import Answer, Approval, Picked, Question
 from astrid.runtime.commands.base import fenced, literal
+from astrid.runtime.wording import SCOPE_SUMMARIES
 
-Reply = TypeVar("Reply")
+T = TypeVar("T")
 
 NO = "no"
-_SCOPES: dict[Scope, str] = {
-    "once": "Allow once",
-    "session": "Allow for this session",
-    "workspace": "Allow in this workspace",
-    "always": "Allow everywhere",
-}
 
 
 class Dialogs:
@@ -46,7 +40,7 @@ class Dialogs:
         fields["content"] = [*fields.get("content", ()), prose("\n\n".join(lines))]
         fields |= {"title": calls.title(agent, approval.tool, approval.title), "kind": kind_of(approval.tool)}
         offers = [
-            _offer(scope, _SCOPES[scope], "allow_once" if scope == "once" else "allow_always")
+            _offer(scope, SCOPE_SUMMARIES[scope].capitalize(), "allow_once" if scope == "once" else "allow_always")
             for scope in approval.scopes
         ]
         if call_id := calls.id_of(agent, approval.call_id):
@@ -113,7 +107,7 @@ class Dialogs:
         picked = reply.outcome.option_id if reply and isinstance(reply.outcome, schema.AllowedOutcome) else None
         return picked if any(offer.option_id == picked for offer in offers) else None
 
-    async def _await(self, asking: Awaitable[Reply]) -> Reply | None:
+    async def _await(self, asking: Awaitable[T]) -> T | None:
         self._requests.add(request := asyncio.ensure_future(asking))
         try:
             await asyncio.wait([request])

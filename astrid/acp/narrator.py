@@ -57,7 +57,7 @@ class Narrator:
             case Notice(source, text) if source == INTERRUPTION and not self._streamed:
                 self.say(text.partition("\n")[2])
             case Retrying(reason, attempt, attempts):
-                void = "The reply above broke off and does not count. " * bool(self._streamed)
+                void = "The reply above broke off and does not count. " if self._streamed else ""
                 self.note(f"{void}Retry {attempt} of {attempts}: {reason}")  # sent text cannot be taken back
                 self._streamed.clear()
             case ToolResult(details=Todos(items)):

@@ -23,8 +23,8 @@ class Prompt(Struct):
                 words = prompt._take(block)
             except ValueError as error:
                 raise UsageError(f"A part of the prompt cannot be read: {error}. Attach it again.") from error
-            joined = prompt.text[-1:].strip() and words[:1].strip()
-            prompt.text += f" {words}" if joined else words
+            would_touch = prompt.text[-1:].strip() and words[:1].strip()
+            prompt.text += f" {words}" if would_touch else words
         return prompt
 
     def _take(self, block: object) -> str:
@@ -40,11 +40,10 @@ class Prompt(Struct):
             case schema.EmbeddedResourceContentBlock(resource=schema.TextResourceContents() as resource):
                 self.documents.append((resource.uri, resource.text))
                 return f"`{resource.uri}`"
-            case schema.EmbeddedResourceContentBlock(resource=schema.BlobResourceContents() as blob) if (
-                blob.mime_type or ""
-            ).startswith("image/"):
-                self.images.append(base64.b64decode(blob.blob))
-                return ""
+            case schema.EmbeddedResourceContentBlock(resource=schema.BlobResourceContents() as blob):
+                if (blob.mime_type or "").startswith("image/"):
+                    self.images.append(base64.b64decode(blob.blob))
+                    return ""
         raise UsageError("astrid takes text, images and links to files. Send the prompt without audio or binary data.")
 
 

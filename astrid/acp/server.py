@@ -138,17 +138,11 @@ class Server:
         **_: Any,
     ) -> Thread:
         servers = {server.name: _server_settings(server) for server in mcp_servers or ()}
-        flags = {"mcp": {name: found for name, found in servers.items() if found}, "add_dirs": additional_directories}
-        session = await Session.open(
-            Options(
-                _folder(cwd),
-                {key: value for key, value in flags.items() if value},
-                resume,
-                flags_from="editor",
-                trust_with="",
-            )
-        )
-        for name in (name for name, found in servers.items() if not found):
+        usable = {name: settings for name, settings in servers.items() if settings}
+        left_out = [name for name in servers if name not in usable]
+        flags = {key: value for key, value in (("mcp", usable), ("add_dirs", additional_directories)) if value}
+        session = await Session.open(Options(_folder(cwd), flags, resume, flags_from="editor", trust_with=""))
+        for name in left_out:
             session.services.journal.warn_once(f"The editor's MCP server {name} is left out: it needs stdio or HTTP.")
         thread = self._threads[session.id] = Thread(session, self._client, self._forms)
         request = asyncio.current_task()

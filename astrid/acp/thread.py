@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from pathlib import Path
+from typing import Literal
 
 from acp import Client, RequestError, schema
 from msgspec.structs import replace
@@ -14,7 +15,8 @@ from astrid.acp.narrator import Narrator
 from astrid.acp.prompts import Prompt
 from astrid.acp.selectors import selectors
 from astrid.core.errors import AstridError, UsageError
-from astrid.core.events import Approval, Entry, Outcome, Question, Settled, Status, Stop
+from astrid.core.events import Approval, Entry, Outcome, Question, Status, Stop
+from astrid.runtime.answering import Answering
 from astrid.runtime.commands import is_slow, run_command
 from astrid.runtime.commands.base import fenced
 from astrid.runtime.opening.threshold import ask_trust
@@ -41,9 +43,10 @@ class Thread:
         self._dialogs = Dialogs(self._line, self._narrator, forms)
         self._seat: Seat | None = None
         self._entering = asyncio.Lock()
-        self._tasks: dict[str, asyncio.Task[None]] = {}  # open questions by their ids, and work that can be dropped
-        self._chosen: dict[str, str] = {}
-        self._cancels = 0
+        self._answering = Answering(self._ask)
+        self._tasks: dict[Literal["models", "command", "slow command"], asyncio.Task[None]] = {}
+        self._chosen: dict[str, str] = {}  # by the selectors, to outlast a reopening
+        self._cancels = 0  # a prompt that sees this change was cancelled
         self._status = session.status
         self._commands = offered(session)
 
@@ -90,6 +93,7 @@ class Thread:
     async def close(self) -> None:
         self.cancel()
         async with self._entering:
+            self._answering.cancel()
             for task in self._tasks.values():
                 task.cancel()
             if self._seat:
@@ -154,13 +158,9 @@ class Thread:
         self._narrator.tell(entry)
         if self._seat:
             self._seat.hear(entry)
-        match event := entry.event:
-            case Approval() | Question():
-                self._tasks[event.id] = asyncio.create_task(self._ask(entry.agent, event))
-            case Settled() if event.id in self._tasks:
-                self._tasks.pop(event.id).cancel()
-            case Status():
-                self._follow(event)
+        self._answering.hear(entry)
+        if isinstance(entry.event, Status):
+            self._follow(entry.event)
 
     async def _ask(self, agent: str, asked: Approval | Question) -> None:
         dialogs = self._dialogs

@@ -1,9 +1,9 @@
 """Puts approvals and questions to the program's own functions, so that each gets an answer."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 
-from astrid.core.events import Answer, Approval, Entry, Picked, Question, Settled
+from astrid.core.events import Answer, Approval, Picked, Question
+from astrid.runtime.answering import Answering
 from astrid.runtime.session import Session
 from astrid.runtime.toolbox.functions import call
 
@@ -16,22 +16,15 @@ class Attendant:
         self._session = session
         self._on_approval: OnApproval = on_approval or (lambda _: Answer(None, "Nobody can be asked."))
         self._on_question: OnQuestion = on_question or (lambda _: Picked())
-        self._answering: dict[str, asyncio.Task[None]] = {}
+        self.answering = Answering(self._answer)
         self._failure: Exception | None = None
-
-    def hear(self, entry: Entry) -> None:
-        match event := entry.event:
-            case Approval() | Question():
-                self._answering[event.id] = asyncio.create_task(self._answer(event))
-            case Settled() if event.id in self._answering:
-                self._answering.pop(event.id).cancel()
 
     def raise_failure(self) -> None:
         failure, self._failure = self._failure, None
         if failure:
             raise failure
 
-    async def _answer(self, asked: Approval | Question) -> None:
+    async def _answer(self, _agent: str, asked: Approval | Question) -> None:
         try:
             answer = await call(self._on_approval if isinstance(asked, Approval) else self._on_question, asked)
             self._session.answer(asked.id, Answer("once" if answer else None) if isinstance(answer, bool) else answer)

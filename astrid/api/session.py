@@ -7,8 +7,6 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, M
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
 from astrid.api.attendant import Attendant, OnApproval, OnQuestion
 from astrid.api.result import Result, Tally
 from astrid.core.effects import Mode
@@ -53,10 +51,18 @@ async def open_session(
     if allow:
         permissions = flags.get("permissions", {})
         flags["permissions"] = {**permissions, "allow": [*permissions.get("allow", ()), *allow]}
-    own = await asyncio.to_thread(function_tools, tools)
-    attended = bool(on_approval or on_question)
-    options = Options(folder, flags, resume, fork=fork, trust=trust, attended=attended, agent=agent, tools=own)
-    options = replace(options, flags_from="arguments", trust_with="trust=True")
+    options = Options(
+        folder,
+        flags,
+        resume,
+        fork=fork,
+        trust=trust,
+        attended=bool(on_approval or on_question),
+        agent=agent,
+        tools=await asyncio.to_thread(function_tools, tools),
+        flags_from="arguments",
+        trust_with="trust=True",
+    )
     opened = await runtime.Session.open(options)
     session = Session(opened, Attendant(opened, on_approval, on_question))
     try:
@@ -134,7 +140,7 @@ class Session:
 
     def _hear(self, entry: Entry) -> None:
         self._tally.hear(entry)
-        self._attendant.hear(entry)
+        self._attendant.answering.hear(entry)
         self._entries.put_nowait(entry)
 
     async def _see_through(self, schema: Schema | None) -> Result:

@@ -227,6 +227,11 @@ class Status(Tagged, frozen=True, tag="status"):
     jobs: int = 0  # commands in the background
     todos: tuple[Todo, ...] = ()
 
+    @property
+    def working(self) -> bool:
+        """Whether any agent is, the main one or another."""
+        return self.busy or self.agents > 0
+
 
 Transient = Delta | Retrying | CallStarted | CallOutput | Approval | Question | Settled | AgentState | Status
 Event = Stored | Transient

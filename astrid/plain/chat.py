@@ -1,7 +1,6 @@
 """Carries typed lines to the session, and what the session does to the console."""
 
 import asyncio
-import contextlib
 
 from prompt_toolkit.history import InMemoryHistory
 
@@ -34,7 +33,7 @@ class Chat:
         self._asked: dict[str, Approval | Question] = {}
         self._asking: dict[str, asyncio.Task[None]] = {}
         self._setting = ""
-        self._busy = False
+        self._working = False
         self._next: Session | None = None
 
     async def run(self, first: str | None) -> Session:
@@ -55,14 +54,13 @@ class Chat:
             await self._seat.leave()
 
     async def _step(self) -> None:
-        console, status = self._console, self._session.status
+        console, working = self._console, self._session.status.working
         console.news.clear()
-        busy = status.busy or status.agents > 0
         if self._asked:
             await self._ask(next(iter(self._asked.values())))
-        elif busy and await console.wait_for_keys():
+        elif working and await console.wait_for_keys():
             self._interrupt()
-        elif not busy or console.typed_ahead:
+        elif not working or console.typed_ahead:
             history = InMemoryHistory([editable(entry) for entry in await self._history.load()])
             label = "Steer: " if self._session.status.busy else "You: "
             if (text := await console.read_message(label, history, self._completer.once)).strip():
@@ -70,8 +68,7 @@ class Chat:
                 await self._enter(text)
 
     def _interrupt(self) -> None:
-        status = self._session.status
-        if status.busy or status.agents:
+        if self._session.status.working:
             self._session.cancel()
         else:
             self._console.line("To leave, press Ctrl+D or type /exit.")
@@ -138,7 +135,7 @@ class Chat:
                 self._console.news.set()
             case Settled():
                 self._asked.pop(event.id, None)
-                with contextlib.suppress(KeyError):
+                if event.id in self._asking:
                     self._asking[event.id].cancel()
             case Status():
                 self._follow(event)
@@ -147,6 +144,6 @@ class Chat:
         if (setting := f"Model {status.model}, mode {status.mode}, in {status.workspace}.") != self._setting:
             self._setting = setting
             self._console.line(setting)
-        if (busy := status.busy or status.agents > 0) != self._busy:
-            self._busy = busy
+        if status.working != self._working:
+            self._working = status.working
             self._console.news.set()

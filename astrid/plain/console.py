@@ -51,7 +51,7 @@ class Console:
         self.draft = ""  # what the next message starts as
         self.news = asyncio.Event()  # set by whatever should end a wait for keys
         self._output = DummyOutput() if self.dumb else _terminal()
-        self._held: list[str] | None = None
+        self._held: list[str] | None = None  # output, while a line is being typed
         self._mid_line = False
 
     def write(self, text: str) -> None:
@@ -67,7 +67,8 @@ class Console:
         self.write(text + "\n")
 
     def end_line(self) -> None:
-        if not self._held[-1].endswith("\n") if self._held else self._mid_line:
+        mid_line = not self._held[-1].endswith("\n") if self._held else self._mid_line
+        if mid_line:
             self.write("\n")
 
     def put_back(self, texts: list[str]) -> None:
@@ -197,7 +198,7 @@ class Console:
             )
         finally:
             self._held = None
-            self.write("\n" * self.dumb + "".join(held))
+            self.write("".join(["\n", *held] if self.dumb else held))
 
     async def _complete(self, buffer: Buffer, label: str, complete: Complete) -> None:
         before = buffer.document.text_before_cursor
@@ -207,10 +208,11 @@ class Console:
         shared = commonprefix(list(candidates))  # noqa: RUF071 - text, not paths
         if len(candidates) == 1 or (shared != word and shared.startswith(word)):
             buffer.delete_before_cursor(len(word))
-            buffer.insert_text(printable(shared) + " " * (len(candidates) == 1))
+            buffer.insert_text(printable(f"{shared} " if len(candidates) == 1 else shared))
         else:
-            listing = "\n".join([label + buffer.text if not self.dumb else "", *candidates, ""])
-            await run_in_terminal(lambda: self._send(printable(listing + (label + buffer.text) * self.dumb)))
+            typed = label + buffer.text  # a dumb terminal's prompt is not erased first, nor drawn again afterwards
+            lines = ["", *candidates, typed] if self.dumb else [typed, *candidates, ""]
+            await run_in_terminal(lambda: self._send(printable("\n".join(lines))))
 
     def _send(self, text: str) -> None:
         with contextlib.suppress(OSError):  # the terminal has gone, and the session must still be closed

@@ -2,19 +2,12 @@
 
 from collections.abc import Sequence
 
-from astrid.core.effects import Scope
 from astrid.core.events import MAIN, Answer, Approval, Entry, Picked, Question, Remark
 from astrid.plain.console import Console
 from astrid.plain.narrator import Narrator, diff_lines, indented
 from astrid.runtime.changes import FileView
 from astrid.runtime.commands.base import Choice, Choose, Preview
-
-SCOPES: dict[Scope, tuple[str, str]] = {
-    "once": ("yes", "allow once"),
-    "session": ("session", "allow for this session"),
-    "workspace": ("workspace", "allow in this workspace"),
-    "always": ("always", "allow everywhere"),
-}
+from astrid.runtime.wording import SCOPE_SUMMARIES
 
 
 def numbers(text: str, count: int) -> tuple[int, ...]:
@@ -70,18 +63,20 @@ class Dialogs:
         self._show(*diff_lines(approval.diff) if approval.diff else [], *(f"Why: {why}" for why in approval.reasons))
         if set(approval.scopes) - {"once"}:
             self._show(*(f"A lasting yes grants: {rule}" for rule in approval.rules))
-        offers = dict(SCOPES[scope] for scope in approval.scopes) | {"no": "deny", "reason": "deny and say why"}
-        word = await self._word(offers)
+        scopes = {"yes" if scope == "once" else scope: scope for scope in approval.scopes}
+        offers = {word: SCOPE_SUMMARIES[scope] for word, scope in scopes.items()}
+        word = await self._word(offers | {"no": "deny", "reason": "deny and say why"})
         if word == "reason":
             return Answer(None, await self._console.read("Tell the agent why, or what to do instead: "))
-        return Answer(next((scope for scope in approval.scopes if SCOPES[scope][0] == word), None))
+        return Answer(scopes.get(word))
 
     async def question(self, question: Question) -> Picked:
         self._show(*indented(question.document))
         asker = f" from {question.asker}" if question.asker else ""
         self._list(f"Question{asker}: {question.title}", [(one.label, one.detail) for one in question.options])
         await self._console.drop_keys()
-        label = f"{'Numbers' if question.several else 'Number'}, {'edit, ' * question.editable}or your own words: "
+        edit = "edit, " if question.editable else ""
+        label = f"{'Numbers' if question.several else 'Number'}, {edit}or your own words: "
         document = None
         while True:
             text = (await self._console.read(label)).strip()

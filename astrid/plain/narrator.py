@@ -1,5 +1,7 @@
 """A session's events in words."""
 
+import re
+
 from astrid.core.events import MAIN, CallStarted, Delta, Entry, Outcome, Ran, Remark, Retrying, Rewound, Spawned
 from astrid.core.messages import NUDGE, Diff, Exit, Reply, Todos, ToolResult, UserMessage
 from astrid.plain.console import Console
@@ -13,13 +15,13 @@ _SIGNS = {"+": "added: ", "-": "removed: ", " ": "same: "}
 
 
 def diff_lines(diff: Diff) -> list[str]:
-    lines = diff.hunks.removesuffix("\n").split("\n") if diff.hunks else []
-    return [_diff_line(line) for line in lines]
+    return [_diff_line(line) for line in diff.hunks.removesuffix("\n").split("\n")] if diff.hunks else []
 
 
 def _diff_line(line: str) -> str:
     if line.startswith("@@"):
-        return f"  At line {line.split('+')[1].split()[0].split(',')[0]}:"
+        start = re.split("[, ]", line.partition("+")[2])[0]  # @@ -old,length +start,length @@
+        return f"  At line {start}:"
     if line[:1].isalpha():  # the heading of one of several files
         return f"  {line}:"
     return f"    {_SIGNS.get(line[:1], '')}{line[1:]}"
@@ -81,7 +83,7 @@ class Narrator:
             case ToolResult():
                 return _result(event, self._tools.pop((agent, event.call_id), "tool"))
             case Spawned():
-                return [f"started as {event.name}{' in the background' * event.background}: {event.task}"]
+                return [f"started as {event.name}{' in the background' if event.background else ''}: {event.task}"]
             case Outcome():
                 return _ending(event, agent)
             case Retrying(reason, attempt, attempts, delay):
@@ -109,8 +111,9 @@ def _result(result: ToolResult, tool: str) -> list[str]:
     match result.details:
         case Diff() as diff:
             lines = diff_lines(diff)
-            rest = len(lines) - DIFF_LINES
-            return [head, *lines[:DIFF_LINES], *[f"  Not shown: {counted(rest, 'line')}. See /diff."] * (rest > 0)]
+            if (rest := len(lines) - DIFF_LINES) > 0:
+                lines[DIFF_LINES:] = [f"  Not shown: {counted(rest, 'line')}. See /diff."]
+            return [head, *lines]
         case Todos(items):
             return ["To-do list:", *(f"  {item.status.replace('_', ' ')}: {item.text}" for item in items)]
         case Exit(code):

@@ -2,13 +2,19 @@
 
 import time
 
-from astrid.core.effects import Mode
+from astrid.core.effects import Mode, Scope
 
 MODE_SUMMARIES: dict[Mode, str] = {
     "plan": "read only",
     "safe": "ask before edits and commands",
     "guided": "work freely in the workspace",
     "autonomous": "ask only for what could do lasting harm",
+}
+SCOPE_SUMMARIES: dict[Scope, str] = {
+    "once": "allow once",
+    "session": "allow for this session",
+    "workspace": "allow in this workspace",
+    "always": "allow everywhere",
 }
 
 

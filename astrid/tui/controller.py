@@ -8,8 +8,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from astrid.core.errors import AstridError, UsageError
-from astrid.core.events import MAIN, Approval, Entry, Outcome, Question, Remark, Settled, Status
+from astrid.core.events import Approval, Entry, Outcome, Question, Remark, Status
 from astrid.core.text import Prose
+from astrid.runtime.answering import Answering
 from astrid.runtime.commands import is_slow, run_command
 from astrid.runtime.commands.base import (
     Choose,
@@ -53,8 +54,8 @@ class Controller:
 
     def __init__(self, app: AstridApp) -> None:
         self._app = app
-        self._asker = DockAsker(app.dock, self._say)
-        self._approvals: dict[str, asyncio.Task[None]] = {}
+        self._asker = DockAsker(app.dock, app.transcript)
+        self._answering = Answering(self._answer)
         self._attention: Attention | None = None
         self._one_approval = asyncio.Lock()
 
@@ -71,7 +72,7 @@ class Controller:
             self._attach(link)
             await assistant.start()
             for problem in app.preferences.problems:
-                self._say(Remark(problem, "warning"))
+                app.transcript.say(Remark(problem, "warning"))
             gc.freeze()  # what start-up made lives to the end, so no collection need look at it again
             gc.set_threshold(10_000, 2, 2)  # drawn lines die old and in cycles, so only a full collection frees them
             gc.enable()
@@ -96,7 +97,7 @@ class Controller:
         try:
             await self._submit(text)
         except AstridError as error:
-            self._say(Remark(str(error), "error"))
+            self._app.transcript.say(Remark(str(error), "error"))
 
     async def _order(self, order: Order) -> None:
         try:
@@ -104,7 +105,7 @@ class Controller:
                 raise UsageError("A sub-agent cannot take a pasted image. Remove it, or send it to the main agent.")
             await run_command(self.link.session, order.command)
         except AstridError as error:
-            self._say(Remark(str(error), "error"))
+            self._app.transcript.say(Remark(str(error), "error"))
             self._app.transcript.select(None)
             self._app.dock.put_back([order.text])
         else:
@@ -127,7 +128,7 @@ class Controller:
             self._app.slow_command = None
             task.cancel()
         if task.cancelled():
-            self._say(Remark("Cancelled"))
+            self._app.transcript.say(Remark("Cancelled"))
             return None
         return task.result()
 
@@ -137,15 +138,15 @@ class Controller:
             case ChooseTheme():
                 if command := await pick_theme(app, response):
                     await self._submit(command)
-            case Preview() as preview:
-                chosen = await app.dock.ask(Checklist(preview.title, preview.note, preview.files))
+            case Preview(title, note, files):
+                chosen = await app.dock.ask(Checklist(title, note, files))
                 if chosen is not None:
-                    await self._respond(await preview.accept(chosen))
+                    await self._respond(await response.accept(chosen))
             case Reload(draft):
                 app.transcript.load(await self.link.session.transcript())
                 app.dock.put_back([Prose(draft)])
-            case Choose() as menu:
-                if choice := await browse(app.dock, menu):
+            case Choose():
+                if choice := await browse(app.dock, response):
                     await self._submit(choice.command)
             case LogIn():
                 await change_key(self._asker, self.link.session)
@@ -163,7 +164,7 @@ class Controller:
         await self._close(old)
         self._attach(new)
         if switch.note:
-            self._say(Remark(switch.note))
+            self._app.transcript.say(Remark(switch.note))
         if assistant := self._app.dock.assistant:
             await assistant.serve(new.session)
 
@@ -176,8 +177,8 @@ class Controller:
                 app.transcript.show_markdown(response.markdown)
             case Help(commands):
                 app.transcript.show_markdown(f"{commands}\n\n{app.preferences.keymap.describe()}")
-            case Show() as shown:
-                app.transcript.show_markdown(shown.markdown)
+            case Show(markdown):
+                app.transcript.show_markdown(markdown)
             case Copy(text):
                 await app.copy(text)
             case ShowFiles(files):
@@ -196,8 +197,7 @@ class Controller:
         self._app.show_status(link.session.status)
 
     async def _close(self, link: Link) -> None:
-        while self._approvals:
-            self._approvals.popitem()[1].cancel()
+        self._answering.cancel()
         await self._seat.leave()
         await link.close()
 
@@ -206,25 +206,18 @@ class Controller:
         self._seat.hear(entry)
         if self._attention:
             self._attention.see(entry)
+        self._answering.hear(entry)
         match event := entry.event:
             case Status():
                 self._app.show_status(event)
-            case Approval():
-                self._approvals[event.id] = asyncio.create_task(self._approve(event))
-            case Question():
-                self._approvals[event.id] = asyncio.create_task(self._choose(event))
-            case Settled() if event.id in self._approvals:
-                self._approvals.pop(event.id).cancel()
             case Outcome() if panel := self._app.transcript.agents.panels.get(entry.agent):
                 self._app.dock.put_back(panel.unread)
                 panel.unread = []
 
-    async def _approve(self, approval: Approval) -> None:
-        async with self._one_approval:
-            self.link.session.answer(approval.id, await decide(self._app.dock, approval))
-
-    async def _choose(self, question: Question) -> None:
-        self.link.session.answer(question.id, await choose(self._app.dock, question, partial(edit_text, self._app)))
-
-    def _say(self, remark: Remark) -> None:
-        self._app.transcript.apply(Entry(remark, MAIN))
+    async def _answer(self, _agent: str, asked: Approval | Question) -> None:
+        dock = self._app.dock
+        if isinstance(asked, Approval):
+            async with self._one_approval:
+                self.link.session.answer(asked.id, await decide(dock, asked))
+        else:
+            self.link.session.answer(asked.id, await choose(dock, asked, partial(edit_text, self._app)))

@@ -189,7 +189,7 @@ class Dock(Widget):
 
     def _dismiss(self, dialog: Dialog[Any]) -> None:
         if dialog in self._dialogs:
-            successor = self._dialogs[1] if dialog is self.dialog and self._dialogs[1:] else None
+            successor = self._dialogs[1] if dialog is self.dialog and len(self._dialogs) > 1 else None
             self._dialogs.remove(dialog)
             self._turn_to(successor)
 
@@ -227,10 +227,8 @@ class Dock(Widget):
         note = f"{len(unread)} pending" if len(shown) < len(unread) else "pending"
         if not self._address and not self.draft.text and width >= 60:
             note += " · ↑ takes back"
-        return [
-            spread(row(("↳ ", self.palette.accent), (text[:width], muted)), row((label, muted)), width)
-            for text, label in zip(shown, [*[""] * (len(shown) - 1), note], strict=False)
-        ]
+        lines = [row(("↳ ", self.palette.accent), (text[:width], muted)) for text in shown]
+        return [spread(line, row((note if line is lines[-1] else "", muted)), width) for line in lines]
 
 
 @lru_cache(maxsize=1)

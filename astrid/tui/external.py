@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from astrid.core.events import MAIN, Entry, Remark
+from astrid.core.events import Remark
 from astrid.core.text import readable
 
 if TYPE_CHECKING:
@@ -25,40 +25,39 @@ async def edit_text(app: AstridApp, text: str) -> str | None:
         with tempfile.TemporaryDirectory(prefix="astrid-") as folder:
             path = Path(folder, "message.md")
             await asyncio.to_thread(path.write_text, text, "utf-8")
-            with app.batch_update(), contextlib.nullcontext() if app.is_headless else app.suspend():
-                fault = await _run(editor, path)
-            if not fault:
+            if not (fault := await _run(app, editor, path)):
                 return readable(await asyncio.to_thread(path.read_bytes)).removesuffix("\n")
     except OSError as error:
         fault = f"failed: {error.strerror}"
     message = f"The editor ({editor}) {fault}, so the text is unchanged. $VISUAL or $EDITOR chooses the editor."
-    app.transcript.apply(Entry(Remark(message, "error"), MAIN))
+    app.transcript.say(Remark(message, "error"))
     return None
 
 
 async def open_file(app: AstridApp, path: Path, line: int) -> None:
     editor = _editor()
     jumps = Path(editor.partition(" ")[0]).name in _TAKE_A_LINE
-    with app.batch_update(), contextlib.nullcontext() if app.is_headless else app.suspend():
-        fault = await _run(f"{editor} +{line}" if jumps else editor, path)
-    if fault:
+    if fault := await _run(app, f"{editor} +{line}" if jumps else editor, path):
         message = f"The editor ({editor}) {fault}. $VISUAL or $EDITOR chooses the editor."
-        app.transcript.apply(Entry(Remark(message, "error"), MAIN))
+        app.transcript.say(Remark(message, "error"))
 
 
 def _editor() -> str:
     return os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi"
 
 
-async def _run(editor: str, path: Path) -> str | None:
+async def _run(app: AstridApp, editor: str, path: Path) -> str | None:
     """What went wrong. An exception would leave the screen suspended."""
-    try:
-        process = await asyncio.create_subprocess_exec("/bin/sh", "-c", f'exec {editor} "$1"', "sh", path)
-    except OSError as error:
-        return f"did not start: {error.strerror}"
-    try:
-        code = await process.wait()
-    finally:
-        if process.returncode is None:
-            process.terminate()
-    return "was not found" if code == 127 else f"exited with code {code}" if code else None
+    with app.batch_update(), contextlib.nullcontext() if app.is_headless else app.suspend():
+        try:
+            process = await asyncio.create_subprocess_exec("/bin/sh", "-c", f'exec {editor} "$1"', "sh", path)
+        except OSError as error:
+            return f"did not start: {error.strerror}"
+        try:
+            code = await process.wait()
+        finally:
+            if process.returncode is None:
+                process.terminate()
+    if code == 127:
+        return "was not found"
+    return f"exited with code {code}" if code else None

@@ -7,7 +7,7 @@ from textual._xterm_parser import XTermParser
 from textual.events import Paste
 from textual.message import Message
 
-PASTE_CHARACTERS = 16 * 1024 * 1024  # past this a paste is cut, for the app to refuse
+PASTE_CHARACTERS = 16 * 1024 * 1024  # a longer paste is passed on at once, cut short, for the app to refuse
 _PASTE_START, _PASTE_END = "\x1b[200~", "\x1b[201~"
 _WITH_ALT = re.compile("\x1b([a-z\r])")
 
@@ -27,11 +27,14 @@ class KeyStream(XTermParser):
                 self._pasted, self._length = [] if started else None, 0
                 continue
             text, ended, data = (self._tail + data).partition(_PASTE_END)
+            whole = len(text) if ended else max(len(text) - len(_PASTE_END), 0)
+            text, self._tail = text[:whole], text[whole:]
+            if self._length <= PASTE_CHARACTERS:
+                self._pasted.append(text)
+                self._length += len(text)
+                if self._length > PASTE_CHARACTERS:
+                    yield Paste("".join(self._pasted))
+                elif ended:
+                    yield Paste("".join(self._pasted).replace("\0", ""))
             if ended:
-                whole, self._pasted, self._tail = "".join([*self._pasted, text]), None, ""
-                yield Paste(whole if len(whole) > PASTE_CHARACTERS else whole.replace("\0", ""))
-            else:
-                if self._length <= PASTE_CHARACTERS:
-                    self._pasted.append(text[: -len(_PASTE_END)])
-                    self._length += len(self._pasted[-1])
-                self._tail = text[-len(_PASTE_END) :]
+                self._pasted = None

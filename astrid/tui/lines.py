@@ -23,6 +23,11 @@ def clock(elapsed: float) -> str:
     return f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
 
 
+def first_shown(at: int, shown: int, total: int) -> int:
+    """Where the visible part of a list starts, so that the item `at` is near its middle."""
+    return max(0, min(at - shown // 2, total - shown))
+
+
 def shorten(strip: Strip, width: int) -> Strip:
     if strip.cell_length <= width:
         return strip

@@ -1,22 +1,23 @@
 """The dialogs for what may have to be asked before a session opens: trust, a key, or whether to fork."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from msgspec import Struct
 
 from astrid.core.events import Remark
-from astrid.tui.dialogs.base import Question
+from astrid.tui.dialogs.base import TextEntry
 from astrid.tui.dialogs.picker import Picker
 from astrid.tui.dialogs.review import Confirm
 from astrid.tui.dock import Dock
+from astrid.tui.transcript.view import Transcript
 
 
 class DockAsker(Struct):
     dock: Dock
-    show: Callable[[Remark], None]
+    transcript: Transcript
 
     def say(self, remark: Remark) -> None:
-        self.show(remark)
+        self.transcript.say(remark)
 
     async def confirm(self, title: str, texts: dict[str, str], note: str, yes: str, no: str) -> bool:
         return bool(await self.dock.ask(Confirm(title, texts, note, yes, no)))
@@ -25,4 +26,4 @@ class DockAsker(Struct):
         return await self.dock.ask(Picker(title, rows))
 
     async def secret(self, title: str, note: str) -> str | None:
-        return await self.dock.ask(Question(title, note, hidden=True))
+        return await self.dock.ask(TextEntry(title, note, hidden=True))

@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from textual.events import Paste
 
-from astrid.tui.keystream import KeyStream
+from astrid.tui.keystream import PASTE_CHARACTERS, KeyStream
 
 
 def heard(*pieces):
@@ -16,6 +16,13 @@ def test_a_paste_arrives_whole_however_it_is_cut(text, size):
     rest = f"{text}\x1b[201~z"
     pieces = (rest[start : start + size] for start in range(0, len(rest), size))
     assert heard("a\x1b[200~", *pieces) == ["a", text, "z"]
+
+
+def test_a_paste_over_the_limit_is_told_before_it_ends_and_none_of_it_is_typed():
+    start = "\x1b[200~" + "x" * (PASTE_CHARACTERS + 100)
+    [cut] = heard(start)
+    assert len(cut) > PASTE_CHARACTERS
+    assert heard(start, "more\r\x1b[2", "01~z\x1b[200~next\x1b[201~")[1:] == ["z", "next"]
 
 
 def test_alt_keys_in_a_row_are_told_from_plain_ones():

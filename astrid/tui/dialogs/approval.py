@@ -4,7 +4,7 @@ from textual.strip import Strip
 
 from astrid.core.effects import Scope
 from astrid.core.events import Answer, Approval
-from astrid.tui.dialogs.base import Question
+from astrid.tui.dialogs.base import TextEntry
 from astrid.tui.dialogs.review import Review
 from astrid.tui.dock import Dock
 from astrid.tui.lines import paragraph
@@ -42,7 +42,7 @@ class ApprovalReview(Review[Answer]):
 
 async def decide(dock: Dock, approval: Approval) -> Answer:
     while (answer := await dock.ask(ApprovalReview(approval))) is EXPLAIN:
-        reason = await dock.ask(Question(f"Deny {approval.tool}", "Tell the agent why, or what to do instead."))
+        reason = await dock.ask(TextEntry(f"Deny {approval.tool}", "Tell the agent why, or what to do instead."))
         if reason is not None:
             return Answer(None, reason)
     return answer or Answer(None)

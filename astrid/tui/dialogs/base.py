@@ -11,6 +11,7 @@ from astrid.tui.lines import flow, paragraph, row, rule
 from astrid.tui.palette import Palette
 
 T = TypeVar("T")
+STEPS = {"up": -1, "ctrl+p": -1, "down": 1, "ctrl+n": 1}  # through a list
 
 
 class Dialog(Generic[T]):
@@ -43,7 +44,7 @@ def heading(title: str, width: int, palette: Palette, aside: str = "") -> Strip:
     return rule(width, palette.border, (title, f"bold {palette.text}"), (aside, palette.muted))
 
 
-class Question(Dialog[str]):
+class TextEntry(Dialog[str]):
     editor: Editor
 
     def __init__(self, title: str, note: str, hidden: bool = False) -> None:

@@ -6,12 +6,11 @@ from textual.events import Key
 from textual.strip import Strip
 
 from astrid.runtime.changes import FileView
-from astrid.tui.dialogs.base import Dialog, heading, key_hints
-from astrid.tui.lines import paragraph, row, rule, shorten
+from astrid.tui.dialogs.base import STEPS, Dialog, heading, key_hints
+from astrid.tui.lines import first_shown, paragraph, row, rule, shorten
 from astrid.tui.palette import Palette
 from astrid.tui.transcript.diff import diff_lines
 
-STEPS = {"up": -1, "ctrl+p": -1, "down": 1, "ctrl+n": 1}
 BOXES = {True: "[x]", False: "[ ]", None: " ! "}
 
 
@@ -51,7 +50,7 @@ class Checklist(Dialog[list[str]]):
             return [*above, *hints]
         room = height - len(above) - len(hints)
         listed = max(1, min(len(files), room // 3))
-        first = max(0, min(self._at - listed // 2, len(files) - listed))
+        first = first_shown(self._at, listed, len(files))
         rows = [self._row(index, width, palette) for index in range(first, first + listed)]
         return [*above, *rows, *self._detail(width, room - listed, palette), *hints]
 

@@ -7,13 +7,13 @@ from rich.cells import cell_len
 from textual.events import Key
 from textual.strip import Strip
 
-from astrid.tui.dialogs.base import Dialog, heading, key_hints
+from astrid.tui.dialogs.base import STEPS, Dialog, heading, key_hints
 from astrid.tui.editor import Editor
-from astrid.tui.lines import row, shorten
+from astrid.tui.lines import first_shown, row, shorten
 from astrid.tui.palette import Palette
 
 ROWS = 10
-STEPS = {"up": -1, "ctrl+p": -1, "down": 1, "ctrl+n": 1, "pageup": -ROWS, "pagedown": ROWS}
+MOVES = STEPS | {"pageup": -ROWS, "pagedown": ROWS}
 
 
 class Picker(Dialog[int]):
@@ -34,21 +34,21 @@ class Picker(Dialog[int]):
 
     def press(self, key: Key) -> bool:
         matches = self._matches()
-        if key.key in STEPS:
-            self._at = max(0, min(len(matches) - 1, self._at + STEPS[key.key]))
+        if key.key in MOVES:
+            self._at = max(0, min(len(matches) - 1, self._at + MOVES[key.key]))
         elif key.key == "escape":
             self.finish(None)
         elif key.key == "enter" and matches:
             self.finish(matches[self._at])
-        self._matches()
-        return key.key in (*STEPS, "escape", "enter")
+        self._matches()  # for its news of the highlight
+        return key.key in (*MOVES, "escape", "enter")
 
     def lines(self, width: int, height: int, palette: Palette) -> list[Strip]:
         matches = self._matches()
         hints = key_hints({"↑↓": "move", "enter": "choose", "esc": "cancel"}, width, palette)
         below = self._below(width, height, palette)
         count = max(1, min(self._rows, height - 2 - len(hints) - len(below)))
-        top = max(0, min(self._at - count // 2, len(matches) - count))
+        top = first_shown(self._at, count, len(matches))
         labels, details = (max((cell_len(item[side]) for item in self._items), default=0) for side in (0, 1))
         column = min(labels, max(width // 2, width - details - 4)) + 2
         rows = []

@@ -6,7 +6,7 @@ from textual.events import Key
 from textual.strip import Strip
 
 from astrid.core.events import Picked, Question
-from astrid.tui.dialogs import base
+from astrid.tui.dialogs.base import TextEntry
 from astrid.tui.dialogs.review import Review
 from astrid.tui.dock import Dock
 from astrid.tui.lines import flow, paragraph, row
@@ -129,5 +129,5 @@ async def choose(dock: Dock, question: Question, edit: Callable[[str], Awaitable
         if picked is not WRITE:
             return Picked(picked.options if picked else (), document=edited)
         labels = question.labels
-        if words := await dock.ask(base.Question(labels.write_title, labels.write_note or question.title)):
+        if words := await dock.ask(TextEntry(labels.write_title, labels.write_note or question.title)):
             return Picked(tuple(sorted(dialog.ticked)) if isinstance(dialog, OptionList) else (), words, edited)

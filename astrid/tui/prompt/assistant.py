@@ -7,10 +7,11 @@ from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any
 
 from astrid.core.errors import AstridError
-from astrid.core.events import MAIN, Entry, Remark
+from astrid.core.events import Remark
 from astrid.core.text import Prose
 from astrid.runtime.prompt.completion import Completer, Lookup
 from astrid.runtime.prompt.history import ENTRY_CHARACTERS, PromptHistory
+from astrid.tui.dialogs.base import STEPS
 from astrid.tui.prompt.keeper import Keeper
 from astrid.tui.prompt.menu import Menu
 from astrid.tui.prompt.recall import Recall
@@ -18,8 +19,6 @@ from astrid.tui.prompt.recall import Recall
 if TYPE_CHECKING:
     from astrid.runtime.session import Session
     from astrid.tui.app import AstridApp
-
-STEPS = {"up": -1, "ctrl+p": -1, "down": 1, "ctrl+n": 1}
 
 
 class Assistant:
@@ -201,5 +200,5 @@ class Assistant:
         try:
             self._draft.attach(await clipboard_image(self._session.options.workspace))
         except AstridError as error:
-            self._app.transcript.apply(Entry(Remark(str(error), "warning"), MAIN))
+            self._app.transcript.say(Remark(str(error), "warning"))
         self._app.dock.redraw()

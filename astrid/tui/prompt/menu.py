@@ -7,7 +7,7 @@ from rich.cells import cell_len, chop_cells
 from textual.strip import Strip
 
 from astrid.runtime.prompt.completion import Item, Offer
-from astrid.tui.lines import row, rule, shorten
+from astrid.tui.lines import first_shown, row, rule, shorten
 from astrid.tui.palette import Palette
 
 ROWS = 8
@@ -32,14 +32,13 @@ class Menu(Struct):
 
     def lines(self, width: int, height: int, palette: Palette) -> list[Strip]:
         count = max(1, min(ROWS, height - 1))
-        top = max(0, min((self.at or 0) - count // 2, len(self.items) - count))
+        top = first_shown(self.at or 0, count, len(self.items))
         shown = self.items[top : top + count]
         if width < NARROW:
             shown = [item._replace(usage="") for item in shown]
         column = min(width * 2 // 5, max((cell_len(f"  {item.label} {item.usage}") for item in shown), default=0))
-        rows = [self._row(item, index == self.at, column, width, palette) for index, item in enumerate(shown, top)] or [
-            shorten(row((f"  {self.note}", palette.muted)), width)
-        ]
+        rows = [self._row(item, index == self.at, column, width, palette) for index, item in enumerate(shown, top)]
+        rows = rows or [shorten(row((f"  {self.note}", palette.muted)), width)]
         place = f"{(self.at or 0) + 1} of {len(self.items)} · " if len(self.items) > count else ""
         hint = f"{place}tab completes" if self.items else ""
         return [rule(width, palette.border, (self.kind, palette.muted), (hint, palette.muted)), *rows]

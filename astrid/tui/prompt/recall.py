@@ -38,6 +38,10 @@ class Recall:
 
     def search(self, query: str) -> Menu:
         words = query[:LABEL_CHARACTERS].casefold().split()
-        fitting = (entry for entry in reversed(self.entries) if all(map(entry.casefold().__contains__, words)))
+        fitting = (entry for entry in reversed(self.entries) if _has_all(entry.casefold(), words))
         items = [Item(entry, entry[:LABEL_CHARACTERS].replace("\n", " ↵ ")) for entry in islice(fitting, MATCHES)]
         return Menu("History", 0, items, note="Nothing matches")
+
+
+def _has_all(text: str, words: list[str]) -> bool:
+    return all(word in text for word in words)

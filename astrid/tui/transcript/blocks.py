@@ -7,7 +7,7 @@ from rich.segment import Segment
 
 from astrid.runtime.wording import counted
 from astrid.tui.palette import Palette
-from astrid.tui.transcript.lines import Block, Line, clean, fill, hang, ink, more, shorten, wrap_text
+from astrid.tui.transcript.lines import Block, Line, fill, hang, ink, more, one_line, shorten, wrap_text
 
 MARGIN = 2  # columns left of all text, where marks stand
 
@@ -75,7 +75,7 @@ class Note(Struct, frozen=True):
         tones = {"info": ("· ", palette.muted), "warning": ("! ", palette.warning), "error": ("✗ ", palette.error)}
         mark, colour = tones[self.level]
         if self.brief:
-            lines = [shorten([Segment(" ".join(clean(self.text[: width * 4]).split()), ink(colour))], width - MARGIN)]
+            lines = [shorten([Segment(one_line(self.text[: width * 4]), ink(colour))], width - MARGIN)]
         else:
             lines = wrap_text(self.text, ink(colour), width - MARGIN)
         return hang(Segment(mark, ink(colour)), lines)

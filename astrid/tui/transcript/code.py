@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING
 
 from rich.segment import Segment
 from rich.style import Style
-from textual.strip import Strip
 
 from astrid.tui.palette import Palette
-from astrid.tui.transcript.lines import Line, clean, fold, ink, plain, strips
+from astrid.tui.transcript.lines import Line, ink, plain
 
 if TYPE_CHECKING:
     from pygments.lexer import Lexer
@@ -39,12 +38,6 @@ _COLOURS = (
     ("Token.Generic.Subheading", "accent"),
     ("Token.Generic.Prompt", "muted"),
 )
-
-
-def code_lines(text: str, language: str, width: int, palette: Palette) -> list[Strip]:
-    """All of the code, wrapped, with no background of its own."""
-    rows = [row for line in highlight(clean(text), language, palette) for row in fold(line, width)]
-    return strips(rows, width, ink(palette.text))
 
 
 def language_of(path: str) -> str:

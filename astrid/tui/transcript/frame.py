@@ -9,7 +9,7 @@ from astrid.core.messages import Usage
 from astrid.runtime.wording import dollars
 from astrid.tui.lines import DOT
 from astrid.tui.palette import Palette
-from astrid.tui.transcript.lines import START, Block, Line, cells, clean, fill, ink, plain, shorten
+from astrid.tui.transcript.lines import START, Block, Line, cells, fill, ink, one_line, plain, shorten
 
 # The mark, and the palette's colour for it. Any other state is a way to fail.
 _STATES = {
@@ -54,19 +54,20 @@ class Title(Struct, frozen=True):
         colour = getattr(palette, _LEVELS[self.agent.count(".") % len(_LEVELS)])
         name = [
             Segment(f"{'▸' if edge.heavy and not self.boxed else mark} ", ink(getattr(palette, tone))),
-            Segment(_one_line(self.name), ink(colour, bold=True)),
+            Segment(one_line(self.name), ink(colour, bold=True)),
             Segment(f" {self.agent}", ink(colour)),
         ]
         narrow = self.boxed and width < _NARROW
         width -= cells(plain(start + end))
         figures = self._figures(0 if narrow else width - cells(plain(name)), getattr(palette, tone), palette)
         room = width - cells(plain(figures))
-        label = shorten([*name, Segment(f"  {_one_line(self.task)}", ink())], room - bool(figures))
+        space = " " if figures else ""
+        label = shorten([*name, Segment(f"  {one_line(self.task)}", ink())], room - len(space))
         gap = room - cells(plain(label))
         rule = [Segment(" " * gap)]
         if self.boxed and gap > 2:
-            length = gap - 1 - bool(figures)
-            rule = [Segment(" "), edge.draw("─" * length, "━" * length, palette), Segment(" " * bool(figures))]
+            length = gap - 1 - len(space)
+            rule = [Segment(" "), edge.draw("─" * length, "━" * length, palette), Segment(space)]
             end = end if figures else [edge.draw("──╮", "━━┓", palette)]
         line = [*start, *label, *rule, *figures, *end]
         return [fill(line, width, ink(on=palette.surface)) if edge.heavy and not self.boxed else line]
@@ -89,7 +90,7 @@ class Title(Struct, frozen=True):
             (news,),
         ):
             rest = DOT.join(filter(None, figures))
-            line = [Segment(state, ink(colour)), Segment(DOT * bool(state and rest) + rest, ink(palette.muted))]
+            line = [Segment(state, ink(colour)), Segment(DOT + rest if state and rest else rest, ink(palette.muted))]
             if cells(plain(line)) + min(cells(self.task), _LEAST_TASK) + 3 <= room:
                 break
         return line if plain(line) else []
@@ -103,7 +104,7 @@ class Inside(Struct, frozen=True):
     edge: Edge
 
     def lines(self, width: int, palette: Palette) -> list[Line]:
-        side, padding = self.edge.draw("│", "┃", palette), Segment(" " * (width >= _NARROW))
+        side, padding = self.edge.draw("│", "┃", palette), Segment(" " if width >= _NARROW else "")
         width = max(width - 2 - 2 * len(padding.text), 8)
         lines = self.block.lines(width, palette)
         return [[side, padding, START, *fill(line, width, ink()), padding, side] for line in lines]
@@ -133,7 +134,7 @@ class Foot(Struct, frozen=True):
 
     def lines(self, width: int, palette: Palette) -> list[Line]:
         title, edge = self.title, self.title.edge
-        note = DOT.join(filter(None, [title.clock, *title.spending()])) if width < _NARROW else _one_line(self.note)
+        note = DOT.join(filter(None, [title.clock, *title.spending()])) if width < _NARROW else one_line(self.note)
         note = f" {note} " if note and cells(note) + 6 <= width else ""
         length = width - 3 - cells(note)
         start = edge.draw("╰" + "─" * length, "┗" + "━" * length, palette)
@@ -141,10 +142,6 @@ class Foot(Struct, frozen=True):
 
 
 Part = Title | Inside | Foot
-
-
-def _one_line(text: str) -> str:
-    return " ".join(clean(text).split())
 
 
 def _thousands(count: int) -> str:

@@ -104,11 +104,12 @@ class News(Item):
         return [Note(self.text, brief=not self.expanded)]
 
 
-class Answer(Item):
+class Streamed(Item):
+    """Text that may still be arriving."""
+
     def __init__(self, text: str) -> None:
-        self._markdown = Markdown()
         self._pieces: list[str] = []
-        self._end = ""
+        self._end = ""  # for a glimpse
         self.write(text)
 
     @property
@@ -117,8 +118,19 @@ class Answer(Item):
 
     def write(self, text: str) -> None:
         self._pieces.append(text)
+        self._end += text
+        if len(self._end) > 2 * _GLIMPSE:  # seldom, so that the rows do not wrap anew with every word
+            self._end = self._end[-_GLIMPSE:]
+
+
+class Answer(Streamed):
+    def __init__(self, text: str) -> None:
+        self._markdown = Markdown()
+        super().__init__(text)
+
+    def write(self, text: str) -> None:
+        super().write(text)
         self._markdown.write(text)
-        self._end = _end_of(self._end + text)
 
     def glimpse(self) -> Block:
         return Murmur(self._end)
@@ -134,20 +146,8 @@ class Report(Answer):
         return [Barred(block) for block in super().blocks()]
 
 
-class Thinking(Item):
+class Thinking(Streamed):
     folds = True
-
-    def __init__(self, text: str) -> None:
-        self._pieces = [text]
-        self._end = _end_of(text)
-
-    @property
-    def text(self) -> str:
-        return "".join(self._pieces)
-
-    def write(self, text: str) -> None:
-        self._pieces.append(text)
-        self._end = _end_of(self._end + text)
 
     def glimpse(self) -> Block:
         return Murmur(self._end, italic=True)
@@ -193,11 +193,6 @@ class Call(Item):
     def glimpse(self) -> Block:
         card = self.card
         return Card(card.tool, card.title, card.state, details=card.details if isinstance(card.details, Exit) else None)
-
-
-def _end_of(text: str) -> str:
-    """Cut seldom, so that the rows do not wrap anew with every word."""
-    return text[-_GLIMPSE:] if len(text) > 2 * _GLIMPSE else text
 
 
 def _runs(text: str) -> list[str]:

@@ -11,6 +11,7 @@ from rich.style import Style
 from textual.strip import Strip
 
 from astrid.core.text import printable
+from astrid.runtime.wording import counted
 from astrid.tui.palette import Palette
 
 Line = list[Segment]
@@ -36,6 +37,10 @@ def ink(color: str | None = None, on: str | None = None, *, bold: bool = False, 
 def clean(text: str) -> str:
     """Outside text in which every character has a width."""
     return printable(text).replace("\u2028", "\ufffd").replace("\u2029", "\ufffd").expandtabs(4)
+
+
+def one_line(text: str) -> str:
+    return " ".join(clean(text).split())
 
 
 def plain(line: Iterable[Segment]) -> str:
@@ -132,4 +137,4 @@ def strips(lines: Iterable[Line], width: int, base: Style) -> list[Strip]:
 
 def more(count: int, palette: Palette, where: str = "more") -> Line:
     """The line that stands for folded ones."""
-    return [Segment(f"… {count:,} {where} line{'s' * (count != 1)} · ctrl+o", ink(palette.muted))]
+    return [Segment(f"… {counted(count, f'{where} line')} · ctrl+o", ink(palette.muted))]

@@ -22,8 +22,8 @@ class Look(Call):
 
     def __init__(self, card: Card, previous: object) -> None:
         super().__init__(card)
-        joins = isinstance(previous, Look) and len(previous.run) < _LONGEST_RUN
-        self.run: list[Look] = previous.run if isinstance(previous, Look) and joins else []
+        run = previous.run if isinstance(previous, Look) else []
+        self.run: list[Look] = run if len(run) < _LONGEST_RUN else []
         self.run.append(self)
         self._listed = False  # whether the run that this one leads shows a line for each call
 

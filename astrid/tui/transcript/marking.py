@@ -35,8 +35,8 @@ def marked(rows: list[Row], window: Window, mouse: Mouse, search: Search | None,
             matches = search.pattern.finditer(source.text, max(start - reach, 0), end + reach)
             marks = [(match.span(), ink(palette.warning, bold=True) + _UNDERLINE) for match in matches]
         for span, style in spans:
-            if span and (offsets := span.within(item, block, len(source.text))):
-                marks.append((offsets, style))
+            if span and span.touches(item, block):
+                marks.append((span.within(item, block, len(source.text)), style))
         for offsets, style in marks:
             strip = _restyle(strip, *source.columns(line, *offsets), style)
         strips.append(strip)

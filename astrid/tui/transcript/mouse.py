@@ -53,8 +53,8 @@ class Mouse:
         if not self._pressed:
             self.link = self._link_at(event)
         elif self.selection or event.screen_offset != self._pressed[0]:
-            if edge := (event.y >= self._view.size.height) - (event.y <= 0):
-                self._view.window.scroll(edge)
+            if not 0 < event.y < self._view.size.height:
+                self._view.window.scroll(-1 if event.y <= 0 else 1)
             if point := self._point(event):
                 start, end = sorted((self._pressed[1], point))
                 self.selection = Span(start, end._replace(offset=end.offset + 1))

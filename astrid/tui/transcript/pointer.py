@@ -26,10 +26,11 @@ def text_of(window: Window, span: Span) -> str:
     for item in range(span.start.item, min(span.end.item + 1, len(window.feed.items))):
         tabbed = _tabbed_lines(window.feed.items[item].text)
         for index, block in enumerate(window.feed.blocks(item)):
-            if not span.within(item, index, 0):
+            if not span.touches(item, index):
                 continue
             whole = window.source(block).text
-            text = whole[slice(*span.within(item, index, len(whole)) or (0,))]
+            start, end = span.within(item, index, len(whole))
+            text = whole[start:end]
             if isinstance(block, Prose) and text == whole and span.start[:2] != span.end[:2]:
                 text = "\n".join(" " * block.indent + line for line in block.source.split("\n"))
             texts += [tabbed.get(line, line) for line in text.split("\n")]

@@ -17,10 +17,11 @@ class Span(NamedTuple):
     start: Point
     end: Point
 
-    def within(self, item: int, block: int, length: int) -> tuple[int, int] | None:
-        """The offsets that it covers in a block of this length."""
-        if not self.start[:2] <= (item, block) <= self.end[:2]:
-            return None
+    def touches(self, item: int, block: int) -> bool:
+        return self.start[:2] <= (item, block) <= self.end[:2]
+
+    def within(self, item: int, block: int, length: int) -> tuple[int, int]:
+        """The offsets that it covers in a block of this length, which it touches."""
         first, last = self.start[:2] == (item, block), self.end[:2] == (item, block)
         return self.start.offset if first else 0, self.end.offset if last else length
 

@@ -12,7 +12,7 @@ from textual.geometry import Region
 from textual.strip import Strip
 from textual.widget import Widget
 
-from astrid.core.events import MAIN, Entry, Outcome
+from astrid.core.events import MAIN, Entry, Outcome, Remark
 from astrid.core.messages import UserMessage
 from astrid.runtime.wording import counted
 from astrid.tui.palette import Palette
@@ -84,6 +84,9 @@ class Transcript(Widget, can_focus=False):
             self._paint()
         else:
             self._ask_for_frame()
+
+    def say(self, remark: Remark) -> None:
+        self.apply(Entry(remark, MAIN))
 
     def select(self, panel: Panel | None, opened: bool = False) -> None:
         self.agents.selected = panel
@@ -246,10 +249,8 @@ class Transcript(Widget, can_focus=False):
             return
         self._fit()
         self.agents.advance()
-        before, self._shown = (
-            self._shown,
-            marked(self.window.rows(), self.window, self.mouse, self.search, self._palette),
-        )
+        before = self._shown
+        self._shown = marked(self.window.rows(), self.window, self.mouse, self.search, self._palette)
         if self.welcomes and not self.search and all(isinstance(item, Fixed) for item in self.window.feed.items):
             self._shown += self._welcome(height - len(self._shown))
         if self.window.top:

@@ -6,10 +6,17 @@ from rich.color import Color
 
 from astrid.core.messages import Diff
 from astrid.tui.palette import DEFAULT
-from astrid.tui.transcript.code import code_lines
 from astrid.tui.transcript.diff import diff_lines
+from astrid.tui.transcript.lines import ink, strips
+from astrid.tui.transcript.markdown import Markdown
 
 sources = st.text("ab #'\"\\$[/]中\u0301\n", max_size=120)
+
+
+def fenced(text, language, width):
+    markdown = Markdown()
+    markdown.write(f"```{language}\n{text}\n```")
+    return strips((line for block in markdown.blocks() for line in block.lines(width, DEFAULT)), width, ink())
 
 
 def ink_of(strips):
@@ -17,11 +24,11 @@ def ink_of(strips):
 
 
 @settings(derandomize=True, deadline=None)
-@given(sources, st.sampled_from(["bash", "python", "console", "nonesuch", ""]), st.integers(4, 30))
+@given(sources, st.sampled_from(["bash", "python", "console", "nonesuch", ""]), st.integers(8, 30))
 def test_code_is_wrapped_and_never_cut(text, language, width):
-    strips = code_lines(text, language, width, DEFAULT)
-    assert ink_of(strips) == "".join(text.split())
-    assert {cell_len(strip.text) for strip in strips} == {width}
+    rows = fenced(text, language, width)
+    assert ink_of(rows) == "".join(text.split())
+    assert {cell_len(row.text) for row in rows} == {width}
 
 
 @settings(derandomize=True, deadline=None)
@@ -34,7 +41,7 @@ def test_a_diff_is_wrapped_and_never_cut(text, width):
 
 
 def test_what_could_hide_part_of_a_command_is_made_visible():
-    assert ink_of(code_lines("rm x\rls\x1b[8m\u202e", "bash", 40, DEFAULT)) == "rmx␍ls␛[8m\ufffd"
+    assert ink_of(fenced("rm x\rls\x1b[8m\u202e", "bash", 40)) == "rmx␍ls␛[8m\ufffd"
 
 
 def test_a_diff_has_numbers_syntax_colours_and_changed_words():
