@@ -11,7 +11,7 @@ from astrid.config.trust import Project
 from astrid.core.events import Approval, Remark
 from astrid.core.messages import ToolResult
 from astrid.extensions.capsules import shelf
-from astrid.guard.sandbox import cell, restrict
+from astrid.guard.sandbox import cell, choice, restrict
 from astrid.guard.sandbox.plan import UnavailableError
 from tests.support.model import Call, Say
 
@@ -23,6 +23,7 @@ can read 'cat $CAPSULE_WORKSPACE/README.md'
 can write 'echo x > $CAPSULE_WORKSPACE/out/new'
 can overwrite 'echo x >> $CAPSULE_WORKSPACE/README.md'
 can git 'echo >> $CAPSULE_WORKSPACE/.git/config'
+can githook 'echo x > $CAPSULE_WORKSPACE/hooks/pre-commit'
 can secret 'grep -q sample $CAPSULE_WORKSPACE/.env'
 can home 'cat %s/.gitconfig'
 can itself 'echo >> probe.sh'
@@ -56,6 +57,8 @@ def probe(make, start, server, home, project):
 
     async def run(needs="", **settings):
         (project / "out").mkdir()
+        (project / "hooks").mkdir()
+        subprocess.run(["git", "config", "core.hooksPath", "hooks"], cwd=project, check=True)
         (project / ".env").write_text("A=sample\n")
         with socket.create_server(("127.0.0.1", 0)) as listener:
             script = PROBE % (home, listener.getsockname()[1])
@@ -83,13 +86,13 @@ async def test_code_gets_only_what_was_declared(probe, monkeypatch, needs, gaine
     if landlock:
         if restrict.version() < restrict.TRUNCATE_VERSION:
             pytest.skip("needs Landlock")
-        monkeypatch.setattr(cell, "Bubblewrap", unavailable)
+        monkeypatch.setattr(choice, "Bubblewrap", unavailable)
     assert await probe(needs) == {"run", *gained.split()}
 
 
 @pytest.mark.parametrize("waived", [False, True])
 async def test_without_a_sandbox_it_runs_only_if_that_is_waived(probe, monkeypatch, waived):
-    monkeypatch.setattr(cell, "_backend", unavailable)
+    monkeypatch.setattr(cell, "choose_backend", unavailable)
     could = await probe(sandbox={"enabled": not waived})
     assert ("run" in could, "key" in could) == (waived, False)
 

@@ -1,16 +1,17 @@
 """A sandbox for one program that is no part of the work: it gets the system, the toolchains and what is granted."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from astrid.guard.boundary import CREDENTIALS, Boundary
-from astrid.guard.sandbox.bubblewrap import Bubblewrap
-from astrid.guard.sandbox.landlock import Landlock
-from astrid.guard.sandbox.plan import Backend, Plan, Right, UnavailableError, within
-from astrid.guard.sandbox.seatbelt import Seatbelt
+from astrid.guard.boundary import Boundary
+from astrid.guard.repository import repository_root
+from astrid.guard.sandbox.checkouts import Checkout
+from astrid.guard.sandbox.choice import choose_backend
+from astrid.guard.sandbox.mounts import TEMPS
+from astrid.guard.sandbox.plan import Plan, Right, concealed, outermost, within
 from astrid.guard.sandbox.survey import Survey
-from astrid.guard.sandbox.toolchains import SYSTEM_SECRETS, system, toolchains
+from astrid.guard.sandbox.toolchains import private_paths, showable, toolchains
 
 
 def confine(
@@ -25,58 +26,41 @@ def confine(
     home: Path,
 ) -> list[str]:
     """Paths are real. What is secret or protected stays so in those `granted`. Blocks; raises `UnavailableError`."""
-    shown, links = _system([os.path.normpath(folder) for folder in boundary.folders])
-    rights = shown | dict(granted)
-    guards = _guards(granted, boundary)
-    private = [str(home), *SYSTEM_SECRETS, *(str(Path.home() / name) for name in CREDENTIALS.split())]
-    for path in map(os.path.realpath, private):
-        if within(path, rights) and os.access(path, os.R_OK):
-            guards[path] = "hidden" if os.path.isdir(path) else "masked"
-    links = {name: path for name, path in links.items() if not within(name, rights)}
-    plan = Plan(rights | guards | dict(own), links, temp, "network" if online else "workspace")
-    writable = [*boundary.folders, *(path for path, right in plan.rights.items() if right == "write")]
-    return _backend(plan, list(guards), writable).wrap(plan, argv, str(cwd))
-
-
-def _system(workspace: list[str]) -> tuple[dict[str, Right], dict[str, str]]:
-    """Without a toolchain that lies in the workspace, or that holds it or the home folder."""
-    user_home = os.path.realpath(Path.home())
-    names = {os.path.normpath(path) for path in (*system(), *toolchains(user_home, os.environ)) if os.path.isabs(path)}
-    real = {
+    user_home, workspace = os.path.realpath(Path.home()), [os.path.normpath(folder) for folder in boundary.folders]
+    real = {  # unlike a command, it gets no toolchain that would show it some of the workspace
         name: path
-        for name in sorted(names)
-        if os.path.exists(path := os.path.realpath(name)) and not any(within(each, workspace) for each in (name, path))
-        if path == "/usr" or not any(within(each, [path]) for each in (user_home, "/tmp", "/var/tmp", *workspace))
+        for name, path in showable(toolchains(user_home, os.environ), user_home, workspace).items()
+        if not within(path, workspace)
+        and (path == "/usr" or not any(within(it, [path]) for it in (*TEMPS, *workspace)))
     }
-    shown: dict[str, Right] = {path: "read" for path in real.values() if not within(path, {*real.values()} - {path})}
-    shown |= {folder: "hidden" for folder in workspace if within(folder, shown)}
-    links = {name: path for name, path in real.items() if name != path}
-    return shown, {name: path for name, path in links.items() if not within(name, links.keys() - {name})}
+    rights: dict[str, Right] = dict.fromkeys(outermost(real.values()), "read")
+    hidden = [folder for folder in workspace if within(folder, rights)]
+    rights |= {**dict.fromkeys(hidden, "hidden"), **granted}
+    guards = _guards(granted, boundary)
+    private = sorted(path for path in private_paths(home, user_home) if within(path, rights))
+    guards |= {path: concealed(path) for path in private if os.access(path, os.R_OK)}
+    aliases = outermost(name for name, path in real.items() if name != path)
+    links = {name: real[name] for name in aliases if not within(name, rights)}
+    plan = Plan(rights | guards | dict(own), links, temp, "network" if online else "workspace")
+    writable = [*workspace, *(path for path, right in plan.rights.items() if right == "write")]
+    holes = [*(folder for folder in hidden if folder not in granted), *guards]
+    backend = choose_backend(plan, os.environ, temp, writable=writable, private=holes, shared=False)
+    return backend.wrap(plan, argv, str(cwd))
 
 
 def _guards(granted: Mapping[str, Right], boundary: Boundary) -> dict[str, Right]:
-    guards: dict[str, Right] = {}
+    writable = [path for path, right in granted.items() if right == "write"]
+    repository = repository_root(boundary.root)
+    protected = {*Checkout(str(repository)).leads()} if repository and writable else set()
+    secret: set[str] = set()
     for folder in filter(os.path.isdir, granted):
         survey = Survey(folder, boundary)
         survey.close()
-        if granted[folder] == "write":
-            protected = (path for path in map(os.path.realpath, survey.protected) if within(path, [folder]))
-            guards |= dict.fromkeys(filter(os.path.exists, protected), "read")
-        for path in map(os.path.realpath, survey.secret):
-            if within(path, granted) and os.path.exists(path):
-                guards[path] = "hidden" if os.path.isdir(path) else "masked"
-    return guards
+        protected |= survey.protected
+        secret |= survey.secret
 
+    def existing(paths: set[str], folders: Iterable[str]) -> list[str]:
+        return sorted(path for path in map(os.path.realpath, paths) if within(path, folders) and os.path.exists(path))
 
-def _backend(plan: Plan, guarded: list[str], writable: list[str]) -> Backend:
-    if os.uname().sysname == "Darwin":
-        return Seatbelt(plan)
-    folders = (os.path.realpath(folder) for folder in os.get_exec_path() if os.path.isabs(folder))
-    search_path = os.pathsep.join(folder for folder in folders if not within(folder, writable))
-    try:
-        return Bubblewrap(search_path, plan, plan.temp, shared=False)
-    except UnavailableError as cause:
-        try:
-            return Landlock(plan, [path for path, right in plan.rights.items() if right == "hidden"] + guarded)
-        except UnavailableError as second:
-            raise UnavailableError(f"{cause}; {second}") from second
+    guards: dict[str, Right] = dict.fromkeys(existing(protected, writable), "read")
+    return guards | {path: concealed(path) for path in existing(secret, granted)}

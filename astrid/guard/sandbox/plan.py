@@ -99,6 +99,15 @@ def within(path: str, folders: Iterable[str]) -> bool:
     return any(path == folder or path.startswith(folder.rstrip("/") + "/") for folder in folders)
 
 
+def outermost(paths: Iterable[str]) -> list[str]:
+    unique = set(paths)
+    return sorted(path for path in unique if unique.isdisjoint(parents(path)))
+
+
+def concealed(path: str) -> Right:
+    return "hidden" if os.path.isdir(path) else "masked"
+
+
 def stamp(path: str, *, changes: bool = True) -> tuple[int, ...]:
     """Tells a file from its successor. A freed inode's number is soon used again, hence the time of change."""
     try:

@@ -15,17 +15,14 @@ from astrid.config.settings import SandboxSettings
 from astrid.core.effects import Access, Confinement
 from astrid.core.errors import ToolError
 from astrid.guard.boundary import Boundary
-from astrid.guard.sandbox.bubblewrap import Bubblewrap
+from astrid.guard.sandbox.choice import REMEDY, choose_backend
 from astrid.guard.sandbox.environment import GitSettings, cache_variables, without_secrets
 from astrid.guard.sandbox.hints import hint
-from astrid.guard.sandbox.landlock import Landlock
 from astrid.guard.sandbox.mounts import TEMPS
 from astrid.guard.sandbox.plan import Backend, Launch, Plan, Right, UnavailableError, parents, within
-from astrid.guard.sandbox.seatbelt import Seatbelt
 from astrid.guard.sandbox.view import View
 
 T = TypeVar("T")
-_REMEDY = "For the full sandbox, install bubblewrap and let it make user namespaces (see docs/sandbox.md)."
 
 
 class Sandbox:
@@ -139,36 +136,22 @@ class Sandbox:
         if self._confinement:
             return self._confinement
         more = [os.path.expanduser(name) for name in self._settings.readable]
-        self._view = View(self._boundary, self._home, self._user_home, self.environment, more)
+        self._view = view = View(self._boundary, self._home, self._user_home, self.environment, more)
         self._clean = without_secrets(self.environment, self._settings.pass_env)
         try:
             self._git = GitSettings(self._folder / "git", self._workspace, self._user_home, self.environment)
             self._latest = self._plan("workspace", False, ())
-            self._backend = self._choose(self._latest)
-            self.name, self._confinement = self._backend.name, self._backend.confinement
+            base = os.path.realpath(self._folder / "base")
+            self._backend = backend = choose_backend(
+                self._latest, self.environment, base, writable=view.writable, private=view.private
+            )
+            self.name, self.advice, self._confinement = backend.name, backend.advice, backend.confinement
         except (UnavailableError, OSError) as error:
-            self._view.close()
-            self.advice = f"There is no sandbox, so every command asks: {error}. {_REMEDY * (sys.platform == 'linux')}"
+            view.close()
+            remedy = f" {REMEDY}" if sys.platform == "linux" else ""
+            self.advice = f"There is no sandbox, so every command asks: {error}.{remedy}"
             self._confinement = "none"
         return self._confinement
-
-    def _choose(self, trial: Plan) -> Backend:
-        if os.uname().sysname == "Darwin":
-            return Seatbelt(trial)
-        # A program that a command could have written must not be the one that confines the next.
-        folders = [os.path.realpath(folder) for folder in os.get_exec_path(self.environment) if os.path.isabs(folder)]
-        search_path = os.pathsep.join(folder for folder in folders if not within(folder, self._view.writable))
-        try:
-            full = Bubblewrap(search_path, trial, os.path.realpath(self._folder / "base"))
-        except UnavailableError as cause:
-            try:
-                lesser = Landlock(trial, self._view.private)
-            except UnavailableError as second:
-                raise UnavailableError(f"{cause}; {second}") from second
-            self.advice = f"Landlock cannot protect files inside the workspace, so more asks ({cause}). {_REMEDY}"
-            return lesser
-        self.advice = full.advice
-        return full
 
     def _plan(self, access: Access, read_only: bool, reveals: Collection[Path]) -> Plan:
         for folder in (self._temp, self._cache):
@@ -197,7 +180,8 @@ class Sandbox:
         masked = masked if backend.confinement == "full" else []
         self._git.exclude([name for name in map(view.from_repository, masked) if name])
         # Under /tmp the way to the workspace is read-only, and it may be a folder that a program wants for itself.
-        temp = TEMPS[within(str(self._workspace), TEMPS[:1])] if backend.remaps_temp else plan.temp
+        usual_temp = "/var/tmp" if within(str(self._workspace), ["/tmp"]) else "/tmp"
+        temp = usual_temp if backend.remaps_temp else plan.temp
         variables = self._clean | cache_variables(self._cache, access == "network") | self._git.variables
         variables |= dict.fromkeys(["TMPDIR", "TMP", "TEMP"], temp)
         # The loader's variables could make the sandbox's own programs load code from the workspace.

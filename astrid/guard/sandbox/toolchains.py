@@ -3,9 +3,11 @@
 import glob
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from astrid.guard.boundary import CREDENTIALS
+from astrid.guard.sandbox.mounts import TEMPS
 from astrid.guard.sandbox.plan import within
 
 LINUX = """
@@ -33,11 +35,25 @@ BESIDE_BIN = ("lib", "lib64", "libexec", "include", "pyvenv.cfg")
 IN_CONDA = ("ssl", "share")  # not `etc`, where people set variables
 
 
-def system() -> list[str]:
-    return (MACOS if sys.platform == "darwin" else LINUX).split()
+def showable(paths: Iterable[str], user_home: str, workspace: Sequence[str]) -> dict[str, str]:
+    """The real path behind each name, but for those that would show the home folder or the host's temporary files."""
+    names = {os.path.normpath(path) for path in paths if os.path.isabs(path) and os.path.exists(path)}
+    # A command could have made a name in the workspace a link to anywhere.
+    real = {name: os.path.realpath(name) for name in sorted(names) if not within(name, workspace)}
+    return {
+        name: path for name, path in real.items() if path == "/usr" or not (path in TEMPS or within(user_home, [path]))
+    }
+
+
+def private_paths(home: Path, user_home: str) -> set[str]:
+    """What stays out of sight, even in a folder that is shown: astrid's home, and credentials."""
+    credentials = [f"{folder}/{name}" for folder in {user_home, str(Path.home())} for name in CREDENTIALS.split()]
+    return set(map(os.path.realpath, [str(home), *credentials, *SYSTEM_SECRETS]))
 
 
 def toolchains(home: str, environment: Mapping[str, str]) -> Iterator[str]:
+    """The system's folders too."""
+    yield from (MACOS if sys.platform == "darwin" else LINUX).split()
     yield from (os.path.join(home, name) for name in IN_HOME.split())
     yield from (environment[name] for name in ROOT_VARIABLES.split() if name in environment)
     for folder in map(os.path.normpath, os.get_exec_path(environment)):
@@ -60,9 +76,9 @@ def interpreter(venv: str) -> list[str]:
     if real.parent.name != "bin" or not glob.glob("lib*/python3*/os.py", root_dir=real.parent.parent):
         return []
     # uv, for one, names its Pythons through a link to the newest patch release.
-    named = os.path.normpath(link.parent / os.readlink(link))
-    folders = {str(real.parent)} | {each for each in [os.path.dirname(named)] if real.parent == Path(each).resolve()}
-    return [path for folder in sorted(folders) for path in _with_libraries(folder)]
+    named = Path(os.path.normpath(link.parent / os.readlink(link))).parent
+    folders = {real.parent, named} if named.resolve() == real.parent else {real.parent}
+    return [path for folder in sorted(folders) for path in _with_libraries(str(folder))]
 
 
 def _with_libraries(folder: str) -> list[str]:

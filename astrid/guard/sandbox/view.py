@@ -5,12 +5,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 
 from astrid.core.effects import Access
-from astrid.guard.boundary import CREDENTIALS, Boundary
+from astrid.guard.boundary import Boundary
 from astrid.guard.repository import repository_root
 from astrid.guard.sandbox.checkouts import Checkout
-from astrid.guard.sandbox.plan import Plan, Right, parents, stamp, within
+from astrid.guard.sandbox.plan import Plan, Right, concealed, outermost, parents, stamp, within
 from astrid.guard.sandbox.survey import Survey
-from astrid.guard.sandbox.toolchains import SYSTEM_SECRETS, interpreter, system, toolchains
+from astrid.guard.sandbox.toolchains import interpreter, private_paths, showable, toolchains
 
 
 class View:
@@ -22,7 +22,7 @@ class View:
         # Git would take the rest of the repository for deleted if it could not see it. A home folder is too much.
         top = str(repository_root(boundary.root) or boundary.root)
         self._top = str(boundary.root) if within(self._user_home, [top]) else top
-        self._roots = _outermost([self._top, *self.writable])
+        self._roots = outermost([self._top, *self.writable])
         self._surveys = [Survey(root, boundary) for root in self._roots]
         self._boundary = boundary
         self._lent: dict[str, Survey] = {}
@@ -31,9 +31,8 @@ class View:
         self._shown: list[str] = []
         self._links: dict[str, str] = {}
         self._venvs: set[tuple[str, tuple[int, ...]]] = set()
-        self._show([*system(), *toolchains(user_home, environment), *more])
-        credentials = [f"{folder}/{name}" for folder in {user_home, str(Path.home())} for name in CREDENTIALS.split()]
-        self.private = sorted({*map(os.path.realpath, [str(home), *credentials, *SYSTEM_SECRETS])} - {*self.writable})
+        self._show([*toolchains(user_home, environment), *more])
+        self.private = sorted(private_paths(home, user_home) - {*self.writable})
 
     def refresh(self) -> None:
         for folder in set(self._boundary.lent) - self._lent.keys():
@@ -67,7 +66,7 @@ class View:
 
     def guarded(self, access: Access) -> dict[str, str]:
         """What exists and configures git or an agent, each with its target if it is a link."""
-        paths = _outermost(path for each in self._surveys for path in each.protected if within(path, self.writable))
+        paths = outermost(path for each in self._surveys for path in each.protected if within(path, self.writable))
         for _, checkout in self._checkouts.values():
             paths += [lead for lead in checkout.leads() if within(lead, self.writable)]
             if access == "git" and self._is_ours(checkout):
@@ -79,7 +78,7 @@ class View:
     ) -> Plan:
         mine: Right = "read" if read_only else "write"
         rights: dict[str, Right] = dict.fromkeys([*self._shown, self._top], "read")
-        rights |= dict.fromkeys(_outermost(self.writable), mine)
+        rights |= dict.fromkeys(outermost(self.writable), mine)
         stores = [checkout.folders[-1] for _, checkout in self._checkouts.values() if self._is_ours(checkout)]
         rights |= dict.fromkeys(stores, "read")
         for path in self.guarded(access):
@@ -97,7 +96,7 @@ class View:
         for path in self.private:
             holder = path if path in rights else plan.holder(path)
             if holder and rights[holder] != "hidden" and os.access(path, os.R_OK):
-                rights[path] = "hidden" if os.path.isdir(path) else "masked"
+                rights[path] = concealed(path)
         rights |= own
         return plan
 
@@ -125,16 +124,7 @@ class View:
         return [file for files in groups.values() for file in files if file not in tracked]
 
     def _show(self, paths: Iterable[str]) -> None:
-        names = {os.path.normpath(path) for path in paths if os.path.isabs(path) and os.path.exists(path)}
-        # What lies in the workspace is shown already, and a command could have made it a link to anywhere.
-        real = {name: os.path.realpath(name) for name in names if not within(name, self._roots)}
-        real = {name: path for name, path in real.items() if not within(self._user_home, [path]) or path == "/usr"}
-        real = {name: path for name, path in real.items() if path not in ("/tmp", "/var/tmp")}
-        self._shown = [path for path in _outermost([*self._shown, *real.values()]) if not within(path, self._roots)]
+        real = showable(paths, self._user_home, self._roots)
+        self._shown = [path for path in outermost([*self._shown, *real.values()]) if not within(path, self._roots)]
         links = self._links | {name: path for name, path in real.items() if name != path}
-        self._links = {name: links[name] for name in _outermost(links) if not within(name, self._shown)}
-
-
-def _outermost(paths: Iterable[str]) -> list[str]:
-    unique = set(paths)
-    return sorted(path for path in unique if unique.isdisjoint(parents(path)))
+        self._links = {name: links[name] for name in outermost(links) if not within(name, self._shown)}

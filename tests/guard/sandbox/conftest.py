@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from astrid.guard.sandbox import sandbox
+from astrid.guard.sandbox import choice
 from astrid.guard.sandbox.plan import UnavailableError
 from tests.support.sandboxed import Box, put, repository
 
@@ -23,11 +23,11 @@ def kind():
 
 @pytest.fixture
 async def make(user_home, kind, monkeypatch):
-    def absent(*_):
+    def absent(*_, **__):
         raise UnavailableError("bubblewrap is not installed")
 
     if kind != "bubblewrap":
-        monkeypatch.setattr(sandbox, "Bubblewrap", absent)
+        monkeypatch.setattr(choice, "Bubblewrap", absent)
     boxes = []
 
     async def make(root, **more):

@@ -1,0 +1,37 @@
+"""Which kind of sandbox works on this machine."""
+
+import os
+from collections.abc import Mapping, Sequence
+
+from astrid.guard.sandbox.bubblewrap import Bubblewrap
+from astrid.guard.sandbox.landlock import Landlock
+from astrid.guard.sandbox.plan import Backend, Plan, UnavailableError, within
+from astrid.guard.sandbox.seatbelt import Seatbelt
+
+REMEDY = "For the full sandbox, install bubblewrap and let it make user namespaces (see docs/sandbox.md)."
+
+
+def choose_backend(
+    trial: Plan,
+    environment: Mapping[str, str],
+    folder: str,
+    *,
+    writable: Sequence[str],
+    private: Sequence[str],
+    shared: bool = True,
+) -> Backend:
+    """The strongest that can run `trial`. `folder` and `shared` are for bubblewrap, and `private` for Landlock."""
+    if os.uname().sysname == "Darwin":
+        return Seatbelt(trial)
+    # A program that a command could have written must not be the one that confines the next.
+    on_path = [os.path.realpath(each) for each in os.get_exec_path(environment) if os.path.isabs(each)]
+    search_path = os.pathsep.join(each for each in on_path if not within(each, writable))
+    try:
+        return Bubblewrap(search_path, trial, folder, shared=shared)
+    except UnavailableError as cause:
+        try:
+            lesser = Landlock(trial, private)
+        except UnavailableError as second:
+            raise UnavailableError(f"{cause}; {second}") from second
+        lesser.advice = f"Landlock cannot protect files inside the workspace, so more asks ({cause}). {REMEDY}"
+        return lesser
