@@ -25,6 +25,7 @@ class Prepared(Struct, frozen=True):
     read_only: bool
     run: Callable[[], Awaitable[ToolResult]]
     queues_itself: bool = False  # so it takes none of the places for parallel calls
+    title: str = ""  # for its result, should it be cancelled
 
     @classmethod
     def answered(cls, result: ToolResult) -> "Prepared":
@@ -41,6 +42,7 @@ class Batch:
         self._slots = asyncio.Semaphore(limits.parallel_calls)
         self._running: deque[asyncio.Task[ToolResult]] = deque()
         self._results: list[ToolResult] = []
+        self._titles: dict[str, str] = {}
 
     async def settle(self) -> list[ToolResult]:
         """Record the reply, then run its calls: read-only neighbours together, any other alone."""
@@ -48,6 +50,7 @@ class Batch:
             await self._record(self._reply)
             for position, call in enumerate(self._reply.calls):
                 prepared = await self._ready(position, call)
+                self._titles[call.id] = prepared.title
                 if not prepared.read_only:
                     await self._collect()
                 self._running.append(asyncio.create_task(self._run(prepared)))
@@ -95,4 +98,4 @@ class Batch:
             if task and task.done() and not task.cancelled() and not task.exception():
                 await self._keep(task.result())
             else:
-                await self._keep(ToolResult(call.id, "cancelled", CANCELLED))
+                await self._keep(ToolResult(call.id, "cancelled", CANCELLED, self._titles.get(call.id, "")))

@@ -1,6 +1,6 @@
 """Questions as lines: all that is asked about, the answers on offer, and a prompt."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 
 from astrid.core.events import MAIN, Answer, Approval, Entry, Picked, Question, Remark
 from astrid.plain.console import Console
@@ -44,6 +44,10 @@ class Dialogs:
     async def secret(self, title: str, note: str) -> str:
         self._show(title, note)
         return await self._console.read("Key, hidden: ", hidden=True)
+
+    async def wait(self, title: str, work: Awaitable[str]) -> str:
+        self._show(title)
+        return await work
 
     async def choose(self, menu: Choose) -> str | None:
         """The command of the choice that was picked."""

@@ -66,6 +66,10 @@ class Failure(Exception):
         return self.status == 413 or (self.status != 429 and self.says(_OVERFLOW))
 
     @property
+    def refuses_key(self) -> bool:
+        return (self.status in (401, 403) or self.says(_WRONG_KEY)) and not self.says(_SPENT)
+
+    @property
     def is_outage(self) -> bool:
         """Whether the service is at fault. One that sets a rate limit and says when to come back is working."""
         return bool(self.retries(1)) and not (self.status == 429 and _retry_after(self.headers) is not None)
@@ -93,7 +97,7 @@ class Failure(Exception):
             return ContextOverflowError(f"The conversation no longer fits the model: {said}.")
         if self.status == 402 or self.says(_SPENT):
             return ProviderError(f"The {name} account has reached a limit: {said}. Raise it, or change the model.")
-        if self.status in (401, 403) or self.says(_WRONG_KEY):
+        if self.refuses_key:
             return ProviderSetupError(f"{name} refused the key: {said}. {_key_advice(endpoint)}")
         if self.status == 404 or self.says(_NO_MODEL):
             return ProviderSetupError(

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from astrid.config.settings import Settings
-from astrid.core.errors import UsageError
+from astrid.core.errors import ProviderSetupError, UsageError
 from astrid.providers.connect import usable_endpoint
 from astrid.providers.failures import Failure
 from astrid.providers.keys import read_key, tidy_key
@@ -40,8 +40,14 @@ async def is_unknown(provider: str, model_id: str, settings: Settings, home: Pat
 async def check_key(provider: str, key: str, settings: Settings) -> None:
     """Raises `ProviderSetupError` for a key that is refused, and `ProviderError` where nobody answered."""
     async with _client(find_endpoint(provider, settings), tidy_key(provider, key)) as client:
-        # OpenRouter lists its models to anyone.
-        await (client.get("/key") if provider == "openrouter" else client.model_ids())
+        try:
+            # OpenRouter lists its models to anyone.
+            await (client.get("/key") if provider == "openrouter" else client.model_ids())
+        except Failure as failure:
+            if failure.refuses_key:  # the usual advice is about a variable, which this key did not come from
+                said = failure.line(key)
+                raise ProviderSetupError(f"{provider} refused the key: {said}. Copy it again, whole.") from failure
+            raise
 
 
 @asynccontextmanager

@@ -97,6 +97,7 @@ class Sdk:
             raise
         except Exception as error:  # the credential libraries share no base class
             if isinstance(error, ImportError) or isinstance(error.__cause__, ImportError):
-                raise ProviderSetupError(f"{name} needs more packages. Install astrid[{name}].") from error
+                advice = f"Install astrid again from its clone, as '.[{name}]'."
+                raise ProviderSetupError(f"{name} needs more packages. {advice}") from error
             said = Failure(str(error)).line(self._key)
             raise ProviderSetupError(f"Cannot use {name}: {said}. Check its credentials and settings.") from error

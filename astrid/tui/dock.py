@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -72,10 +73,15 @@ class Dock(Widget):
 
     async def ask(self, dialog: Dialog[T]) -> T | None:
         """Dialogs take turns. Cancelling withdraws this one."""
+        with self.showing(dialog):
+            return await dialog.result
+
+    @contextmanager
+    def showing(self, dialog: Dialog[Any]) -> Iterator[None]:
         self._dialogs.append(dialog)
         self._turn_to(dialog)
         try:
-            return await dialog.result
+            yield
         finally:
             self._dismiss(dialog)
 

@@ -1,11 +1,11 @@
 """The dialogs for what may have to be asked before a session opens: trust, a key, or whether to fork."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 
 from msgspec import Struct
 
 from astrid.core.events import Remark
-from astrid.tui.dialogs.base import TextEntry
+from astrid.tui.dialogs.base import TextEntry, Wait
 from astrid.tui.dialogs.picker import Picker
 from astrid.tui.dialogs.review import Confirm
 from astrid.tui.dock import Dock
@@ -27,3 +27,7 @@ class DockAsker(Struct):
 
     async def secret(self, title: str, note: str) -> str | None:
         return await self.dock.ask(TextEntry(title, note, hidden=True))
+
+    async def wait(self, title: str, work: Awaitable[str]) -> str:
+        with self.dock.showing(Wait(title)):
+            return await work

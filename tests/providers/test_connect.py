@@ -119,7 +119,7 @@ async def test_models_are_listed_and_keys_checked(server, tmp_path, provider, mo
     settings = settings_for(server, provider)
     assert model in await list_models(provider, settings, tmp_path)
     await check_key(provider, server.key, settings)
-    with pytest.raises(ProviderSetupError, match="refused the key"):
+    with pytest.raises(ProviderSetupError, match=r"refused the key.*Copy it again"):
         await check_key(provider, "a-wrong-key", settings)
 
 

@@ -1,6 +1,9 @@
 import re
 
-from astrid.core.events import Answer, Approval, Settled
+import pytest
+
+from astrid.core.events import Answer, Approval, CallStarted, Settled
+from astrid.core.messages import ToolResult
 from tests.support.model import Call, Say
 
 EDIT = Call("edit_file", file_path="README.md", old_string="sample", new_string="changed")
@@ -55,6 +58,17 @@ async def test_cancelling_withdraws_an_approval(start, server):
     await agent.session.wait()
     agent.session.answer(approval.id, Answer("once"))
     assert (agent.events(Settled), agent.statuses) == ([Settled(approval.id)], ["cancelled"])
+
+
+@pytest.mark.parametrize("command", ["sleep 60", "touch a; sleep 60"])
+async def test_a_cancelled_call_keeps_its_title_for_a_resume(start, server, command):
+    server.script(Say("", Call("bash", command=command)))
+    agent = await start(mode="guided")
+    agent.session.send("go")
+    await agent.until(CallStarted)
+    agent.session.cancel()
+    await agent.session.wait()
+    assert [result.title for result in agent.events(ToolResult)] == [command]
 
 
 async def test_a_yes_does_not_outlast_a_switch_to_plan_mode(start, server):

@@ -53,3 +53,8 @@ def test_it_is_in_the_json(astrid, server):
 async def test_it_lists_files_and_sees_a_write_later_in_the_same_line(receipt, line, stale):
     found = await receipt(Call("bash", command=line))
     assert (found.files, found.checks[0].stale) == (("d/a",), stale)
+
+
+async def test_a_rerun_replaces_a_check_with_or_without_merged_errors(receipt):
+    found = await receipt(Call("bash", command="make test 2>&1"), write("a"), Call("bash", command="make test"))
+    assert found.text == "Changed a · make test: exit 0"

@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 
 from astrid.core.errors import MissingKeyError
@@ -28,6 +30,32 @@ async def test_the_first_run_asks_for_a_key_until_one_works(server, project, key
         await user.sees("Hello.")
     async with using(project) as user:
         await user.sees("% context")
+
+
+async def test_a_key_pasted_again_during_its_check_is_not_sent_as_a_message(server, project, keyless):
+    answer, admit = threading.Event(), server.RequestHandlerClass.admit
+
+    class Slow(server.RequestHandlerClass):
+        def admit(self, model=""):
+            answer.wait(60)
+            admit(self, model)
+
+    server.RequestHandlerClass = Slow
+    server.script(Say("Hello."))
+    async with using(project) as user:
+        await user.sees("Choose a provider")
+        user.send("anthropic")
+        await user.sees("API key for anthropic")
+        user.send(server.key)
+        await user.sees("Checking the key")
+        user.send(server.key)
+        user.press("ctrl+c")
+        await user.sees("again to quit")  # so every key before it has been handled
+        answer.set()
+        await user.sees("% context")
+        user.send("hi")
+        await user.sees("Hello.")
+    assert server.key not in str(server.requests[0].body)
 
 
 async def test_backing_out_of_the_login_ends_with_its_error(project, keyless):

@@ -38,7 +38,7 @@ async def make_receipt(checkpoints: Checkpoints, turn: int, results: list[ToolRe
 
     def find_checks() -> tuple[Check, ...]:
         latest = {
-            result.title: Check(result.title, result.details.code, masked, is_stale(result))
+            result.title.removesuffix(" 2>&1"): Check(result.title, result.details.code, masked, is_stale(result))
             for result in results
             if isinstance(result.details, Exit) and (masked := _as_check(result.title, root)) is not None
         }

@@ -67,7 +67,7 @@ class Gate:
 
     def _prepared(self, call: Call, decision: Decision, mode: Mode) -> Prepared:
         together = decision.read_only and not (call.action.ordered or decision.ordered)
-        return Prepared(together, partial(self._settle, call, decision, mode), call.action.delegates)
+        return Prepared(together, partial(self._settle, call, decision, mode), call.action.delegates, call.title)
 
     async def act(self, tool: str, action: Action) -> Output:
         """An action that no model asked for, judged and audited as if one had. Raises `ToolError`."""

@@ -57,8 +57,8 @@ class Headstart:
 
     async def prepare(self, asked: ToolCall) -> Prepared:
         """What was started counts only while the finished reply has the very same calls, in the same order."""
-        if self._waiting and self._waiting[0].asked == asked and await self._waiting[0].judging:
-            return Prepared(True, self._waiting.popleft().claim)
+        if self._waiting and self._waiting[0].asked == asked and (judged := await self._waiting[0].judging):
+            return Prepared(True, self._waiting.popleft().claim, title=judged.title)
         self.forget()
         return await self._gate.prepare(asked)
 

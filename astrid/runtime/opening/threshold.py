@@ -35,6 +35,8 @@ class Asker(Confirmer, Protocol):
 
     async def secret(self, title: str, note: str) -> str | None: ...
 
+    async def wait(self, title: str, work: Awaitable[str]) -> str: ...
+
 
 async def ask_trust(asker: Confirmer, options: Options) -> bool:
     """Whether something was trusted just now."""
@@ -93,9 +95,8 @@ async def _ask_key(asker: Asker, options: Options, more: Sequence[tuple[str, str
         name = rows[index][0]
         note = "Paste it here. It is checked, then kept in your keyring or a private file."
         while key := await asker.secret(f"API key for {name}", note):
-            asker.say(Remark("Checking the key…"))
             try:
-                asker.say(Remark(await log_in(name, key, options.workspace)))
+                asker.say(Remark(await asker.wait("Checking the key…", log_in(name, key, options.workspace))))
             except AstridError as error:
                 asker.say(Remark(str(error), "error"))
             else:

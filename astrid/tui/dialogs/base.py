@@ -63,3 +63,18 @@ class TextEntry(Dialog[str]):
         above = [heading(self._title, width, palette), *paragraph(self._note, palette.muted, width)]
         below = key_hints({"enter": "confirm", "esc": "back"}, width, palette)
         return [*above, *self.editor.lines(width, max(1, min(4, height - len(above + below))), palette), *below]
+
+
+class Wait(Dialog[None]):
+    """Stands in for the prompt and drops what is typed, so that a key pasted again does not become a message."""
+
+    def __init__(self, title: str) -> None:
+        super().__init__()
+        self._title = title
+        self.editor = Editor(hidden=True)
+
+    def press(self, key: Key) -> bool:
+        return key.key == "enter"
+
+    def lines(self, width: int, height: int, palette: Palette) -> list[Strip]:
+        return [heading(self._title, width, palette)]
