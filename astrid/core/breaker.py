@@ -19,7 +19,9 @@ class Breaker:
 
     @property
     def state(self) -> Literal["closed", "open", "half-open"]:
-        return "closed" if self._until is None else "open" if self.seconds_left else "half-open"
+        if self._until is None:
+            return "closed"
+        return "open" if self.seconds_left else "half-open"
 
     @property
     def seconds_left(self) -> float:

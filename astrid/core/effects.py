@@ -1,7 +1,7 @@
 """What a call would do to the world. The gate decides on these, never on a tool's arguments."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 
@@ -13,6 +13,10 @@ Risk = Literal["low", "medium", "high"]
 # "full": the kernel holds every wall. "partial": none inside the workspace. "waived": the user turned the sandbox off.
 Confinement = Literal["full", "partial", "none", "waived"]
 Scope = Literal["once", "session", "workspace", "always"]
+
+
+def stricter(one: Mode, other: Mode) -> Mode:
+    return min(one, other, key=get_args(Mode).index)
 
 
 class Read(Struct, frozen=True):

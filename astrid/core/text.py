@@ -1,6 +1,7 @@
-"""Other people's bytes as text, and back again unchanged."""
+"""Other people's bytes as text and back again unchanged, and text made fit to show."""
 
 import codecs
+from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -54,6 +55,16 @@ _VISIBLE |= dict.fromkeys([*range(0x80, 0xA0), *range(0x202A, 0x202F), *range(0x
 def printable(text: str) -> str:
     """Text that cannot steer a terminal."""
     return valid(text).replace("\r\n", "\n").translate(_VISIBLE)
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    """Such as "a, b and 3 more"."""
+    shown = ", ".join(names[:most])
+    return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
+
+
+def shortened(text: str, characters: int) -> str:
+    return text if len(text) <= characters else text[: characters - 1] + "…"
 
 
 class Prose(str):

@@ -34,7 +34,8 @@ class Spending:
     def add(self, usage: Usage) -> None:
         self.usage += usage
         self.priced_usd += usage.cost_usd or 0
-        self._unpriced_tokens += usage.tokens if usage.cost_usd is None else 0
+        if usage.cost_usd is None:
+            self._unpriced_tokens += usage.tokens
 
     async def gauges(self, paid: bool) -> list[Gauge]:
         """One for each cap that applies. `paid` is whether the model in use costs money."""

@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
+from typing import TypeVar
 
 from astrid.core.events import MAIN, Entry, Event, Remark, Stored
 from astrid.core.text import valid
 from astrid.store.log import Log
 
 Listener = Callable[[Entry], None]
+T = TypeVar("T")
 
 
 class Journal:
@@ -61,6 +63,13 @@ class Journal:
             if text not in self._warnings:
                 self._warnings[text] = Entry(Remark(valid(text), "warning"), MAIN)
                 self._tell(self._warnings[text])
+
+    async def in_thread(self, work: Callable[[Callable[[str], None]], T]) -> T:
+        """Blocking work that is handed a way to warn. Listeners hear of it afterwards, on the event loop."""
+        warnings: list[str] = []
+        result = await asyncio.to_thread(work, warnings.append)
+        self.warn_once(*warnings)
+        return result
 
     async def _write(
         self, agent: str, events: tuple[Stored, ...], heads: dict[str, int | None], at: float | None

@@ -10,7 +10,7 @@ from msgspec import Struct
 from astrid.core.errors import UsageError
 from astrid.core.events import MAIN, Rewound, Stored
 from astrid.core.messages import Exit, Notice, ToolResult, UserMessage
-from astrid.core.text import valid
+from astrid.core.text import first_few, valid
 from astrid.guard.repository import git
 from astrid.runtime.changes import FileView, view_undo
 from astrid.runtime.session import Session
@@ -164,5 +164,4 @@ def _require_idle(session: Session) -> None:
 
 
 def _names(names: Collection[str]) -> str:
-    more = f" and {len(names) - NAMES_TOLD:,} more" if len(names) > NAMES_TOLD else ""
-    return valid(", ".join(list(names)[:NAMES_TOLD])) + more
+    return valid(first_few(list(names), NAMES_TOLD))

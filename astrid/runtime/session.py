@@ -76,9 +76,8 @@ class Session:
                 await services.checkpoints.recover()
             if origin:
                 await services.checkpoints.copy_from(origin)
-            warnings = [*config.warnings, *damage]
-            await asyncio.to_thread(services.refresh, warnings.append)
-            services.journal.warn_once(*warnings)
+            services.journal.warn_once(*config.warnings, *damage)
+            await services.journal.in_thread(services.refresh)
             last = next((entry.event for entry in reversed(past) if isinstance(entry.event, Choices)), None)
             session = cls(options, services, await cast(options, last, services))
             services.journal.resume(past)
@@ -146,15 +145,16 @@ class Session:
     def send(self, text: str, images: Sequence[bytes] = ()) -> None:
         """Start a turn, or steer the one that is running. Each `@path` in the text attaches that file."""
         attached = tuple(Image("", base64.b64encode(image).decode()) for image in images)
-        self.main.post(UserMessage(self.message(text or "See the image." * bool(images)).text, attached))
+        message = self.message("See the image." if images and not text else text)
+        self.main.post(replace(message, images=attached))
 
     async def attach(self, documents: Sequence[tuple[str, str]]) -> None:
         """Named texts, such as an editor's selection, for the model to get with the next message."""
         await self.services.learn_secrets(everywhere=True)
         for name, text in documents:
-            label = self.services.results.clean(valid(name))
+            label = self.services.results.clean(name)
             await self.services.audit.note("attachment", label)
-            notice = Notice(f"attachment {label}", await self.services.results.fit(valid(text)), verbatim=True)
+            notice = Notice(f"attachment {label}", await self.services.results.fit(text), verbatim=True)
             self.main.post(notice, wake=False)
 
     def run_shell(self, command: str) -> asyncio.Task[None]:

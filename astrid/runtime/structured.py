@@ -74,8 +74,8 @@ class Schema:
         """For a prompt that was just sent: how it ended, and its answer as data if that was "done"."""
         main, retries = session.main, session.services.settings.limits.schema_retries
         notice = Notice(SOURCE, f"{REQUEST}\n{self._text}", authority=True, verbatim=True)
-        for _ in range(retries + 1):
-            main.post(notice, wake=not notice.authority)
+        for attempt in range(retries + 1):
+            main.post(notice, wake=attempt > 0)  # the prompt has started the first turn
             outcome = await session.wait()
             if outcome.stop != "done":
                 main.mailbox = [mail for mail in main.mailbox if mail is not notice]

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import os
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from io import BufferedReader
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -21,6 +22,7 @@ from astrid.tools.background import Jobs
 from astrid.tools.code.diagnostics import Diagnostics
 from astrid.tools.processes import Processes
 from astrid.tools.shells import Shells
+from astrid.tools.textfile import explained, open_regular
 
 _LONGEST_PATH = 4096
 _SYNTAX_ONLY = DiagnosticSettings(language_servers=False)
@@ -89,6 +91,13 @@ class Desk:
         """The gate judged a real path. A link put there since would lead somewhere that it did not judge."""
         if _real(path) != path:
             raise ToolError(f"{self.label(path)} now leads elsewhere through a link. Nothing was done; call again.")
+
+    @contextlib.contextmanager
+    def open(self, path: Path) -> Iterator[BufferedReader]:
+        """To read the very file that the gate judged. A failure inside becomes a `ToolError`."""
+        self.confirm(path)
+        with explained("read", self.label(path)), open_regular(path, self.label(path)) as file:
+            yield file
 
     def patience(self, milliseconds: int | None) -> float:
         """The seconds for which a call waits on a command, given the timeout that it asked for."""

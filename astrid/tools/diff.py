@@ -76,7 +76,9 @@ def changed_lines(before: str, after: str, most: int) -> list[str]:
     spans = (range(max(0, gap.new_start - 1), min(len(new), gap.new_end + 1)) for gap in gaps(split_lines(before), new))
     places = sorted({at for span in spans for at in span})
     rows = [excerpt(at + 1, valid(new[at]).rstrip("\r\n")) for at in places[:most]]
-    return rows + [f"[More follows: go on with offset={at + 1}.]" for at in places[most : most + 1] if rows]
+    if rows and len(places) > most:
+        rows.append(f"[More follows: go on with offset={places[most] + 1}.]")
+    return rows
 
 
 def unified(before: str, after: str) -> str:
@@ -105,7 +107,7 @@ def _rows(old: list[str], new: list[str], hunk: list[Gap]) -> Iterator[str]:
 
 
 def _span(start: int, end: int) -> str:
-    return f"{start + (end > start)},{end - start}"
+    return f"{start + 1},{end - start}" if end > start else f"{start},0"
 
 
 def _marked(mark: str, lines: list[str]) -> Iterator[str]:

@@ -57,7 +57,7 @@ def _without_redraws(line: str) -> str:
     *earlier, last = drawn.split("\r")
     kept = [frame for frame in earlier if not _is_progress(frame)]
     dropped = sum(any(map(str.isalnum, frame)) for frame in earlier if _is_progress(frame))  # a spinner says nothing
-    note = f" [{dropped:,} overwritten by carriage returns, not shown]" * bool(dropped)
+    note = f" [{dropped:,} overwritten by carriage returns, not shown]" if dropped else ""
     return "\r".join([*kept, last]) + note + line[len(drawn) :]
 
 

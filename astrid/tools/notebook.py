@@ -88,15 +88,18 @@ def _edit_notebook(desk: Desk, call: EditNotebook) -> Action:
             raise ToolError(f"{label} is not a notebook of format 4. Mend it with edit_file.") from error
         indent = re.match(r"\s*\{\r?\n([ \t]*)", text)
         new = json.dumps(notebook, indent=indent[1] if indent else None, ensure_ascii=text.isascii() and "\\u" in text)
+        if text.endswith("\n"):
+            new += "\n"
         done = {"replace": "Replaced", "insert": "Inserted", "delete": "Deleted"}[call.action]
-        return splice.overwrite(text, new + "\n" * text.endswith("\n")), f"{done} cell {call.cell} of {label}."
+        return splice.overwrite(text, new), f"{done} cell {call.cell} of {label}."
 
     return change(desk, Step(path, rewrite, sweeping=True, echo=False))  # a changed file may number its cells anew
 
 
 def _apply(notebook: dict[str, Any], call: EditNotebook) -> None:
     cells, index = notebook["cells"], call.cell - 1
-    if call.cell > len(cells) + (call.action == "insert"):
+    last = len(cells) + 1 if call.action == "insert" else len(cells)
+    if call.cell > last:
         raise ToolError(f"There is no cell {call.cell}: the notebook has {len(cells)}.")
     if call.action == "delete":
         del cells[index]

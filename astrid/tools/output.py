@@ -83,7 +83,9 @@ class Log:
     def last(self, lines: int) -> str:
         end = len(self._kept) - self.unfinished
         start = max(end - lines * _LINE_BYTES, 0)
-        return as_text(b"".join(self._kept[start:end].splitlines(keepends=True)[bool(start) :][-lines:]))
+        rows = self._kept[start:end].splitlines(keepends=True)
+        whole = rows[1:] if start else rows  # the first may have been cut
+        return as_text(b"".join(whole[-lines:]))
 
 
 def as_text(data: bytes) -> str:

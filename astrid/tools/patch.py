@@ -71,7 +71,8 @@ def _patched(text: str, hunks: list[Hunk], label: str) -> str:
         for sign, line in rows:
             if sign != "-":
                 result.append(line if sign == "+" else lines[at])
-            at += sign != "+"
+            if sign != "+":
+                at += 1
         done = at
     patched = "".join(f"{line}\n" for line in result + lines[done:])
     return splice.overwrite(text, patched if shown.endswith("\n") or not shown else patched.removesuffix("\n"))

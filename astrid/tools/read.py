@@ -17,7 +17,7 @@ from astrid.guard.secret_shapes import CONTEXT, unbroken
 from astrid.tools.desk import Desk
 from astrid.tools.images import MAX_FILE_BYTES, SUFFIXES, fit_image
 from astrid.tools.notebook import notebook_text
-from astrid.tools.textfile import SNIFF_BYTES, explained, numbered, open_regular, stamp, text_encoding
+from astrid.tools.textfile import SNIFF_BYTES, numbered, stamp, text_encoding
 
 _CHUNK = 1024 * 1024
 _NOTE_BYTES = 120
@@ -46,16 +46,13 @@ def read_file(desk: Desk, call: ReadFile) -> Action:
 
 
 def _look(desk: Desk, path: Path) -> Image:
-    label = desk.label(path)
-    desk.confirm(path)
-    with explained("read", label), open_regular(path, label) as file:
+    with desk.open(path) as file:
         return fit_image(file.read(MAX_FILE_BYTES + 1))
 
 
 def _read(desk: Desk, path: Path, call: ReadFile) -> tuple[str, str]:
     label = desk.label(path)
-    desk.confirm(path)
-    with explained("read", label), open_regular(path, label) as file:
+    with desk.open(path) as file:
         encoding = text_encoding(file.read(SNIFF_BYTES), label)
         file.seek(0)
         editable = os.fstat(file.fileno()).st_size <= desk.limits.edit_bytes

@@ -46,12 +46,13 @@ async def ripgrep(desk: Desk, folder: Path, arguments: list[str], take: Callable
 
 
 def command_line(folder: Path, workspace: Path) -> list[str]:
+    if not (program := find_ripgrep(workspace)):
+        raise ToolError("ripgrep (rg) was not found. Ask the user to install it; until then search with bash.")
     # Inside a repository the flag would also apply the ignore files of folders above it.
     in_git = any(os.path.lexists(above / ".git") for above in (folder, *folder.parents))
-    return [_program(workspace), *_ALWAYS, *([] if in_git else ["--no-require-git"])]
+    return [program, *_ALWAYS, *([] if in_git else ["--no-require-git"])]
 
 
-def _program(workspace: Path) -> str:
-    if program := find_program("rg", workspace) or shutil.which("rg", path=sysconfig.get_path("scripts")):
-        return program
-    raise ToolError("ripgrep (rg) was not found. Ask the user to install it; until then search with bash.")
+def find_ripgrep(workspace: Path) -> str | None:
+    """The system's, or else the one that was installed with astrid."""
+    return find_program("rg", workspace) or shutil.which("rg", path=sysconfig.get_path("scripts"))

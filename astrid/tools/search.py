@@ -102,7 +102,8 @@ def grep(desk: Desk, call: Grep) -> Action:
     path = desk.resolve(call.path or ".")
     wanted = matcher((call.glob or "*").removeprefix(f"{path}/"))
     options = [*_GREP, *_LONG_LINES, f"--context={min(call.context or 0, desk.limits.search_results // 2)}"]
-    options += ["--ignore-case"] * call.case_insensitive
+    if call.case_insensitive:
+        options.append("--ignore-case")
     if ending := re.fullmatch(r"(?:[\w*/]*/)?(\*\.\w+)", call.glob or ""):  # spares ripgrep the other files
         options += [f"--type-add=wanted:{ending[1]}", "--type=wanted"]
 
@@ -165,7 +166,8 @@ def _check(desk: Desk, path: Path, file_will_do: bool) -> bool:
     with explained("search", desk.label(path)):
         mode = path.stat().st_mode
     if not (stat.S_ISDIR(mode) or (file_will_do and stat.S_ISREG(mode))):
-        raise ToolError(f"{desk.label(path)} is not a folder{' or a regular file' * file_will_do}. Give another path.")
+        wanted = "a folder or a regular file" if file_will_do else "a folder"
+        raise ToolError(f"{desk.label(path)} is not {wanted}. Give another path.")
     return stat.S_ISDIR(mode)
 
 
@@ -181,4 +183,4 @@ def _piece(line: bytes, column: int) -> str:
     text, at = line.decode(errors="replace"), len(line[: column - 1].decode(errors="replace"))
     start = max(0, at - _PIECE_BYTES // 2)
     start, end = unbroken(text, start)[0], unbroken(text, start + _PIECE_BYTES)[1]
-    return "…" * (start > 0) + text[start:end] + "…" * (end < len(text))
+    return ("…" if start > 0 else "") + text[start:end] + ("…" if end < len(text) else "")

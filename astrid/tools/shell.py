@@ -13,7 +13,7 @@ from msgspec import Meta
 from astrid.core.effects import Access, Run, Write
 from astrid.core.errors import ToolError
 from astrid.core.messages import Exit
-from astrid.core.text import valid
+from astrid.core.text import first_few, valid
 from astrid.core.tools import Action, Arguments, Output, Running
 from astrid.guard.sandbox import Launch
 from astrid.tools.background import Job
@@ -142,10 +142,9 @@ def _watch_leftovers(desk: Desk, shell: Shell, launch: Launch, running: Running)
 def _obstacles(desk: Desk, launch: Launch, command: str, output: str) -> list[str]:
     notes = [desk.sandbox.explain(command, output, launch)]
     if launch.masked:
-        names = [desk.label(Path(path)) for path in launch.masked[:_NAMES_SHOWN]]
-        rest = f" and {len(launch.masked) - len(names)} more" * (len(launch.masked) > len(names))
+        names = first_few([desk.label(Path(path)) for path in launch.masked], _NAMES_SHOWN)
         notes.append(
-            f"The sandbox masked these secret files: {', '.join(names)}{rest}. "
+            f"The sandbox masked these secret files: {names}. "
             "If the command needs one, name the file in the command, and the user is asked."
         )
     return [f"[{note}]" for note in notes if note]

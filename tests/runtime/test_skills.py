@@ -1,10 +1,12 @@
 import json
+import threading
 
 import pytest
 
 from astrid.core.errors import UsageError
 from astrid.core.events import Approval, Remark
 from astrid.core.messages import ToolResult
+from astrid.guard.audit.reading import read_entries
 from astrid.runtime.commands import available
 from tests.support.model import Call, Say
 
@@ -92,6 +94,31 @@ async def test_an_inline_command_passes_the_gate(start, server, project, home):
     agent.answers = ["once"]
     await run(agent, "/make b")
     assert agent.events(Approval) and (project / "b").exists() and "made-2" in server.requests[0].user_text
+
+
+async def test_a_denied_inline_command_is_reported_in_the_users_terms(start, home):
+    write(home / ".astrid/commands/make.md", "!`touch a`")
+    agent = await start()
+    agent.answers = [None]
+    assert (await run(agent, "/make")).reason == "/make was not sent. You denied it."
+
+
+async def test_an_inline_command_that_fails_is_audited_as_failed(start, server, home):
+    write(home / ".astrid/commands/show.md", "!`cat missing`")
+    server.script(Say("done"))
+    agent = await start(mode="autonomous")
+    await run(agent, "/show")
+    await agent.session.services.audit.close()
+    assert [entry.status for entry in read_entries(home / ".astrid") if entry.kind == "outcome"] == ["failed"]
+
+
+async def test_a_warning_about_a_new_skill_reaches_the_front_end_on_its_own_thread(start, home):
+    agent, threads = await start(), set()
+    agent.session.subscribe(lambda _: threads.add(threading.current_thread()))
+    write(home / ".astrid/skills/bad/SKILL.md", "---\nname: [\n")
+    await agent.command("/help")
+    assert any("SKILL.md" in remark.text for remark in agent.events(Remark))
+    assert threads == {threading.current_thread()}
 
 
 async def test_imports_skip_code_cycles_secrets_and_the_outside(start, server, project, home):

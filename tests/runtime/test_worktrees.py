@@ -10,7 +10,7 @@ from astrid.core.effects import Read, Write
 from astrid.core.errors import AstridError, ToolError, UsageError
 from astrid.core.events import Approval
 from astrid.core.messages import ToolResult
-from astrid.runtime.worktrees import Worktree
+from astrid.runtime.worktrees.isolation import Worktree
 from tests.support.model import Call, Say
 
 LINES = "".join(f"line {number}\n" for number in range(20))

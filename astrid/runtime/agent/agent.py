@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from astrid.context.briefing import Briefing, Parts, instruction_files, news
+from astrid.context.definition import Definition
 from astrid.context.instructions import Instructions
-from astrid.context.roster import Definition, describe
+from astrid.context.roster import describe
 from astrid.core.effects import Mode
 from astrid.core.errors import AstridError, ContextOverflowError, UsageError
 from astrid.core.events import Delta, Event, Outcome, Remark, Retrying, Stored
@@ -218,10 +219,7 @@ class Agent:
     async def _before_step(self) -> History | Ending:
         await self.answer_open_calls()
         self.serving = self.model
-        warnings: list[str] = []
-        events = await asyncio.to_thread(self._news, warnings.append)
-        self.services.journal.warn_once(*warnings)
-        await self._deliver(events)
+        await self._deliver(await self.services.journal.in_thread(self._news))
         self.team.update()
         if self.hooks.halt:
             return Ending("refusal", self.hooks.halt)

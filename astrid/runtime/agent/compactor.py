@@ -11,6 +11,7 @@ from astrid.context.summary import summarise
 from astrid.core.errors import ContextOverflowError, ProviderError, ProviderSetupError
 from astrid.core.events import Remark, Retrying, Spent
 from astrid.core.messages import History, Message, Notice, Reply
+from astrid.core.text import first_few
 
 if TYPE_CHECKING:
     from astrid.runtime.agent.agent import Agent
@@ -88,9 +89,9 @@ class Compactor:
     async def _room(self, overflowed: bool) -> int:
         """For messages. After an overflow the stated window is in doubt, and the history is known to be too much."""
         history, window = self._agent.conversation.history, await self._agent.window()
-        stated = self._limit(window) - fixed_tokens(history.prefix) if window else None
         size = tokens(*history.messages)
-        return max(LEAST_ROOM, size if stated is None else min(stated, size) if overflowed else stated)
+        stated = self._limit(window) - fixed_tokens(history.prefix) if window else size
+        return max(LEAST_ROOM, min(stated, size) if overflowed else stated)
 
     async def _ask(self, history: History) -> Reply:
         agent = self._agent
@@ -114,7 +115,7 @@ class Compactor:
         agent, most = self._agent, min(FILES_NAMED, room // 200)
         yield from (f"To do ({todo.status}): {todo.text}" for todo in agent.conversation.todos)
         if files:
-            yield f"Changed files: {', '.join(files[:most])}" + f" and {len(files) - most} more" * (len(files) > most)
+            yield f"Changed files: {first_few(files, most)}"
         yield from (
             f"Job {job.id} is running: {job.command[:200]}" for job in agent.desk.jobs.all.values() if job.running
         )
@@ -127,7 +128,7 @@ class Compactor:
     async def _begin_with(self, carried: Sequence[Message], report: str) -> None:
         prefix = await self._agent.prefix_carrying(tuple(carried))
         share = tokens(*carried) / tokens(*self._agent.conversation.history.messages)
-        omission = " Not all of your own messages fit, so repeat any that still matter." * (OMITTED in carried)
+        omission = " Not all of your own messages fit, so repeat any that still matter." if OMITTED in carried else ""
         await self._agent.record(prefix, Remark(report.format(f"{share:.0%} of its size") + omission))
         self.failed = False
         self._agent.team.update()

@@ -58,8 +58,10 @@ class Conversation:
 
     def _append(self, message: Message) -> None:
         self.history.messages.append(message)
-        counted = isinstance(message, Reply) and message.usage.input_tokens and message.usage.tokens
-        self.context_tokens = counted or self.context_tokens + tokens(message)
+        if isinstance(message, Reply) and message.usage.input_tokens:
+            self.context_tokens = message.usage.tokens
+        else:
+            self.context_tokens += tokens(message)
 
     def missing_results(self) -> list[ToolResult]:
         """For the calls that a crash or a full disk left open. They are never run again."""

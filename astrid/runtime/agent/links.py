@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from astrid.core.errors import ToolError
 from astrid.core.events import Remark
-from astrid.core.messages import DENIED, Notice
+from astrid.core.messages import Notice
 from astrid.tools.web.link import Link
 
 if TYPE_CHECKING:
@@ -47,8 +47,7 @@ async def _page(agent: Agent, url: str) -> Notice | None:
         name = results.clean(str(link))[:200]
         output = await agent.gate.act("web_fetch", agent.fetcher.linked(link, agent.services.approvals.attended))
     except ToolError as error:
-        why = "You denied it." if str(error).startswith(DENIED) else error  # that wording is for a model
-        agent.show(Remark(results.clean(f"{name} was not fetched. {why}")))
+        agent.show(Remark(results.clean(f"{name} was not fetched. {error}")))
         return None
     agent.show(Remark(f"Fetched {name}"))
     return Notice(f"web page {name}", await results.fit(output.content), verbatim=True)

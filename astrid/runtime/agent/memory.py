@@ -17,7 +17,7 @@ from astrid.runtime.wording import counted
 if TYPE_CHECKING:
     from astrid.runtime.agent.agent import Agent
 
-Reach = Literal["project", "user", "agent"]
+MemoryScope = Literal["project", "user", "agent"]
 
 
 class Memory:

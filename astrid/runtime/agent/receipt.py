@@ -6,7 +6,9 @@ from pathlib import Path
 
 from astrid.core.events import Check, Receipt
 from astrid.core.messages import Exit, ToolResult
+from astrid.core.text import first_few
 from astrid.guard import shell
+from astrid.runtime.wording import excerpt
 from astrid.store.checkpoints import Checkpoints
 
 CHECKERS = frozenset(
@@ -45,9 +47,8 @@ async def make_receipt(checkpoints: Checkpoints, turn: int, results: list[ToolRe
         return tuple(latest.values())
 
     checks = await asyncio.to_thread(find_checks)
-    return Receipt(
-        files, checks, " · ".join([_changed(files), *(map(_checked, checks) if checks else ["no check ran"])])
-    )
+    checked = " · ".join(map(_checked, checks)) or "no check ran"
+    return Receipt(files, checks, f"Changed {first_few(files, NAMES_SHOWN)} · {checked}")
 
 
 def _as_check(command: str, root: Path) -> bool | None:
@@ -80,14 +81,8 @@ def _is_check(words: list[str]) -> bool:
     return runs and named and not {"install", "add", "remove", "uninstall"}.intersection(arguments)
 
 
-def _changed(files: tuple[str, ...]) -> str:
-    more = f" and {len(files) - NAMES_SHOWN:,} more" if len(files) > NAMES_SHOWN else ""
-    return f"Changed {', '.join(files[:NAMES_SHOWN])}{more}"
-
-
 def _checked(check: Check) -> str:
-    command = " ".join(check.command.split())
-    command = command if len(command) <= COMMAND_SHOWN else command[: COMMAND_SHOWN - 1] + "…"
+    command = excerpt(check.command, COMMAND_SHOWN)
     ending = "timed out" if check.exit_code is None else f"exit {check.exit_code}"
     doubt = " (of the whole line, not of the check)" if check.masked else ""
     return f"{command}: {ending}{doubt}{', but files changed after it' if check.stale else ''}"

@@ -2,13 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
 
 from astrid.core.errors import AstridError
 from astrid.core.events import Entry, Spent
 from astrid.core.messages import Usage
 from astrid.providers.catalogue import Listing
-from astrid.runtime.commands.base import Command, Response, Show
+from astrid.runtime.commands.base import Command, Response, Show, table
 from astrid.runtime.reports.cache_misses import cache_misses
 from astrid.runtime.session import Session
 from astrid.runtime.wording import dollars
@@ -29,7 +28,7 @@ async def _cost(session: Session, argument: str) -> Response:
         **{gauge.name: str(gauge) for gauge in await spending.gauges(session.main.model.paid)},
     }
     entries = await session.services.journal.log.read()
-    tables = [_table(("this session", cost), list(rows.items())), await _misses(session, entries), _asides(entries)]
+    tables = [table(("this session", cost), rows.items()), await _misses(session, entries), _asides(entries)]
     return Show("\n\n".join(filter(None, tables)))
 
 
@@ -40,7 +39,7 @@ async def _misses(session: Session, entries: list[Entry]) -> str:
         (miss.cause, _clock(miss.time), miss.agent, f"{miss.tokens:,}", dollars(miss.extra_usd(listings[miss.model])))
         for miss in misses
     ]
-    return _table(("cache miss", "when", "agent", "tokens", "extra cost"), rows)
+    return table(("cache miss", "when", "agent", "tokens", "extra cost"), rows) if rows else ""
 
 
 async def _listing(session: Session, name: str) -> Listing:
@@ -59,16 +58,11 @@ def _asides(entries: list[Entry]) -> str:
     for purpose, calls in spent.items():
         total = sum(calls, Usage())
         rows.append((purpose, f"{len(calls):,}", f"{total.tokens:,}", dollars(total.cost_usd)))
-    return _table(("spent on", "calls", "tokens", "cost"), rows)
+    return table(("spent on", "calls", "tokens", "cost"), rows) if rows else ""
 
 
 def _clock(moment: float) -> str:
     return time.strftime("%b %d %H:%M", time.localtime(moment))
-
-
-def _table(head: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> str:
-    lines = [head, ("---",) * len(head), *rows] if rows else []
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
 COMMANDS = (Command("cost", "", "Show spending, cache misses and the budgets", _cost),)

@@ -1,6 +1,5 @@
 """The slash commands that skills and Markdown files supply."""
 
-import asyncio
 import json
 from collections.abc import Collection
 from functools import partial
@@ -8,7 +7,7 @@ from functools import partial
 from astrid.core.errors import ToolError, UsageError
 from astrid.core.events import Remark
 from astrid.core.messages import Notice
-from astrid.extensions.skills.skill import shortened
+from astrid.core.text import shortened
 from astrid.extensions.skills.template import fill
 from astrid.runtime.agent.lead import Lead
 from astrid.runtime.commands.base import Command, Response
@@ -26,7 +25,7 @@ def commands(session: Session, taken: Collection[str]) -> list[Command]:
 
 
 async def refresh(session: Session) -> None:
-    await asyncio.to_thread(session.services.refresh_skills, session.services.journal.warn_once)
+    await session.services.journal.in_thread(session.services.refresh_skills)
 
 
 def refuse_untrusted(session: Session, name: str) -> None:

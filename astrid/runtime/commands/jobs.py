@@ -5,7 +5,7 @@ import textwrap
 
 from astrid.core.errors import ToolError, UsageError
 from astrid.core.text import printable
-from astrid.runtime.commands.base import Command, Response, Show, literal
+from astrid.runtime.commands.base import Command, Response, Show, literal, table
 from astrid.runtime.session import Session
 from astrid.runtime.wording import excerpt
 from astrid.tools.background import Job, job_number
@@ -18,9 +18,9 @@ async def _jobs(session: Session, argument: str) -> Response:
     jobs = {job.id: job for job in owners}
     verb, _, rest = argument.lower().strip().partition(" ")
     if not verb:
-        rows = [f"| {n} | {owners[job]} | {_command(session, job)} | {job.state} |" for n, job in sorted(jobs.items())]
-        table = ["| job | agent | command | state |", "|---|---|---|---|", *rows]
-        return Show("\n".join(table) if rows else "No jobs. Ctrl+B moves a running command to the background.")
+        rows = [(number, owners[job], _command(session, job), job.state) for number, job in sorted(jobs.items())]
+        listing = table(("job", "agent", "command", "state"), rows)
+        return Show(listing if rows else "No jobs. Ctrl+B moves a running command to the background.")
     if (verb, rest.strip()) == ("stop", "all"):
         return await _stop([job for job in owners if job.running])
     if not (job := jobs.get(job_number(rest if verb in ("show", "stop") else argument) or 0)):
@@ -28,7 +28,7 @@ async def _jobs(session: Session, argument: str) -> Response:
     if verb == "stop":
         return await _stop([job])
     output = printable(session.services.results.clean(job.log.last(_LINES_SHOWN))) or "[No output.]"
-    return Show(f"Job {job.id} {job.state}: {_command(session, job)}\n\n{textwrap.indent(output, '    ')}")
+    return Show(f"Job {job.id} {job.state}: {literal(_command(session, job))}\n\n{textwrap.indent(output, '    ')}")
 
 
 async def _stop(jobs: list[Job]) -> Response:
@@ -37,7 +37,7 @@ async def _stop(jobs: list[Job]) -> Response:
 
 
 def _command(session: Session, job: Job) -> str:
-    return literal(printable(excerpt(session.services.results.clean(job.command), 60)))
+    return printable(excerpt(session.services.results.clean(job.command), 60))
 
 
 async def _background(session: Session, argument: str) -> Response:

@@ -7,7 +7,7 @@ from astrid.context.memory.page import one_line
 from astrid.context.memory.recall import single_out
 from astrid.context.memory.shelf import DIGEST, Shelf
 from astrid.core.errors import UsageError
-from astrid.runtime.agent.memory import Memory, Reach
+from astrid.runtime.agent.memory import Memory, MemoryScope
 from astrid.runtime.commands.base import Command, Response, Show, literal, one_of, table
 from astrid.runtime.session import Session
 
@@ -19,7 +19,8 @@ async def _memory(session: Session, argument: str) -> Response:
     memory, clean = Memory(session.main), session.services.results.clean
     verb, _, text = " ".join(argument.split()).partition(" ")
     first, _, rest = text.partition(" ")
-    scope, text = (first[2:].lower(), rest) if first.lower() in (f"--{s}" for s in get_args(Reach)) else (None, text)
+    scope = {f"--{name}": name for name in get_args(MemoryScope)}.get(first.lower())
+    text = rest if scope else text
     shelves = memory.shelves(scope)
     match verb.lower():
         case "" | "list":
@@ -50,8 +51,8 @@ def _listing(session: Session, shelf: Shelf) -> str:
     if not (notes := shelf.notes()):
         return f"{head}\n\nNo notes."
     held, clean = {note.id for note in shelf.page(DIGEST).notes}, session.services.results.clean
-    rows = ((n.id, clean(n.text), "yes" * (n.id in held), n.source or "you") for n in notes[:NOTES_LISTED])
-    more = f"\n\nThe files hold {len(notes) - NOTES_LISTED:,} more." * (len(notes) > NOTES_LISTED)
+    rows = ((n.id, clean(n.text), "yes" if n.id in held else "", n.source or "you") for n in notes[:NOTES_LISTED])
+    more = f"\n\nThe files hold {len(notes) - NOTES_LISTED:,} more." if len(notes) > NOTES_LISTED else ""
     return f"{head}\n\n{table(('id', 'note', 'digest', 'from'), rows)}{more}"
 
 

@@ -73,14 +73,12 @@ async def _picker(session: Session) -> Choose:
 
 
 async def _preview(log: Log, info: SessionInfo, snippet: str) -> str:
+    head = f"`{info.id}` {literal(info.workspace)}"
     if snippet:
-        return f"`{info.id}` {literal(info.workspace)}\n**Found:** {literal(snippet)}"
+        return f"{head}\n**Found:** {literal(snippet)}"
     asked, answered = await log.last_words()
-    lines = [
-        f"**You:** {literal(excerpt(asked, 70))}",
-        f"**astrid:** {literal(excerpt(_MARKS.sub('', answered[:2000]), 300))}",
-    ]
-    return "\n".join([f"`{info.id}` {literal(info.workspace)}", *lines[: 1 + bool(answered)]])
+    answer = f"\n**astrid:** {literal(excerpt(_MARKS.sub('', answered[:2000]), 300))}" if answered else ""
+    return f"{head}\n**You:** {literal(excerpt(asked, 70))}{answer}"
 
 
 async def _fork(session: Session, argument: str) -> Response:

@@ -21,7 +21,7 @@ async def _trust(session: Session, argument: str) -> Response:
         files = [f"**{literal(name)}**\n\n{fenced(text)}" for name, text in waiting.files.items()]
         return Show("\n\n".join([*files, "Not trusted yet. `/trust accept` trusts exactly these contents."]))
     await waiting.accept()
-    await asyncio.to_thread(services.refresh, services.journal.warn_once)
+    await services.journal.in_thread(services.refresh)
     later = " Its settings and spark apply from the next start." if any(map(project.text, pending)) else ""
     return Show(f"Trusted {literal(', '.join(waiting.files))}.{later}")
 

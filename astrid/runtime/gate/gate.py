@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from astrid.core.effects import Effect, Mode, Read, Run, Use, Write
 from astrid.core.errors import AstridError, ToolError
 from astrid.core.events import CallOutput, CallStarted, Event, Remark
-from astrid.core.messages import CallStatus, Exit, ToolCall, ToolResult
+from astrid.core.messages import DENIED, CallStatus, Exit, ToolCall, ToolResult
 from astrid.core.text import valid
 from astrid.core.tools import Action, Intend, Output, Running, unrecorded
 from astrid.guard.policy import Decision
@@ -76,10 +76,11 @@ class Gate:
         status: CallStatus = "cancelled"
         try:
             output = await self._perform(call, None)
-            status = "ok"
+            status = "failed" if output.failed else "ok"
         except Exception as error:
             status, output = _failure(error)
-            raise ToolError(output.content) from error
+            # A denial is worded for a model, and the user reads this.
+            raise ToolError("You denied it." if output.content.startswith(DENIED) else output.content) from error
         finally:
             self._services.audit.outcome(self._agent.id, call.id, status, "")
         return output

@@ -22,5 +22,5 @@ def holds(hook: Hook, tool: str, effects: Sequence[Effect], services: Services) 
         return True
     if tool == "bash" and all(rule.path or rule.host for rule in rules):  # those name another tool
         return False
-    decision = Policy(services.boundary, (), (), rules, bool).decide(tool, effects, "autonomous", "full")
+    decision = Policy(services.boundary, (), (), rules, lambda _: True).decide(tool, effects, "autonomous", "full")
     return any(rule.credit in decision.by for rule in rules)

@@ -65,12 +65,12 @@ class Hooks:
         agent: Agent,
         event: HookEvent,
         names: tuple[str, ...] = (),
-        but: Collection[Hook] = (),
+        skip: Collection[Hook] = (),
         /,
         **fields: object,
     ) -> Verdict:
         """Run the matching hooks side by side. The verdict's texts are redacted and bounded."""
-        if not (hooks := [hook for hook in self.matching(event, names) if hook not in but]):
+        if not (hooks := [hook for hook in self.matching(event, names) if hook not in skip]):
             return SILENCE
         common = {
             "session_id": agent.services.journal.log.id,
@@ -135,7 +135,7 @@ class Hooks:
 
 async def _recorded(agent: Agent, hook: Hook, verdict: Verdict) -> Verdict:
     services = agent.services
-    deeds = [verdict.permission, "rewrite" * (verdict.rewritten is not None), "halt" * bool(verdict.halt)]
+    deeds = [verdict.permission, "" if verdict.rewritten is None else "rewrite", "halt" if verdict.halt else ""]
     if any(deeds) and not hook.handler.background:
         entry = f"{', '.join(filter(None, deeds))} by {hook.label} ({hook.source.name})"
         await services.audit.note("hook", services.results.clean(entry))

@@ -40,10 +40,10 @@ class TurnHooks:
         return str(self._transcript.path)
 
     async def fire(
-        self, event: HookEvent, names: tuple[str, ...] = (), but: Sequence[Hook] = (), /, **fields: object
+        self, event: HookEvent, names: tuple[str, ...] = (), skip: Sequence[Hook] = (), /, **fields: object
     ) -> Verdict:
         """For an event within a turn: the model gets the context at its next step, if no hook halts it."""
-        verdict = await self._hooks.fire(self._agent, event, names, but, **fields)
+        verdict = await self._hooks.fire(self._agent, event, names, skip, **fields)
         self.halt = self.halt or verdict.halt
         self.tell(event, verdict.context)
         return verdict
@@ -122,7 +122,7 @@ class TurnHooks:
         if verdict.halt:
             agent.show(Remark(verdict.halt))
         elif not _is_objection(latest) and self._may_object:
-            said = [Notice(verdict.by, verdict.reason or "It gave no reason.")] * (verdict.permission == "deny")
+            said = [Notice(verdict.by, verdict.reason or "It gave no reason.")] if verdict.permission == "deny" else []
             self._object(said + await consult(agent, "_Stop"))
         return not agent.mailbox
 

@@ -7,8 +7,8 @@ import contextlib
 import os
 import shlex
 import threading
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from astrid.config.home import astrid_home
 from astrid.core.errors import AstridError, ToolError, UsageError
@@ -71,13 +71,3 @@ async def log_in(server: Server, tell: Callable[[str], None]) -> None:
         await server.restart(browse)
     except ToolError as error:
         raise AstridError(str(error)) from error
-
-
-def findings(options: Options) -> Iterator[tuple[str, Literal["ok", "warning"], str]]:
-    """Nothing is started."""
-    problems: list[str] = []
-    with contextlib.suppress(AstridError):  # the check of the settings names it
-        if names := ", ".join(outside_session(options, problems.append).all):
-            yield "mcp", "ok", names
-    for problem in problems:
-        yield "mcp", "warning", problem

@@ -13,7 +13,6 @@ from astrid.config.trust import MCP_FILE, Project
 from astrid.core.errors import ToolError
 from astrid.core.events import Option, Picked
 from astrid.core.mcp_names import PREFIX, public_name
-from astrid.core.messages import DENIED
 from astrid.core.tools import Action, Output, Running
 from astrid.extensions.mcp.servers import Servers, use_of
 from astrid.guard.redaction import Redactor
@@ -96,9 +95,4 @@ async def read_resource(agent: Agent, mention: str) -> Output:
         return await server.request(lambda connection: connection.read(uri), asker(agent))
 
     effects = () if services.approvals.attended else (use_of(server, tool),)  # rules on the name hold either way
-    try:
-        return await agent.gate.act(tool, Action(mention, effects, run))
-    except ToolError as error:
-        if str(error).startswith(DENIED):  # that wording is for a model
-            raise ToolError("You denied it.") from error
-        raise
+    return await agent.gate.act(tool, Action(mention, effects, run))

@@ -7,6 +7,7 @@ from astrid.config.home import astrid_home
 from astrid.config.layers import Config
 from astrid.config.trust import Project
 from astrid.core.errors import UsageError
+from astrid.core.text import first_few
 from astrid.guard.claude_rules import translate
 from astrid.runtime.opening.root_rules import add_root_rules
 from astrid.runtime.options import Options
@@ -26,8 +27,7 @@ def configure(options: Options, home: Path) -> tuple[Project, Config]:
         config.warnings += translation.warnings
     add_root_rules(config, options.workspace, home)
     if not project.trusted:
-        names = ", ".join(str(path.relative_to(project.root)) for path in list(project.unseen)[:NAMES_SHOWN])
-        names += ", …" * (len(project.unseen) > NAMES_SHOWN)
+        names = first_few([str(path.relative_to(project.root)) for path in project.unseen], NAMES_SHOWN)
         otherwise = f", or pass {options.trust_with}" if options.trust_with else ""
         config.warnings.append(
             f"This project's configuration is not trusted ({names}), so of those files only deny and ask rules apply. "

@@ -15,7 +15,9 @@ from astrid.runtime.wording import dollars
 
 Opened = TypeVar("Opened")
 
-DEMO, LOCAL = KEYLESS = ("See the demo", "a scripted minute; needs no key"), ("Use a local model", "needs no key")
+DEMO = ("See the demo", "a scripted minute; needs no key")
+LOCAL = ("Use a local model", "needs no key")
+KEYLESS = (DEMO, LOCAL)
 LOCAL_ADVICE = (
     "Start its server, then run `astrid --model ollama/MODEL`. Any other server that speaks OpenAI's or "
     "Anthropic's format goes under [providers] in config.toml."

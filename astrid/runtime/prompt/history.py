@@ -44,13 +44,13 @@ class PromptHistory:
 
     def _read(self) -> list[str]:
         try:
-            stored = msgspec.json.decode(self._path.read_bytes(), type=list[str | tuple[str]])
+            stored = msgspec.json.decode(self._path.read_bytes(), type=list[str | tuple[str]])  # a tuple is `Prose`
         except (OSError, ValueError, msgspec.DecodeError):
             return []
         return [entry if isinstance(entry, str) else Prose(*entry) for entry in stored]
 
     def _add(self, text: str) -> None:
-        text = type(text)(self._services.redactor.redact(text))
+        text = type(text)(self._services.redactor.redact(text))  # `Prose` stays so
         with contextlib.suppress(OSError), lock_beside(self._path):
             entries = [*(entry for entry in self._read() if entry != text), text]
             stored = [(str(entry),) if isinstance(entry, Prose) else entry for entry in entries[-ENTRIES:]]

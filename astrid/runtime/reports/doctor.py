@@ -2,8 +2,6 @@
 
 import asyncio
 import os
-import shutil
-import sysconfig
 import tempfile
 from pathlib import Path
 from typing import Literal
@@ -17,12 +15,12 @@ from astrid.guard.boundary import Boundary
 from astrid.guard.repository import git
 from astrid.guard.sandbox import Sandbox
 from astrid.providers.connect import connect, default_model
-from astrid.runtime.mcp.status import findings as mcp_findings
 from astrid.runtime.opening.opening import configure
 from astrid.runtime.options import Options
 from astrid.runtime.reports.inventory import inventory
 from astrid.runtime.services import added_folders, parse_rules
 from astrid.store.database import Database
+from astrid.tools.ripgrep import find_ripgrep
 
 
 class Check(Struct, frozen=True):
@@ -38,12 +36,11 @@ async def examine(options: Options) -> list[Check]:
     return [
         await _sandbox(options.workspace, settings, home),
         await asyncio.to_thread(_git, home),
-        _ripgrep(),
+        _ripgrep(options.workspace),
         of_settings,
         await asyncio.to_thread(_model, settings, home),
         await _store(home),
         *(Check(*finding) for finding in await asyncio.to_thread(inventory, options, home)),
-        *(Check(*finding) for finding in await asyncio.to_thread(list, mcp_findings(options))),
     ]
 
 
@@ -77,8 +74,8 @@ def _git(folder: Path) -> Check:
     return Check("git", "warning", "not found. Install git to work with repositories.")
 
 
-def _ripgrep() -> Check:
-    if program := shutil.which("rg") or shutil.which("rg", path=sysconfig.get_path("scripts")):
+def _ripgrep(workspace: Path) -> Check:
+    if program := find_ripgrep(workspace):
         return Check("ripgrep", "ok", program)
     return Check("ripgrep", "failed", "not found. Install ripgrep, which the search tools need.")
 

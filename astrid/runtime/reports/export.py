@@ -1,22 +1,16 @@
 """A stored session as a document."""
 
-import re
 from collections.abc import Iterator
 
 from astrid.core.events import Entry, Event, Outcome, Remark, Rewound
 from astrid.core.messages import Diff, Notice, Prefix, Reasoning, Reply, Text, ToolCall, ToolResult, UserMessage
-from astrid.runtime.commands.base import literal
+from astrid.runtime.commands.base import fenced, literal
 
 
 def as_markdown(title: str, entries: list[Entry]) -> str:
     calls: dict[str, ToolCall] = {}
     parts = [f"# {literal(title)}", *(part for entry in entries for part in _parts(entry.event, calls))]
     return "\n\n".join(parts) + "\n"
-
-
-def fenced(text: str, language: str = "") -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}{language}\n{text.rstrip()}\n{fence}"
 
 
 def _parts(event: Event, calls: dict[str, ToolCall]) -> Iterator[str]:

@@ -21,6 +21,7 @@ from astrid.guard.rules import TOOLS
 from astrid.runtime.capsules import Capsules
 from astrid.runtime.commands import BUILT_IN
 from astrid.runtime.hooks.hooks import configured_hooks
+from astrid.runtime.mcp.status import outside_session
 from astrid.runtime.opening.opening import configure
 from astrid.runtime.options import Options
 from astrid.runtime.services import parse_rules
@@ -40,6 +41,7 @@ def inventory(options: Options, home: Path) -> list[Finding]:
             *_claude_settings(project),
             *_hooks(project, config, capsules),
             *_waiting(project),
+            *_servers(options),
         ]
     except AstridError:  # the check of the settings names it
         return []
@@ -47,7 +49,8 @@ def inventory(options: Options, home: Path) -> list[Finding]:
 
 def _instructions(project: Project, config: Config, home: Path) -> Iterator[Finding]:
     allow, ask, deny = parse_rules(config)
-    policy, limits = Policy(Boundary(project.root, (), (), home), allow, ask, deny, bool), config.settings.limits
+    policy = Policy(Boundary(project.root, (), (), home), allow, ask, deny, lambda _: True)
+    limits = config.settings.limits
     instructions = Instructions(home, project.root, policy.may_read, limits.instruction_bytes, limits.import_depth)
     problems: list[str] = []
     read = instructions.read(problems.append)
@@ -98,6 +101,12 @@ def _claude_settings(project: Project) -> Iterator[Finding]:
 def _hooks(project: Project, config: Config, capsules: Capsules) -> Iterator[Finding]:
     hooks, problems = configured_hooks(project, config, capsules)
     yield from _findings("hooks", dict.fromkeys(f"{hook.event} ({hook.source.name})" for hook in hooks), problems)
+
+
+def _servers(options: Options) -> Iterator[Finding]:
+    """None is started."""
+    problems: list[str] = []
+    yield from _findings("mcp", outside_session(options, problems.append).all, problems)
 
 
 def _waiting(project: Project) -> Iterator[Finding]:

@@ -1,11 +1,10 @@
 """A workspace's schedules as the command line, the tools and the scheduler all see them."""
 
-import asyncio
 import time
 from collections.abc import Callable
 from functools import partial
 
-from astrid.context.roster import Definition
+from astrid.context.definition import Definition
 from astrid.core.effects import Mode
 from astrid.core.errors import UsageError
 from astrid.core.text import valid
@@ -87,10 +86,7 @@ class Planner:
         return "No scheduler is running: nothing fires until astrid is open here, or `astrid schedule run` is."
 
     async def _agents(self) -> dict[str, Definition]:
-        warnings: list[str] = []
-        agents = await asyncio.to_thread(self._services.roster.refresh, warnings.append)
-        self._services.journal.warn_once(*warnings)
-        return agents
+        return await self._services.journal.in_thread(self._services.roster.refresh)
 
 
 def terms(job: Job) -> str:

@@ -3,11 +3,12 @@
 import os
 from collections import Counter
 from itertools import takewhile
-from typing import Annotated, get_args
+from typing import Annotated
 
 from msgspec import Meta
 
-from astrid.core.effects import Mode, Use
+from astrid.core.durations import duration, parse_duration
+from astrid.core.effects import Mode, Use, stricter
 from astrid.core.errors import ToolError
 from astrid.core.events import MAIN
 from astrid.core.messages import Notice, UserMessage
@@ -15,7 +16,7 @@ from astrid.core.tools import Action, Arguments, Output, Running, Tool
 from astrid.runtime.agent.agent import Agent
 from astrid.runtime.agent.lead import WAKEUP
 from astrid.runtime.schedules.planner import Planner, terms
-from astrid.runtime.schedules.timing import duration, local_time, parse_duration, parse_timing
+from astrid.runtime.schedules.timing import local_time, parse_timing
 from astrid.runtime.wording import excerpt
 from astrid.store.schedules import Book, Job, Wakeup
 
@@ -100,7 +101,7 @@ class _Tools:
         job.model = (named and named.model) or self._agent.model.name
 
         def check_mode() -> None:
-            if get_args(Mode).index(mode) > get_args(Mode).index(self._agent.mode):
+            if stricter(mode, self._agent.mode) != mode:
                 raise ToolError(f"A job cannot have a looser mode than your own, which is {self._agent.mode}.")
 
         async def run(_: Running) -> Output:

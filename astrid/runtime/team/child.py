@@ -5,15 +5,15 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from astrid.config.settings import Spark
 from astrid.context import spark
 from astrid.context.briefing import Parts, prompt
-from astrid.context.roster import Definition
-from astrid.core.effects import Mode
+from astrid.context.definition import Definition
+from astrid.core.effects import Mode, stricter
 from astrid.core.errors import AstridError
 from astrid.core.events import MAIN, Activity, Outcome, Remark
 from astrid.core.messages import History, Notice
@@ -22,7 +22,10 @@ from astrid.providers.connect import Model
 from astrid.runtime.agent.agent import Agent
 
 if TYPE_CHECKING:
-    from astrid.runtime.worktrees import Worktree
+    from astrid.runtime.worktrees.isolation import Worktree
+
+
+UNAPPLIED = "The changes of {} reach your files only when their worktree is applied (/worktrees)."
 
 
 def result_source(agent_id: str) -> str:
@@ -48,11 +51,11 @@ class Child(Agent):
     def mode(self) -> Mode:  # type: ignore[override]
         """Never looser than its parent's, as that is now."""
         own = self.definition and self.definition.mode
-        return min(self.parent.mode, own or self.parent.mode, key=get_args(Mode).index)
+        return stricter(own, self.parent.mode) if own else self.parent.mode
 
     @property
     def label(self) -> str:
-        return self.team.members[self.id].label + " in its worktree" * bool(self._worktree)
+        return self.team.members[self.id].label + (" in its worktree" if self._worktree else "")
 
     @property
     def activity(self) -> Activity:
@@ -114,10 +117,7 @@ class Child(Agent):
             changes = await self._worktree.finish() if self._worktree else ""
             await self.record(outcome)
             if member.spawned.worktree and self.services.workspace.exists():
-                left = (
-                    f"The changes of {member.label} reach your files only when their worktree is applied (/worktrees)."
-                )
-                await self.services.journal.record(MAIN, Remark(left, "warning"))
+                await self.services.journal.record(MAIN, Remark(UNAPPLIED.format(member.label), "warning"))
         except (AstridError, OSError) as error:
             member.outcome = replace(outcome, stop="error", reason=str(error))
             self.show(member.outcome)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from msgspec import Meta
 
-from astrid.context.roster import Definition
+from astrid.context.definition import Definition
 from astrid.core.errors import ToolError
 from astrid.core.events import Spawned
 from astrid.core.messages import UserMessage
@@ -79,7 +79,7 @@ async def _start(name: str, parent: Agent, task: Task, call_id: str) -> Child:
     model = await services.models.get(definition.model) if definition and definition.model else parent.model
     worktree = None
     if definition and definition.isolated:
-        from astrid.runtime.worktrees import Worktree
+        from astrid.runtime.worktrees.isolation import Worktree
 
         worktree = await Worktree.create(services, definition.name)
     try:

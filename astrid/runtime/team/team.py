@@ -51,14 +51,16 @@ class Team:
 
     def canonical(self, spelling: str, asker: Agent) -> str:
         """An agent's id from the ways that people and models write it: `1.2`, `#1.2`, `agent 1.2`, a unique name."""
-        *_, word = ["", *spelling.lower().replace("#", " ").strip(" .").split()]
+        words = spelling.lower().replace("#", " ").strip(" .").split()
+        word = words[-1] if words else ""
         word = word.removeprefix("agent").lstrip("-_") or word
         if word == "parent" and len(asker.lineage) > 1:
             return asker.lineage[-2].id
         if word == MAIN or word in self.members:
             return word
         named = [member.id for member in self.members.values() if member.spawned.name.lower() == word]
-        if len(named := [name for name in named if name in self.live] or named) == 1:
+        named = [name for name in named if name in self.live] or named
+        if len(named) == 1:
             return named[0]
         raise UsageError(f"`{spelling}` names no one agent. The ids are: {', '.join([MAIN, *self.members])}.")
 
@@ -100,9 +102,8 @@ class Team:
     def update(self) -> None:
         """Call after any change: hands out free places, sets the clocks, and tells whoever waits or watches."""
         free = self._services.settings.agents.parallel - sum(child.seated for child in self.live.values())
-        for child in [child for child in self._queue if not child.seated and child.activity != "paused"][
-            : max(free, 0)
-        ]:
+        waiting = [child for child in self._queue if not child.seated and child.activity != "paused"]
+        for child in waiting[: max(free, 0)]:
             child.seated, child.queued = True, False
         for child in self.live.values():
             child.clock.run(child.on_the_clock)
@@ -115,7 +116,8 @@ class Team:
         self._changed()
 
     def apply(self, entry: Entry) -> None:
-        if agent := self.lead if entry.agent == MAIN else self.live.get(entry.agent):
+        agent = self.lead if entry.agent == MAIN else self.live.get(entry.agent)
+        if agent:
             agent.apply(entry.event)
         if isinstance(entry.event, ToolResult):
             self.results.append(replace(entry.event, content="", images=()))
@@ -144,7 +146,8 @@ class Team:
         for member in self.members.values():
             source = result_source(member.id)
             if member.spawned.background and member.spawned.parent_agent == MAIN and source not in read:
-                files = f"\n\nAny changes are in worktree {member.spawned.worktree}." * bool(member.spawned.worktree)
+                worktree = member.spawned.worktree
+                files = f"\n\nAny changes are in worktree {worktree}." if worktree else ""
                 self.lead.post(Notice(source, await self._services.results.fit(member.report() + files)), wake=False)
 
     def _note(self, entry: Entry) -> None:

@@ -23,8 +23,7 @@ if TYPE_CHECKING:
 
 
 def equip(agent: Agent) -> Toolbox:
-    listed = builtin_tools(agent.desk)
-    listed += [agent.fetcher.tool, *agent.services.own_tools]
+    listed = [*builtin_tools(agent.desk), agent.fetcher.tool, *agent.services.own_tools]
     if for_model(agent.services.skills.current):
         listed.append(_skill_tool(agent))
     if agent.may_delegate:
@@ -56,7 +55,7 @@ def _rare(agent: Agent) -> Iterator[Tool]:
     from astrid.runtime.toolbox.history import history_tool
     from astrid.runtime.toolbox.metrics import metric_tools
     from astrid.runtime.toolbox.web_search import web_search_tool
-    from astrid.runtime.worktrees import worktree_tools
+    from astrid.runtime.worktrees.tools import worktree_tools
     from astrid.tools.code.outline import outline_tool
     from astrid.tools.jobs import job_tools
     from astrid.tools.notebook import notebook_tool

@@ -53,7 +53,7 @@ async def _search(agent: Agent, given: HistoryArguments, _: Running) -> Output:
 
 def _section(name: str, hits: list[Hit]) -> list[str]:
     lines = [f"{h.session.id}:{h.event} ({date.fromtimestamp(h.session.created)}) {h.snippet}" for h in hits]
-    more = ["Older ones match too. Add a word to reach them."] * (len(hits) > HITS_SHOWN)
+    more = ["Older ones match too. Add a word to reach them."] if len(hits) > HITS_SHOWN else []
     return [f"{name}, newest first, by id:", *lines[:HITS_SHOWN], *more] if hits else []
 
 
@@ -77,9 +77,8 @@ async def _read(agent: Agent, given: HistoryArguments, _: Running) -> Output:
     if given.offset >= len(text):
         raise ToolError(f"The message has only {len(text)} characters.")
     end = given.offset + max(1, agent.desk.limits.result_bytes // PAGE_SHARE)
-    return Output(
-        text[given.offset : end] + f"\n[Of {len(text)} characters. Go on with offset {end}.]" * (end < len(text))
-    )
+    more = f"\n[Of {len(text)} characters. Go on with offset {end}.]" if end < len(text) else ""
+    return Output(text[given.offset : end] + more)
 
 
 def _in_force(db: Connection, session: str) -> set[int | None]:

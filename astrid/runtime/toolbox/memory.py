@@ -13,7 +13,7 @@ from astrid.core.effects import Use
 from astrid.core.errors import ToolError
 from astrid.core.events import MAIN, Remark
 from astrid.core.tools import Action, Arguments, Output, Running, Tool
-from astrid.runtime.agent.memory import Memory, Reach
+from astrid.runtime.agent.memory import Memory, MemoryScope
 
 if TYPE_CHECKING:
     from astrid.runtime.agent.agent import Agent
@@ -24,7 +24,7 @@ class MemoryArguments(Arguments, frozen=True):
 
     action: Literal["remember", "recall", "forget"]
     text: str
-    scope: Reach | None = None
+    scope: MemoryScope | None = None
 
 
 def memory_tool(agent: Agent) -> Tool:

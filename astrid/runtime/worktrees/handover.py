@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 from astrid.core.errors import AstridError
-from astrid.core.text import readable
+from astrid.core.text import first_few, readable
 from astrid.runtime.changes import FileView, Redact, view_change
 from astrid.runtime.wording import age, counted
 from astrid.runtime.worktrees.merge import ConflictError, merge, write
@@ -53,8 +53,7 @@ class Handover:
 
 
 def kept_for(tree: Tree, extras: list[str]) -> str:
-    more = f" and {len(extras) - NAMES_SHOWN:,} more" if len(extras) > NAMES_SHOWN else ""
-    return f"{tree.top} is kept for what no diff carries: {', '.join(extras[:NAMES_SHOWN])}{more}."
+    return f"{tree.top} is kept for what no diff carries: {first_few(extras, NAMES_SHOWN)}."
 
 
 def discard(tree: Tree) -> str:

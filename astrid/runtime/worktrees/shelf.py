@@ -139,19 +139,7 @@ def _present_commit(top: Path, wanted: Callable[[Path], bool]) -> str:
     files = snapshot(top, wanted)
     if files == call(top, "rev-parse", f"{head}^{{tree}}"):
         return head
-    return call(
-        top,
-        "commit-tree",
-        "--no-gpg-sign",
-        "-p",
-        head,
-        "-m",
-        "Uncommitted changes",
-        files,
-        feed=b"",
-        reads_files=False,
-        **_AUTHOR,
-    )
+    return call(top, "commit-tree", "--no-gpg-sign", "-p", head, "-m", "Uncommitted changes", files, variables=_AUTHOR)
 
 
 def _holds_work(top: Path, path: str) -> bool:

@@ -6,7 +6,7 @@ import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,8 +28,10 @@ class Change(NamedTuple):
     after: File | None
 
 
-def call(folder: Path, *arguments: str, feed: bytes = b"", reads_files: bool = False, **variables: str) -> str:
-    environment = {name: value for name, value in os.environ.items() if name not in _PLACES} | variables
+def call(
+    folder: Path, *arguments: str, feed: bytes = b"", reads_files: bool = False, variables: Mapping[str, str] = {}
+) -> str:
+    environment = {name: value for name, value in os.environ.items() if name not in _PLACES} | dict(variables)
     printed = run_git(folder, *arguments, feed=feed, reads_files=reads_files, environment=environment)
     return os.fsdecode(printed).removesuffix("\n")
 
@@ -46,7 +48,7 @@ def read(path: Path) -> File | None:
     return File(stat.S_IFLNK, os.readlink(bytes(path))) if stat.S_ISLNK(mode) else File(mode, path.read_bytes())
 
 
-def snapshot(top: Path, wanted: Callable[[Path], bool] = bool) -> str:
+def snapshot(top: Path, wanted: Callable[[Path], bool] = lambda _: True) -> str:
     """`git add` would run git in each submodule, with that one's filters, so the paths are named one by one."""
     paths = [path for path in listed(top, "--modified", "--others", "--exclude-standard") if wanted(top / path)]
     present = {path for path in paths if _is_file(top / path)}
@@ -58,8 +60,8 @@ def snapshot(top: Path, wanted: Callable[[Path], bool] = bool) -> str:
         for options, names in ((["--force-remove"], gone), (["--add", "--replace"], sorted(present))):
             if names:
                 command = ["update-index", "--no-split-index", *options, "-z", "--stdin"]
-                call(top, *command, feed=_joined(names, "\0"), reads_files=True, GIT_INDEX_FILE=index)
-        return call(top, "write-tree", reads_files=True, GIT_INDEX_FILE=index)
+                call(top, *command, feed=_joined(names, "\0"), reads_files=True, variables={"GIT_INDEX_FILE": index})
+        return call(top, "write-tree", reads_files=True, variables={"GIT_INDEX_FILE": index})
 
 
 def changes_since(top: Path, base: str) -> list[Change]:

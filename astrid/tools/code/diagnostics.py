@@ -56,7 +56,8 @@ class Diagnostics:
         rows += self._answers()
         if len(rows) > settings.shown:
             rows[settings.shown :] = [f"… and {len(rows) - settings.shown} more."]
-        return "\n".join(["", *["New problems:"] * bool(rows), *rows, *self._failures()])
+        heading = ["New problems:"] if rows else []
+        return "\n".join(["", *heading, *rows, *self._failures()])
 
     async def close(self) -> None:
         for task in self._working:

@@ -16,7 +16,6 @@ from astrid.tools.code.grammars import language_of, parse
 from astrid.tools.code.problems import one_line
 from astrid.tools.desk import Desk
 from astrid.tools.ripgrep import ripgrep
-from astrid.tools.textfile import explained, open_regular
 
 _NOTE_BYTES = 200
 _HEADING_LENGTH = 160
@@ -96,8 +95,7 @@ def _of_folder(desk: Desk, folder: Path, names: list[bytes]) -> Iterator[str]:
 
 def _of_file(desk: Desk, path: Path) -> Iterator[str]:
     label, settings = desk.label(path), desk.diagnostics.settings
-    desk.confirm(path)
-    with explained("read", label), open_regular(path, label) as file:
+    with desk.open(path) as file:
         data = file.read(settings.file_bytes + 1)
     if len(data) > settings.file_bytes:
         raise ToolError(f"{label} is over diagnostics.file_bytes ({settings.file_bytes:,}). Use grep.")

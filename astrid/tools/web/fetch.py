@@ -6,7 +6,7 @@ import asyncio
 import importlib
 from typing import TYPE_CHECKING, Annotated
 
-from msgspec import Meta, structs
+from msgspec import Meta
 from msgspec.structs import replace
 
 from astrid.config.settings import WebSettings
@@ -66,7 +66,7 @@ class Fetcher:
         await asyncio.to_thread(importlib.import_module, "astrid.tools.web.visit")  # slow, so not on the loop
         from astrid.tools.web.visit import Visit
 
-        settings = structs.replace(self._settings, seconds=seconds)
+        settings = replace(self._settings, seconds=seconds)
         return await Visit(settings, self._cache, running, continues).follow(link)
 
     async def _part(self, text: str, offset: int) -> tuple[str, str]:
