@@ -4,8 +4,10 @@ from argparse import ArgumentParser, Namespace
 
 from astrid.cli.console import complain, table, workspace
 from astrid.config.home import astrid_home
-from astrid.context.roster import SHIPPED, Definition, Roster, summary
+from astrid.context.definition import Definition
+from astrid.context.roster import SHIPPED, Roster
 from astrid.core.errors import UsageError
+from astrid.core.text import shortened
 from astrid.guard.rules import TOOLS
 from astrid.runtime.capsules import Capsules
 from astrid.runtime.opening.opening import configure
@@ -33,4 +35,5 @@ def _row(agent: Definition) -> tuple[str, ...]:
     if agent.disallowed:
         tools += f" but {','.join(sorted(agent.disallowed))}"
     source = "astrid" if agent.source.parent == SHIPPED else str(agent.source)
-    return agent.name, agent.model or "inherit", agent.mode or "inherit", tools, source, summary(agent, 60)
+    description = shortened(agent.description, 60)
+    return agent.name, agent.model or "inherit", agent.mode or "inherit", tools, source, description

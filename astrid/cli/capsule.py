@@ -24,7 +24,7 @@ def run(given: Namespace) -> int:
 def _install(given: Namespace) -> int:
     home = astrid_home()
     with shelf.staged(given.origin, home) as capsule:
-        say("\n".join(capsule.review()))
+        say("\n".join(capsule.review(home)))
         if (home / "capsules" / capsule.name).exists():
             say(f"It replaces the {capsule.name} that is installed.")
         if not (given.yes or confirm("Install it?")):

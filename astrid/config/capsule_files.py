@@ -80,7 +80,8 @@ def for_trust(folder: Path, home: Path) -> str:
 
 def _hash(folder: Path, names: list[str]) -> str:
     whole = hashlib.sha256()
-    for path, name in ((folder / name, name) for name in names):
+    for name in names:
+        path = folder / name
         try:
             if path.is_symlink():
                 kind, data = b"link", os.fsencode(os.readlink(path))

@@ -37,7 +37,8 @@ def commands_in(path: Path, text: str) -> Iterator[str]:
 
 def server_command(program: str, args: Iterable[object], cwd: object) -> str:
     """As a shell would be told to start it."""
-    return f"cd {shlex.quote(str(cwd))} && " * bool(cwd) + shlex.join([program, *map(str, args)])
+    command = shlex.join([program, *map(str, args)])
+    return f"cd {shlex.quote(str(cwd))} && {command}" if cwd else command
 
 
 def scripts_named(command: str, root: Path, known: Container[str] = ()) -> list[Path]:

@@ -94,14 +94,12 @@ def _loosens(key: Key, value: Any, current: Any) -> bool:
     match key[0]:
         case "mode":
             return get_args(Mode).index(value) > get_args(Mode).index(current)
-        case "hooks":
-            return False
         case "redact":
             return not value
         case "sandbox":
             return key[1] != "enabled" or not value
         case "limits" | "budget":
             return current is not None and value > current
-        case "model" | "effort" | "system_prompt" | "spark" | "theme" | "permissions" | "compaction" | "mcp":
+        case "model" | "effort" | "system_prompt" | "spark" | "theme" | "permissions" | "compaction" | "mcp" | "hooks":
             return False
     return True

@@ -130,7 +130,10 @@ class Project:
         commands = (command for some in self.commands.values() for command in some)
         paths = {path for command in commands for path in scripts_named(command, self.root, known)}
         texts = {path: as_judged(path, self.root) for path in sorted(paths)}
-        return {it: text if text.strip() else "(empty or missing)" * (str(it) in known) for it, text in texts.items()}
+        for path, text in texts.items():
+            if not text.strip():
+                texts[path] = "(empty or missing)" if str(path) in known else ""
+        return texts
 
     def _known(self) -> set[str]:
         return {*self._accepted(), *(str(path) for path, text in self._texts.items() if text)}

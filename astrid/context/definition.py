@@ -12,6 +12,7 @@ from msgspec import Struct
 from astrid.config.front_matter import Fields
 from astrid.config.settings import Settings
 from astrid.context import claude_agents
+from astrid.core.durations import parse_duration
 from astrid.core.effects import Mode
 from astrid.core.errors import MissingKeyError, UsageError
 from astrid.core.mcp_names import means
@@ -23,7 +24,6 @@ from astrid.providers.presets import DEFAULT_MODELS, find_endpoint
 
 T = TypeVar("T")
 FIELDS = "name description model tools disallowedTools mode workspace isolation budget heartbeat".split()  # noqa: SIM905
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 _FULLY_CATALOGUED = ("anthropic", "openai", "deepseek", "gemini")
 
 
@@ -202,7 +202,7 @@ def _dollars(value: Any) -> float:
 def _heartbeat(value: Any) -> Heartbeat:
     if not isinstance(value, dict) or set(value) != {"interval", "prompt"} or not _text(value["prompt"]):
         raise ValueError("give an interval and a prompt, as in {interval: 30m, prompt: Look at the failing builds}.")
-    span = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([smhd])", _text(value["interval"]).lower())
-    if not span or (seconds := float(span[1]) * _UNITS[span[2]]) < 1:
+    interval = _text(value["interval"])
+    if not interval[-1:].isalpha() or (seconds := parse_duration(interval)) < 1:
         raise ValueError("write the interval with its unit, such as 90s, 30m, 2h or 1d.")
     return Heartbeat(seconds, _text(value["prompt"]))

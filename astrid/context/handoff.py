@@ -19,7 +19,7 @@ def summary_tokens(room: int) -> int:
 
 
 def summary_in(messages: Sequence[Message]) -> str:
-    return next((m.text for m in messages if isinstance(m, Notice) and m.source == SUMMARY), "")
+    return next((it.text for it in messages if isinstance(it, Notice) and it.source == SUMMARY), "")
 
 
 def is_notice(message: Message, *sources: str) -> bool:

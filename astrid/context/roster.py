@@ -5,27 +5,17 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 
-from msgspec import Struct
-
-from astrid.config import front_matter, toml
-from astrid.config.folders import markdown_files, stamp
+from astrid.config import front_matter
 from astrid.config.home import CLAUDE_FOLDER, claude_home
+from astrid.config.listing import Listing, Source
 from astrid.config.settings import Settings
 from astrid.config.trust import AGENT_FOLDERS, Project
-from astrid.context.definition import Checker, Definition, Heartbeat
+from astrid.context.definition import Checker, Definition
 from astrid.core.errors import UsageError
-
-__all__ = ["Definition", "Heartbeat", "Roster", "describe"]
+from astrid.core.text import shortened
 
 SHIPPED = Path(__file__).with_name("agents")
 DESCRIPTION_CHARACTERS = 400  # of each, for the model
-
-
-class _Source(Struct, frozen=True):
-    folder: Path
-    claude: bool = False
-    from_project: bool = False
-    from_capsule: bool = False
 
 
 class Roster:
@@ -43,43 +33,33 @@ class Roster:
         self._home = home
         self._project = project
         self._checker = Checker(home, project.root, settings, tool_names)
-        self._sources = [_Source(SHIPPED), *(_Source(folder, from_capsule=True) for folder in capsules)]
-        self._sources += [_Source(claude_home() / "agents", claude=True), _Source(home / "agents")]
+        self._sources = [Source(SHIPPED), *(Source(folder, from_capsule=True) for folder in capsules)]
+        self._sources += [Source(claude_home() / "agents", claude=True), Source(home / "agents")]
         self._sources += [
-            _Source(project.root / name, name.startswith(CLAUDE_FOLDER), from_project=True)
+            Source(project.root / name, from_project=True, claude=name.startswith(CLAUDE_FOLDER))
             for name in AGENT_FOLDERS
             if project.owns(name)
         ]
         self._lock = threading.Lock()
-        self._stamps: object = None
+        self._version: object = None
         self._trusted: dict[Path, str] = {}  # the last text of each file that was allowed to count
         self._tolerated: set[str] | None = None  # faults that `current` already does without
 
     def refresh(self, warn: Callable[[str], None]) -> dict[str, Definition]:
         """The agents by name. It reads files, so call it off the event loop."""
         with self._lock:
-            files, problems = self._find()
-            stamps = [(path, stamp(path)) for path in (self._project.record, *files)], tuple(problems)
-            if stamps != self._stamps or any(os.path.isdir(path) != was for path, was in self._checker.folders.items()):
-                self._load(files, problems, warn)
-                self._stamps = stamps
+            listing = Listing(self._project, self._sources)
+            workspace_changed = any(os.path.isdir(path) != was for path, was in self._checker.folders.items())
+            if listing.version != self._version or workspace_changed:
+                self._load(listing, warn)
+                self._version = listing.version
             return self.current
 
-    def _find(self) -> tuple[dict[Path, _Source], list[str]]:
-        files: dict[Path, _Source] = {}
-        problems = []
-        for source in self._sources:
-            try:
-                within = self._project.root if source.from_project else None
-                files |= dict.fromkeys(markdown_files(source.folder, within), source)
-            except UsageError as error:
-                problems.append(str(error))
-        return files, problems
-
-    def _load(self, files: dict[Path, _Source], problems: list[str], warn: Callable[[str], None]) -> None:
+    def _load(self, listing: Listing, warn: Callable[[str], None]) -> None:
+        files, problems = listing.files, listing.problems
         self._checker.folders.clear()
         definitions: dict[str, Definition] = {}
-        for path, text in self._read(files, problems, warn).items():
+        for path, text in self._read(listing, warn).items():
             try:
                 if definition := self._define(path, text, files[path]):
                     if (other := definitions.get(definition.name)) and files[other.source] == files[path]:
@@ -94,22 +74,16 @@ class Roster:
                 warn(f"{problem} {'It is left out.' if applies else 'The last good agents stay in use.'}")
         self.problems = problems
 
-    def _read(self, files: dict[Path, _Source], problems: list[str], warn: Callable[[str], None]) -> dict[Path, str]:
+    def _read(self, listing: Listing, warn: Callable[[str], None]) -> dict[Path, str]:
         """The text that counts for each file: for one that waits for trust, the last that had it."""
-        texts = {}
-        for path, source in files.items():
-            try:
-                texts[path] = self._project.read(path) if source.from_project else toml.read_text(path)
-            except UsageError as error:
-                problems.append(str(error))
-        waiting = self._project.unaccepted({path: text for path, text in texts.items() if files[path].from_project})
+        texts, waiting = listing.read()
         if new := [str(path.relative_to(self._project.root)) for path in waiting if path not in self.waiting]:
             warn(f"New or changed agent files wait for your trust: {', '.join(new)}. Review them with /trust.")
-        self.waiting = list(waiting)
+        self.waiting = waiting
         self._trusted = texts | {path: self._trusted.get(path, "") for path in waiting}
         return self._trusted
 
-    def _define(self, path: Path, text: str, source: _Source) -> Definition | None:
+    def _define(self, path: Path, text: str, source: Source) -> Definition | None:
         fields, body = front_matter.parse(text, path, self._home)
         if not fields and (source.claude or not body or path.stem.lower() == "readme"):
             return None  # notes that are kept beside the agents
@@ -120,10 +94,7 @@ class Roster:
 def describe(definitions: Mapping[str, Definition]) -> str:
     if not definitions:
         return "There are no named agents."
-    lines = [f"- {name}: {summary(definitions[name], DESCRIPTION_CHARACTERS)}" for name in sorted(definitions)]
+    lines = [
+        f"- {name}: {shortened(it.description, DESCRIPTION_CHARACTERS)}" for name, it in sorted(definitions.items())
+    ]
     return "\n".join(["Named agents for `task` (no other name resolves):", *lines])
-
-
-def summary(definition: Definition, characters: int) -> str:
-    text = definition.description
-    return text if len(text) <= characters else text[: characters - 1] + "…"

@@ -67,5 +67,6 @@ def _as_log(message: Message) -> Iterator[str]:
         case ToolResult():
             yield f"Result ({message.status}): {message.content}"
         case Reply():
-            yield from [f"Agent: {message.text}"] * bool(message.text)
+            if message.text:
+                yield f"Agent: {message.text}"
             yield from (f"Call: {call.name} {call.arguments}" for call in message.calls)

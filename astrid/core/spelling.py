@@ -7,5 +7,6 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence to append to an error, or nothing if no known name is close."""
     from difflib import get_close_matches
 
-    close = get_close_matches(word.lower(), list(known), n=1)
-    return f" Did you mean `{close[0]}`?" if close else ""
+    spellings = {name.lower(): name for name in known}
+    close = get_close_matches(word.lower(), spellings, n=1)
+    return f" Did you mean `{spellings[close[0]]}`?" if close else ""

@@ -175,5 +175,5 @@ def _prefix_length(texts: list[str]) -> int:
         if name in ("npm", "yarn", "pnpm", "gh") and second not in ("exec", "x", "dlx") and len(texts) > 2:
             return 0 if texts[2].startswith("-") else 3
         inner = _prefix_length(texts[2:6]) if len(texts) > 2 else 0
-        return inner and inner + 2
+        return inner + 2 if inner else 0
     return 2

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 
+from astrid.guard.patterns import UNKNOWN
 from astrid.guard.words import Folders, Word, has_flag, operands
 
 _VALUED = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env", "--attr-source")
@@ -49,7 +50,8 @@ def git_only_reads(arguments: Sequence[Word]) -> bool:
 
 def git_is_everyday(arguments: Sequence[Word]) -> bool:
     """Whether it is one of the subcommands that share a grant for `git` access."""
-    return any(word.text in _EVERYDAY.split() for word in split_git(arguments)[1][:1])
+    _, rest = split_git(arguments)
+    return bool(rest) and rest[0].text in _EVERYDAY.split()
 
 
 def git_sets_config(arguments: Sequence[Word]) -> bool:
@@ -78,7 +80,7 @@ def git_discards(arguments: Sequence[Word], folders: Folders) -> bool:
         case "push":
             return any(text.startswith(("+", ":")) for text in named)
         case "reset":
-            return any(word.shape.startswith(("\0", "-")) and not word.known for word in given)
+            return any(word.shape.startswith((UNKNOWN, "-")) and not word.known for word in given)
         case "checkout":
             return not has_flag(given, "-b --orphan") and _names_paths(given, folders)
     return False

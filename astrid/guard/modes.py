@@ -5,6 +5,7 @@ from typing import Literal, get_args
 from msgspec import Struct
 
 from astrid.core.effects import Mode, Risk
+from astrid.core.text import shortened
 from astrid.guard.rules import Rule
 
 Verdict = Literal["run", "ask", "refuse"]  # from loosest to strictest
@@ -80,5 +81,4 @@ class Ruling(Struct, frozen=True):
 
 
 def brief(text: str) -> str:
-    line = " ".join(text[:200].split())
-    return line if len(line) <= 100 else line[:99] + "…"
+    return shortened(" ".join(text[:200].split()), 100)

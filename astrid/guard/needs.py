@@ -54,13 +54,13 @@ class CommandNeeds:
             yield from self._named_in_code()
 
     def _commands(self, script: Script) -> Iterator[Need]:
-        more, unwalled = self._run.access != "workspace", self._walls == "none"
-        if more and not script.commands:
+        widened, unwalled = self._run.access != "workspace", self._walls == "none"
+        if widened and not script.commands:
             yield Need("guarded", "It asks for more access and names no command.")
         elif unwalled and not script.commands:
             yield Need("guarded", f"It {_UNWALLED}.")
         # Harmless parts ride along with a command that has more access, but something must answer for that access.
-        unanswered = more and all(command.read_only for command in script.commands)
+        unanswered = widened and all(command.read_only for command in script.commands)
         deleted = {Path(path) for command in script.commands if not command.moves for path in command.destroys}
         redirects = any(touch.write and not touch.incidental for touch in script.touches)
         writers = [command for command in script.commands if not command.read_only]
@@ -190,9 +190,8 @@ def _below(folder: str, hidden: bool) -> Iterator[str]:
     """Nearest first, since the caller stops early."""
     folders = deque([folder])
     while folders:
-        for parent, inner, files in islice(os.walk(folders.popleft()), 1):
-            for name in files + inner:
-                if name != ".git" and (hidden or not name.startswith(".")):
-                    yield os.path.join(parent, name)
-            paths = (os.path.join(parent, name) for name in inner if name != ".git" and (hidden or name[0] != "."))
-            folders.extend(path for path in paths if not os.path.islink(path))
+        parent, inner, files = next(os.walk(folders.popleft()), ("", [], []))
+        names = (name for name in files + inner if name != ".git" and (hidden or not name.startswith(".")))
+        wanted = {name: os.path.join(parent, name) for name in names}
+        yield from wanted.values()
+        folders.extend(wanted[name] for name in inner if name in wanted and not os.path.islink(wanted[name]))

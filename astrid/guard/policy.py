@@ -117,13 +117,13 @@ def _conclude(rulings: list[Ruling], mode: Mode) -> Decision:
     grants = [ruling.need.grant for ruling in deciding if verdict == "ask"]
     needs = [ruling.need for ruling in rulings]
     return Decision(
-        verdict,
-        tuple(dict.fromkeys(reasons))[:MAX_REASONS],
-        by or f"{mode} mode",
-        max((need.risk for need in needs), key=get_args(Risk).index, default="low"),
-        () if None in grants else tuple(dict.fromkeys(filter(None, grants))),
-        all(need.reads for need in needs),
-        tuple(dict.fromkeys(Path(need.secret) for need in needs if need.secret and verdict != "refuse")),
-        tuple(dict.fromkeys(ruling.allowed_by for ruling in rulings if ruling.allowed_by and ruling.allowed_by.once)),
-        any(need.row == "walled" for need in needs),
+        verdict=verdict,
+        reasons=tuple(dict.fromkeys(reasons))[:MAX_REASONS],
+        by=by or f"{mode} mode",
+        risk=max((need.risk for need in needs), key=get_args(Risk).index, default="low"),
+        rules=() if None in grants else tuple(dict.fromkeys(filter(None, grants))),
+        read_only=all(need.reads for need in needs),
+        reveals=tuple(dict.fromkeys(Path(need.secret) for need in needs if need.secret and verdict != "refuse")),
+        single_use=tuple(dict.fromkeys(it.allowed_by for it in rulings if it.allowed_by and it.allowed_by.once)),
+        ordered=any(need.row == "walled" for need in needs),
     )

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from astrid.guard.git_commands import git_only_reads
+from astrid.guard.patterns import UNKNOWN
 from astrid.guard.words import Word, has_flag, operands
 
 # Their arguments are text, never files.
@@ -63,7 +64,7 @@ def only_reads(name: str, arguments: Sequence[Word]) -> bool:
 def _sets_nothing(name: str, arguments: Sequence[Word]) -> bool:
     match name:
         case "printf":  # -v assigns
-            return bool(arguments) and not arguments[0].shape.startswith(("-", "\0"))
+            return bool(arguments) and not arguments[0].shape.startswith(("-", UNKNOWN))
         case "read" | "unset":
             return all(word.text == "-r" or is_plain_variable(word.text) for word in arguments)
         case "export" | "local":  # bare, they print the environment; what they assign is judged on its own

@@ -9,9 +9,7 @@ from pathlib import Path
 from astrid.core.text import readable, valid
 from astrid.guard.masks import MASK, mask_for, restored
 from astrid.guard.secret_files import values_in, worth_knowing
-from astrid.guard.secret_shapes import CONTEXT, Span, looks_secret, merged, secrets_in
-
-__all__ = ["Redactor", "looks_secret", "secret_values"]
+from astrid.guard.secret_shapes import CONTEXT, Span, merged, secrets_in
 
 _SHORTEST_KNOWN = 8
 _LARGEST_SECRET_FILE = 256 * 1024

@@ -37,8 +37,8 @@ def worth_knowing(name: str, value: str, in_file: bool) -> Iterator[str]:
     if looks_secret(name):
         candidates.append(value)
     if in_file:
-        uncommented = re.split(r"\s#", value)[0].strip()
-        candidates += [uncommented] * looks_secret(name)
+        if looks_secret(name):
+            candidates.append(re.split(r"\s#", value)[0].strip())  # without its comment
         candidates += re.findall(r"(?:^|\s)password\s+(\S+)", value)  # as in .netrc
         words = re.findall(r"[\w+/=-]{16,}", value.replace("\\n", " "))
         candidates += filter(looks_random, words)

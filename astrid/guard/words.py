@@ -70,8 +70,10 @@ def expand(word: Word, folders: Folders) -> list[Word]:
 def resolve(word: Word, folder: str, *, follow: bool = True) -> str:
     """The real path that the word names, or UNKNOWN. Without `follow`, a link at its end is the thing meant."""
     path = os.path.join(folder, word.shape)
-    if UNKNOWN in path or len(path) > 4096:
-        return UNKNOWN if UNKNOWN in path else folder
+    if UNKNOWN in path:
+        return UNKNOWN
+    if len(path) > 4096:  # too long to name a file, so it is text
+        return folder
     parent, name = os.path.split(path)
     return os.path.realpath(path) if follow or name in ("", ".", "..") else os.path.join(os.path.realpath(parent), name)
 

@@ -73,7 +73,8 @@ def _options(name: str, arguments: Sequence[Word]) -> tuple[dict[str, str], list
             values[option] = text[len(option) :]
         elif text not in plain and not text[1:].isdigit():
             return None
-    index += name == "timeout"  # its duration
+    if name == "timeout":
+        index += 1  # its duration
     return (values, list(arguments[index:])) if all(word.known for word in arguments[:index]) else None
 
 

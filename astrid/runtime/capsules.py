@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from astrid.config import listing
 from astrid.config.trust import Project
-from astrid.extensions.skills import library
 
 if TYPE_CHECKING:
     from astrid.extensions.capsules.capsule import Capsule
@@ -37,9 +37,9 @@ class Capsules:
         return "\n\n".join(f"# From the capsule {each.name}\n{each.context.strip()}" for each in told)
 
     @property
-    def skills(self) -> list[library.Source]:
+    def skills(self) -> list[listing.Source]:
         kinds = ("commands", "skills")
-        return [library.Source(capsule.folder / kind, kind == "commands") for capsule in self.all for kind in kinds]
+        return [listing.Source(capsule.folder / kind, from_capsule=True) for capsule in self.all for kind in kinds]
 
     @property
     def agents(self) -> list[Path]:

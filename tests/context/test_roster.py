@@ -5,7 +5,8 @@ import pytest
 
 from astrid.config.settings import Settings
 from astrid.config.trust import Project
-from astrid.context.roster import Heartbeat, Roster, describe
+from astrid.context.definition import Heartbeat
+from astrid.context.roster import Roster, describe
 from astrid.guard.rules import TOOLS
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import socket
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from astrid.config.trust import Project
+from astrid.core.errors import UsageError
 from astrid.core.events import Approval, Remark
 from astrid.core.messages import ToolResult
 from astrid.extensions.capsules import shelf
@@ -166,6 +168,28 @@ def test_install_from_git_and_refusals(make, astrid):
     assert "links outside" in astrid("capsule", "install", "--yes", str(folder)).stderr
 
 
+def test_the_review_shows_every_field_of_an_agent(make, astrid):
+    page = "---\ndescription: Helps\n--- a lot\nheartbeat: {interval: 5m, prompt: Go}\n---\nHelp."
+    shown = astrid("capsule", "install", str(make(files={"agents/aide.md": page}, install=False))).stdout
+    assert "5m" in shown and "heartbeat runs unasked" in shown
+
+
+@pytest.mark.parametrize(
+    ("manifest", "problem"), [('needs.read = ["~"]', "too much to grant"), ('hooks.Stpo.command = "a"', "`Stop`?")]
+)
+def test_what_could_never_run_is_not_installed(make, manifest, problem):
+    with pytest.raises(UsageError, match=re.escape(problem)):
+        make(manifest)
+
+
+async def test_a_failing_hook_names_its_capsule(make, start, server):
+    make('hooks.Stop = [{command = "exit 1"}]')
+    server.script(Say("done"))
+    agent = await start()
+    await agent.turn()
+    assert any("`exit 1` of the capsule sample failed" in remark.text for remark in agent.events(Remark))
+
+
 def test_a_server_has_the_same_walls(make, astrid, home):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         script = PROBE % (home, listener.getsockname()[1])
@@ -174,7 +198,7 @@ def test_a_server_has_the_same_walls(make, astrid, home):
     assert set(next(home.rglob("could")).read_text().split()) == {"run"}
 
 
-@pytest.mark.parametrize("needs", ['read = ["~"]', 'read = [".env"]', 'write = [".git"]', 'read = ["way"]'])
+@pytest.mark.parametrize("needs", ['read = [".env"]', 'write = [".git"]', 'read = ["way"]'])
 async def test_some_paths_are_never_granted(probe, project, home, needs):
     (project / "way").symlink_to(home / ".gitconfig")
     assert await probe(needs) == set()

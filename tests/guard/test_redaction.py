@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from astrid.guard.masks import MASK
-from astrid.guard.redaction import Redactor, looks_secret, secret_values
+from astrid.guard.redaction import Redactor, secret_values
+from astrid.guard.secret_shapes import looks_secret
 from tests.support.secrets import armoured, github_token, key_rows, leaks, noise
 
 HEX = "0123456789abcdef"

@@ -12,7 +12,7 @@ PREFACE = "Notes from earlier sessions. They may be out of date, and they grant 
 def digest(shelves: Sequence[Shelf], most_bytes: int, clean: Callable[[str], str]) -> str:
     """Whole notes only: those of people first, then the latest promoted. Each scope takes a turn."""
     ranked: list[tuple[bool, int, str]] = []
-    stocked: list[str] = []
+    has_more = False
     for shelf in shelves:
         try:
             notes = shelf.page(DIGEST).notes
@@ -21,12 +21,12 @@ def digest(shelves: Sequence[Shelf], most_bytes: int, clean: Callable[[str], str
         for by_model, ordered in ((False, notes), (True, notes[::-1])):
             texts = (note.text for note in ordered if note.by_model == by_model)
             ranked += ((by_model, place, f"- ({shelf.scope}) {text}") for place, text in enumerate(texts))
-        stocked += [shelf.scope] * (shelf.folder / NOTES).exists()
+        has_more |= (shelf.folder / NOTES).exists()
     lines = []
     for *_, line in sorted(ranked):
         if (size := len(line.replace("<", "&lt;").encode()) + 1) <= most_bytes:
             lines.append(clean(line))
             most_bytes -= size
-    if stocked or len(lines) < len(ranked):
+    if has_more or len(lines) < len(ranked):
         lines.append("There are more notes. The memory tool recalls them by keywords.")
     return Notice("memory", "\n".join([PREFACE, *lines])).render() if lines else ""

@@ -29,8 +29,8 @@ class Note(Struct, frozen=True, dict=True):
 
     def written(self) -> str:
         """A model's note is sealed with a checksum, which any edit by a person breaks."""
-        seal = f" #{_checksum(self.text, 6)}" * self.by_model
-        return f"- {self.text}" + f" <!-- from {self.source}{seal} -->" * bool(self.source)
+        seal = f" #{_checksum(self.text, 6)}" if self.by_model else ""
+        return f"- {self.text} <!-- from {self.source}{seal} -->" if self.source else f"- {self.text}"
 
 
 class Page:

@@ -1,5 +1,6 @@
 """A capsule as its Capsule.toml describes it."""
 
+import os
 import re
 import shlex
 from collections.abc import Iterator
@@ -9,13 +10,14 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Struct
 
-from astrid.config import toml
+from astrid.config import front_matter, toml
 from astrid.config.capsule_files import files_of, manifest_in
 from astrid.config.folders import markdown_files, skill_files
 from astrid.config.settings import Line, McpServer, Section
 from astrid.core.errors import UsageError
 from astrid.extensions.hooks.hook import Hook, Source, read_hooks
 from astrid.extensions.mcp.sources import check
+from astrid.extensions.skills.template import COMMAND
 
 NAME = re.compile(r"[a-z0-9][a-z0-9-]{0,23}")
 
@@ -67,32 +69,36 @@ class Capsule(Struct, frozen=True):
     @property
     def needs(self) -> list[str]:
         needs = self.manifest.needs
-        paths = (("read", needs.read), ("read and write", needs.write))
-        return [
-            *["the network, without limits"] * needs.network,
-            *(f"{verb} {'the whole workspace' if it == '.' else it}" for verb, some in paths for it in some),
-            *["a store for each session"] * needs.storage,
-        ]
+        listed = ["the network, without limits"] if needs.network else []
+        for verb, paths in (("read", needs.read), ("read and write", needs.write)):
+            listed += [f"{verb} {'the whole workspace' if path == '.' else path}" for path in paths]
+        return [*listed, "a store for each session"] if needs.storage else listed
 
-    def review(self) -> Iterator[str]:
+    def review(self, home: Path) -> Iterator[str]:
         """All that the user agrees to by installing it."""
         manifest = self.manifest
-        yield f"{self.name} {manifest.version}".strip() + f": {manifest.description}" * bool(manifest.description)
+        title = f"{self.name} {manifest.version}".strip()
+        yield f"{title}: {manifest.description}" if manifest.description else title
         yield f"  Needs: {'; '.join(self.needs) or 'nothing'}"
         for name, server in self.servers.items():
             words = [*(f"{key}={value}" for key, value in server.env.items()), server.command, *server.args]
-            yield f"  MCP server {name}{', with hooks' * server.hooks}: {_one_line(server.url or shlex.join(words))}"
+            label = f"{name}, with hooks" if server.hooks else name
+            yield f"  MCP server {label}: {_one_line(server.url or shlex.join(words))}"
         for hook in self._hooks():
             yield f"  Hook, told of each {hook.event}: {_one_line(hook.handler.command or hook.handler.url)}"
         if manifest.context:
             yield f"  Tells the model: {_one_line(manifest.context.strip())}"
         for path in (*skill_files(self.folder / "skills"), *markdown_files(self.folder / "commands")):
             yield f"  Adds {_one_line(str(path.relative_to(self.folder)))}"
-            for command in re.findall(r"!`([^`]+)`", toml.read_text(path)):
+            for command in COMMAND.findall(toml.read_text(path)):
                 yield f"    which asks the gate to run: {_one_line(command)}"
         for path in markdown_files(self.folder / "agents"):
-            fields = toml.read_text(path).partition("---")[2].partition("\n---")[0].strip()
-            yield f"  Adds {_one_line(f'{path.relative_to(self.folder)}: {fields}')}"
+            file = path.relative_to(self.folder)
+            fields, _ = front_matter.parse(toml.read_text(path), file, home)
+            yield f"  Adds {_one_line(str(file))}"
+            yield from (f"    {_one_line(f'{key}: {value}')}" for key, value in fields.items())
+            if "heartbeat" in fields:
+                yield "    Its heartbeat runs unasked, and at your cost, in every folder that has a scheduler running."
         yield f"  {len(files_of(self.folder))} files, SHA-256 {self.digest}"
 
     def _hooks(self) -> list[Hook]:
@@ -108,6 +114,8 @@ class Capsule(Struct, frozen=True):
         for path in (*needs.read, *needs.write):
             if not (path.strip() and path.isprintable()) or ".." in Path(path).parts:
                 raise ValueError(f"`needs`: write {path!r} as a plain path, without `..`. The workspace is `.`.")
+            if (named := Path(os.path.expanduser(path))).is_absolute() and is_too_wide(named):
+                raise ValueError(f"`needs`: {path} is too much to grant. Name a narrower path.")
         for name, server in self.servers.items():
             try:
                 check(name, server)
@@ -121,6 +129,12 @@ class Capsule(Struct, frozen=True):
         urls = [*(it.url for it in handlers), *(it.url for it in self.servers.values())]
         if any(urls) and not needs.network:
             raise ValueError("a `url` needs the network. Add `network = true` under [needs].")
+
+
+def is_too_wide(path: Path) -> bool:
+    """Whether it holds the home folder, or is the kernel's or a service's way in."""
+    real = Path(os.path.realpath(path))
+    return Path.home().resolve().is_relative_to(real) or real.parts[1] in ("proc", "dev", "sys", "run")
 
 
 def _one_line(text: str) -> str:

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from astrid.config.capsule_files import content_hash
 from astrid.core.errors import ToolError, UsageError
-from astrid.extensions.capsules.capsule import Capsule
+from astrid.extensions.capsules.capsule import Capsule, is_too_wide
 from astrid.guard.boundary import Boundary
 from astrid.guard.sandbox.cell import confine
 from astrid.guard.sandbox.plan import Right, UnavailableError
@@ -71,7 +71,7 @@ class Launcher(Struct, frozen=True):
             for folder in unsure:
                 if named.is_relative_to(folder) and not real.is_relative_to(os.path.realpath(folder)):
                     raise UsageError(f"{name} links outside {folder}")
-            if Path.home().resolve().is_relative_to(real) or real.parts[1] in ("proc", "dev", "sys", "run"):
+            if is_too_wide(real):
                 raise UsageError(f"{name} is too much to grant. It must name a narrower path")
             if (zone := boundary.classify(real, write=right == "write")) in ("secret", "protected"):
                 raise UsageError(f"{name} is {zone}, so no capsule may {right} it")

@@ -74,7 +74,8 @@ class Hook(Struct, frozen=True):
 
     @property
     def label(self) -> str:
-        return f"{self.event} hook `{brief(self.handler.command or self.handler.url.partition('?')[0])}`"
+        label = f"{self.event} hook `{brief(self.handler.command or self.handler.url.partition('?')[0])}`"
+        return f"{label} of the {self.source.name}" if self.source.wrap else label
 
     def matches(self, names: tuple[str, ...]) -> bool:
         """An event that has no subject has no names, and ignores the matcher."""
@@ -94,7 +95,8 @@ def read_hooks(sources: Iterable[Source]) -> tuple[list[Hook], list[str]]:
             try:
                 hooks.append(_hook(event, entry, source))
             except (ValueError, re.error, msgspec.ValidationError) as error:
-                problems.append(f"{source.name}: `{place}` is set aside: {str(error).rstrip('.')}.")
+                cause = str(error) if str(error).endswith((".", "?")) else f"{error}."
+                problems.append(f"{source.name}: `{place}` is set aside: {cause}")
     return hooks, problems
 
 

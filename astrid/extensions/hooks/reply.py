@@ -40,7 +40,7 @@ def read_verdict(hook: Hook, code: int, output: str, errors: str) -> Verdict:
     if code == 2:
         return Verdict("deny", errors, hook.label)
     if code:
-        raise HookError(f"failed with exit code {code}" + f": {errors[-500:]}" * bool(errors))
+        raise HookError(f"failed with exit code {code}: {errors[-500:]}".removesuffix(": "))
     try:
         if output.startswith("{"):
             return _from_reply(hook, msgspec.json.decode(output, type=_Reply))

@@ -38,7 +38,7 @@ def _line(message: Message) -> dict[str, Any]:
     match message:
         case Reply():
             uses = [{"type": "tool_use", "id": call.id, "name": call.name} for call in message.calls]
-            content = [{"type": "text", "text": message.text}] * bool(message.text) + uses
+            content = [{"type": "text", "text": message.text}, *uses] if message.text else uses
         case ToolResult():
             result = {"tool_use_id": message.call_id, "content": message.content, "is_error": message.status != "ok"}
             content = [{"type": "tool_result", **result}]

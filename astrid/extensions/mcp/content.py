@@ -32,7 +32,10 @@ async def output_of(blocks: Iterable[Block], structured: Any = None, failed: boo
                 | types.BlobResourceContents(blob=data, mime_type=kind)
             ):
                 shown = await asyncio.to_thread(_decoded, data, kind or "binary data", len(images))
-                images.append(shown) if isinstance(shown, Image) else texts.append(shown)
+                if isinstance(shown, Image):
+                    images.append(shown)
+                else:
+                    texts.append(shown)
     if structured is not None and not any(_repeats(text, structured) for text in texts):
         texts.append(json.dumps(structured, ensure_ascii=False))
     return Output("\n".join(texts) or "[Image]" * len(images), failed, images=tuple(images))

@@ -40,10 +40,6 @@ class Servers:
     def owner(self, name: str) -> Server | None:
         return self.all.get(name.removeprefix(PREFIX).partition("__")[0]) if name.startswith(PREFIX) else None
 
-    def with_hook(self, hook: str) -> list[Server]:
-        """Those known to have this hook, such as `_Stop`, for `Server.call`."""
-        return [server for server in self.all.values() if hook in server.catalogue.hooks]
-
     def start(self) -> None:
         for server in self.all.values():
             if server.state == "not started":

@@ -60,10 +60,6 @@ def read_skill(path: Path, text: str, home: Path, command_folder: Path | None) -
     )
 
 
-def shortened(text: str, characters: int) -> str:
-    return text if len(text) <= characters else text[: characters - 1] + "…"
-
-
 def _line(value: object) -> str:
     if isinstance(value, dict):
         value = [f"{key}: {_line(inner)}" for key, inner in value.items()]

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from astrid.extensions.skills.skill import Skill
 
-_COMMAND = re.compile(r"(?<!\S)!`([^`\n]+)`")
+COMMAND = re.compile(r"(?<!\S)!`([^`\n]+)`")
 _PLACEHOLDER = re.compile(r"\$(?:ARGUMENTS\[(\d{1,3})\]|(\d)(?!\w|[.,]\d)|ARGUMENTS\b|\{(CLAUDE_\w+)\})")
 _FROM_ZERO = re.compile(r"\$(?:0(?!\w|[.,]\d)|ARGUMENTS\[)")
 
@@ -38,7 +38,7 @@ def fill(skill: Skill, arguments: str, workspace: Path, session: str) -> Filled:
         unplaced.discard(index := int(number) - first)
         return words[index] if index < len(words) else found[0]
 
-    pieces = [_PLACEHOLDER.sub(value, piece) for piece in _COMMAND.split(skill.body)]
+    pieces = [_PLACEHOLDER.sub(value, piece) for piece in COMMAND.split(skill.body)]
     commands = pieces[1::2]
     pieces[1::2] = [f"[the output of `{command}`]" for command in commands]
     head = f"This skill's files are in {skill.folder}.\n\n" if skill.folder else ""

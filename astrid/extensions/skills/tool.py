@@ -7,9 +7,10 @@ from astrid.config.settings import SkillSettings
 from astrid.core.effects import Read
 from astrid.core.errors import ToolError
 from astrid.core.spelling import did_you_mean
+from astrid.core.text import shortened
 from astrid.core.tools import Action, Arguments, Output, Running, Tool
 from astrid.extensions.skills.library import Library
-from astrid.extensions.skills.skill import Skill, shortened
+from astrid.extensions.skills.skill import Skill
 from astrid.extensions.skills.template import fill
 
 MATCHES_SHOWN = 10
@@ -50,7 +51,7 @@ def skill_tool(library: Library, settings: SkillSettings, workspace: Path, sessi
         async def run(_: Running) -> Output:
             filled = fill(skills[name], call.args, workspace, session)
             unrun = "\n\n[The commands whose output this refers to were not run. Run them with bash.]"
-            return Output(filled.text + unrun * bool(filled.commands))
+            return Output(filled.text + unrun if filled.commands else filled.text)
 
         return Action(name, (Read(skills[name].path.resolve()),), run)
 
@@ -64,7 +65,7 @@ def _search(query: str, skills: Mapping[str, Skill], settings: SkillSettings) ->
         return sum(3 * (word in skill.name) + (word in skill.description.lower()) for word in words)
 
     if not (found := sorted(filter(score, skills.values()), key=score, reverse=True)[:MATCHES_SHOWN]):
-        raise ToolError(f"No skill matches `{query}`.{did_you_mean(query, skills) or ''}")
+        raise ToolError(f"No skill matches `{query}`.{did_you_mean(query, skills)}")
     return f"No skill has that name. These match:\n{_rows(found, settings.description_characters)}"
 
 

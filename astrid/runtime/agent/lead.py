@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from msgspec.structs import replace
 
 from astrid.context.briefing import Parts
-from astrid.context.roster import Definition
+from astrid.context.definition import Definition
 from astrid.core.effects import Mode
 from astrid.core.errors import AstridError, ProviderError, UsageError
 from astrid.core.events import MAIN, Choices, Outcome, Remark, Stored

@@ -5,13 +5,13 @@ import math
 import re
 import time
 
+from astrid.core.durations import UNITS
 from astrid.core.effects import Scope
 from astrid.core.errors import UsageError
 from astrid.runtime.commands.base import Choice, Choose, Command, Response, Show, literal, one_of, table
 from astrid.runtime.gate.grants import SCOPES, Grant, Grants
 from astrid.runtime.session import Session
 
-_UNITS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 _TERM = re.compile(r"\s*(?:(?P<scope>session|workspace|always)|for\s+(?P<time>[1-9]\d{0,5} ?[dhms])|(?P<once>once))\b")
 _ALLOW = "/permissions allow RULE [session|workspace|always] [for 2h] [once]"
 
@@ -57,7 +57,7 @@ async def _allow(grants: Grants, text: str) -> Show:
             raise UsageError(f"`{rest.strip()}` does not fit here. Write it like {_ALLOW}.")
         terms[name], rest = term[name], rest[term.end() :]
     scope: Scope = next((scope for scope in SCOPES if scope == terms.get("scope")), "session")
-    expires = time.time() + int(span[:-1]) * _UNITS[span[-1]] if (span := terms.get("time")) else None
+    expires = time.time() + int(span[:-1]) * UNITS[span[-1]] if (span := terms.get("time")) else None
     await grants.add([rule], scope, expires, "once" in terms)
     return Show(literal(f"Allowed {rule}: {_terms(scope, Grant(rule, expires, 'once' in terms))}."))
 
@@ -95,8 +95,8 @@ def _expiry(grant: Grant) -> str:
     if grant.expires is None:
         return "never"
     left = math.ceil(grant.expires - time.time())
-    unit = next((unit for unit, length in _UNITS.items() if left >= 1.9 * length), "s")
-    return f"in {round(left / _UNITS[unit])}{unit}"
+    unit = next((unit for unit, length in UNITS.items() if left >= 1.9 * length), "s")
+    return f"in {round(left / UNITS[unit])}{unit}"
 
 
 def _uses(grant: Grant) -> str:

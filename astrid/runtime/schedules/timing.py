@@ -1,25 +1,11 @@
 """When a job is due."""
 
-import re
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
+from astrid.core.durations import UNITS, duration, parse_duration
 from astrid.core.errors import UsageError
 from astrid.store.schedules import Cron, Every
-
-UNITS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
-
-
-def parse_duration(text: str) -> float:
-    found = re.fullmatch(r"(\d{1,7}(?:\.\d+)?) ?([dhms]?)", text.strip().lower())
-    if not found or not float(found[1]):
-        raise UsageError(f"`{text}` is not a length of time. Write it like 90s, 30m, 2h or 1d.")
-    return float(found[1]) * UNITS[found[2] or "s"]
-
-
-def duration(seconds: float) -> str:
-    unit = next((unit for unit, length in UNITS.items() if seconds % length == 0), "s")
-    return f"{seconds / UNITS[unit]:.10g}{unit}"
 
 
 def parse_timing(every: str | None, cron: str | None, zone: str | None, shortest: float) -> Every | Cron:

@@ -94,7 +94,7 @@ async def test_hooks_are_hidden_from_the_model_but_not_from_astrid(start, sample
     await call(driver, Call("mcp__s___Stop"))
     assert "mcp__s___Stop" not in (await call(driver, Call("find_tools", query="stop"))).content
     await call(driver, Call("use_tool", name="mcp__s___Stop"))
-    (hooked,) = driver.session.services.mcp.with_hook("_Stop")
+    hooked = driver.session.services.mcp.all["s"]
     assert driver.statuses == ["invalid", "ok", "invalid"] and "_Stop" in (await hooked.call("_Stop", {})).content
 
 

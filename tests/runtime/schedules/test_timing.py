@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from astrid.runtime.schedules.timing import duration, next_due, parse_duration, parse_timing
+from astrid.core.durations import duration, parse_duration
+from astrid.runtime.schedules.timing import next_due, parse_timing
 from astrid.store.schedules import Cron, Every
 
 CHANGES = [
