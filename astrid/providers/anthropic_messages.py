@@ -81,7 +81,8 @@ class MessagesReader(Reader):
                 self._count(event.get("usage"))
                 self._stop_reason = event["delta"].get("stop_reason") or self._stop_reason
             case "message_stop":  # a gateway may send it for a reply that it lost, but then with no reason
-                self.finish, self.closed = _FINISHES.get(self._stop_reason, "end") if self._stop_reason else None, True
+                self.finish = _FINISHES.get(self._stop_reason, "end") if self._stop_reason else None
+                self.closed = True
             case "error":
                 raise Failure.from_body(event)
 
@@ -100,10 +101,8 @@ class MessagesReader(Reader):
     def _count(self, counts: Json | None) -> None:
         """Later counts are cumulative, or null where nothing changed."""
         self._counts |= {name: token_count(count) for name, count in (counts or {}).items() if count is not None}
-        read, written = (
-            self._counts.get("cache_read_input_tokens", 0),
-            self._counts.get("cache_creation_input_tokens", 0),
-        )
+        read = self._counts.get("cache_read_input_tokens", 0)
+        written = self._counts.get("cache_creation_input_tokens", 0)
         fresh, output = self._counts.get("input_tokens", 0), self._counts.get("output_tokens", 0)
         self.usage = Usage(fresh + read + written, output, read, written, None)
 

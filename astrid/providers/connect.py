@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from astrid.config.settings import Settings
 from astrid.core.errors import MissingKeyError, UsageError
 from astrid.providers.keys import has_key, missing_key
-from astrid.providers.model import Model, ModelFacts
+from astrid.providers.model import Model
 from astrid.providers.presets import DEFAULT_MODELS, PRESETS, Endpoint, find_endpoint
 
-__all__ = ["Model", "ModelFacts", "connect", "default_model", "usable_endpoint"]
+__all__ = ["Model", "connect", "default_model", "usable_endpoint"]
 
 
 def default_model(settings: Settings, home: Path) -> str:

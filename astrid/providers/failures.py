@@ -50,7 +50,7 @@ class Failure(Exception):
                 body = bytes(body).decode(errors="replace")
         if isinstance(body, list) and body:
             body = body[0]
-        error = body.get("error") or body if isinstance(body, dict) else body
+        error = (body.get("error") or body) if isinstance(body, dict) else body
         if not isinstance(error, dict):
             return cls(str(error or "no reason given"), status, "", headers)
         kind, code = str(error.get("type")), error.get("code")

@@ -80,7 +80,8 @@ class Model:
         started, attempt, breaker = time.monotonic(), 0, self._breaker
         while True:
             if not (admitted := breaker.admit()):
-                attempt += breaker.state == "open"  # waiting on another call's probe costs no retry
+                if breaker.state == "open":  # waiting on another call's probe costs no retry
+                    attempt += 1
                 await self._sit_out(attempt, show)
                 continue
             with admitted:

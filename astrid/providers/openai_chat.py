@@ -72,7 +72,8 @@ class ChatReader(Reader):
             self.usage = _usage(counts)
         if event.get("type") == "done":
             # A gateway sends this for a reply that it lost too, so a reason or the closing count must come first.
-            self.finish, self.closed = self.finish or ("end" if self._counted else None), True
+            self.finish = self.finish or ("end" if self._counted else None)
+            self.closed = True
         self._counted = bool(counts) and not event.get("choices")
 
     def _extend(self, delta: Json) -> None:

@@ -99,7 +99,8 @@ class ResponsesReader(Reader):
         )
         filtered = (response.get("incomplete_details") or {}).get("reason") == "content_filter"
         finish: Finish = "end" if completed else "output_limit"
-        self.finish, self.closed = "refusal" if refused or filtered else finish, True
+        self.finish = "refusal" if refused or filtered else finish
+        self.closed = True
 
     def content(self) -> tuple[list[Block], Sequence[Item]]:
         blocks: list[Block] = []

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from astrid.config.settings import Api, ProviderSettings, Settings
 from astrid.core.errors import UsageError
+from astrid.core.spelling import did_you_mean
 
 
 class Endpoint(Struct, frozen=True):
@@ -79,7 +80,9 @@ DEFAULT_MODELS = {
 def find_endpoint(name: str, settings: Settings) -> Endpoint:
     """The preset of that name under `[providers.NAME]`, under the preset's URL variable."""
     if name not in PRESETS and name not in settings.providers:
-        raise UsageError(_unknown(name, [*PRESETS, *settings.providers]))
+        known = [*PRESETS, *settings.providers]
+        advice = f" Use one of {', '.join(known)}, or add it under [providers] in config.toml."
+        raise UsageError(f"There is no provider `{name}`.{did_you_mean(name, known) or advice}")
     chosen = settings.providers.get(name, ProviderSettings())
     preset = PRESETS.get(name) or Endpoint(name, "openai-chat")
     from_environment = os.environ.get(preset.url_variable, "").strip()
@@ -103,11 +106,3 @@ def _is_web_address(url: str) -> bool:
         return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0 and url.isprintable()
     except ValueError:
         return False
-
-
-def _unknown(name: str, known: list[str]) -> str:
-    from difflib import get_close_matches
-
-    if nearest := get_close_matches(name.lower(), known, n=1):
-        return f"There is no provider {name!r}. Did you mean {nearest[0]!r}?"
-    return f"There is no provider {name!r}. Use one of {', '.join(known)}, or add it under [providers] in config.toml."

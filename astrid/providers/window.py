@@ -53,7 +53,6 @@ async def _ollama(server: Direct, root: str, model_id: str) -> Any:
 
     if window := await loaded():
         return window
-    await server.ask(
-        f"{root}/api/generate", _LOAD_SECONDS, {"model": model_id, "stream": False}
-    )  # no prompt: only load
+    only_load = {"model": model_id, "stream": False}  # as it has no prompt
+    await server.ask(f"{root}/api/generate", _LOAD_SECONDS, only_load)
     return await loaded()

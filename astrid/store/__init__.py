@@ -1,1 +1,1 @@
-"""The database."""
+"""What outlasts a run: the database of sessions and schedules, and the checkpoints."""

@@ -142,6 +142,7 @@ class Log:
                 "ON CONFLICT (workspace) DO UPDATE SET usd = usd + ?2, tokens = tokens + ?3",
                 (self._workspace, usage.cost_usd or 0, usage.tokens),
             )
+        title = self._title or self._as_title(said)
         db.execute(
             """
             INSERT INTO sessions VALUES (?1, ?2, ?3, ?4, ?5, ?5, ?6, ?7, 0) ON CONFLICT (id) DO UPDATE
@@ -149,15 +150,7 @@ class Log:
                 -- Waking a user's old session must not make it the one that --continue picks.
                 updated = CASE WHEN ?7 != '' AND schedule = '' THEN updated ELSE ?5 END
             """,
-            (
-                self.id,
-                self._workspace,
-                self._title or self._as_title(said),
-                branch,
-                now,
-                usage.cost_usd,
-                self._schedule,
-            ),
+            (self.id, self._workspace, title, branch, now, usage.cost_usd, self._schedule),
         )
 
     def _as_title(self, text: str) -> str:

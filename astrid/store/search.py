@@ -144,4 +144,5 @@ def _expression(words: list[str]) -> str:
 def _snippet(text: str, words: list[str]) -> str:
     found = re.search("|".join(map(re.escape, words)), text, re.IGNORECASE)
     start = max(0, found.start() - 40) if found else 0
-    return "…" * (start > 0) + " ".join(text[start : start + 160].split()) + "…" * (len(text) > start + 160)
+    before, after = "…" if start else "", "…" if len(text) > start + 160 else ""
+    return before + " ".join(text[start : start + 160].split()) + after

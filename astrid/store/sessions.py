@@ -85,13 +85,11 @@ def remove_folder(folder: Path) -> None:
 async def delete_session(database: Database, info: SessionInfo) -> None:
     from astrid.store.checkpoints import forget_session
 
-    session_id = info.id
-
     def delete(db: Connection) -> None:
-        with claim(database.home, session_id):
+        with claim(database.home, info.id):
             db.execute("PRAGMA secure_delete = ON")
-            db.execute("DELETE FROM sessions WHERE id = ?", (session_id,))
-            forget_session(database.home, Path(info.workspace), session_id)
-            remove_folder(session_folder(database.home, session_id))
+            db.execute("DELETE FROM sessions WHERE id = ?", (info.id,))
+            forget_session(database.home, Path(info.workspace), info.id)
+            remove_folder(session_folder(database.home, info.id))
 
     await database.write(delete)

@@ -48,7 +48,7 @@ def test_the_default_model_follows_the_keys_at_hand(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("model", "advice"),
     [
-        ("antropic/claude", "Did you mean 'anthropic'"),
+        ("antropic/claude", "Did you mean `anthropic`"),
         ("zzz/m", "Use one of anthropic"),
         ("gpt-6-luna", "'openai/gpt-6-luna'"),
         ("ollama/", "'ollama/MODEL'"),

@@ -59,8 +59,7 @@ class Rewinder:
         return self._plan([change for change in changes if change.step == restored])
 
     def restore(self, plan: Plan, chosen: set[str]) -> Restored:
-        journal = self.journal
-        moves = {name: move for name, move in plan.moves.items() if isinstance(move, Move)}
+        journal, moves = self.journal, plan.moves
         left = {name: move.conflict for name, move in moves.items() if move.conflict and name in chosen}
         idle = [move for move in moves.values() if not move.conflict and move.current == move.target]
         wanted = [moves[item.path] for item in plan.items if item.path in chosen and item.path not in left]
@@ -122,7 +121,8 @@ class Rewinder:
             action = "delete"
         if move.partial:
             notes.append("its uncertain changes stay; rewind again to choose them")
-        if precious := precious and move.current is not None:
+        precious = precious and move.current is not None
+        if precious:
             notes.append("may be the only copy of something moved here")
         chosen = not (move.conflict or precious) and source != "uncertain"
         return Undo(self._name(move.path), action, source, chosen, before, after, "; ".join(notes))

@@ -5,9 +5,12 @@ what cannot be shown: a folder, a link, or a binary, huge or secret file. Then `
 """
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
+
+if TYPE_CHECKING:
+    from astrid.store.checkpoints.undo import Move
 
 # "moved" is a command's file that may have come from a place not held, and "ignored" an ignored folder that it made.
 Source = Literal["edit", "command", "moved", "ignored", "uncertain"]
@@ -47,7 +50,7 @@ class Undo(Struct, frozen=True):
 @dataclass(frozen=True)
 class Plan:
     items: list[Undo]
-    moves: dict[str, object] = field(default_factory=dict, repr=False, compare=False)  # for `restore` alone
+    moves: dict[str, "Move"] = field(default_factory=dict, repr=False, compare=False)  # for `restore` alone
     staying: tuple[str, ...] = ()  # ignored folders that commands made
 
 
