@@ -19,6 +19,7 @@ from astrid.core.spelling import did_you_mean
 from astrid.guard.losses import is_cache
 from astrid.guard.repository import GitError, repository_root
 from astrid.runtime.worktrees.snapshot import SUBMODULE, Change, call, changes_since, listed, snapshot
+from astrid.runtime.worktrees.trash import throw_away
 
 _AUTHOR = {f"GIT_{who}_{what}": "astrid" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
 
@@ -74,6 +75,8 @@ class Tree(Struct, frozen=True):
         write_atomically(self.folder / "record.json", msgspec.json.encode(self.record), 0o600)
 
     def remove(self) -> None:
+        with contextlib.suppress(OSError):  # git deletes whatever is left
+            throw_away([path for path in self.top.iterdir() if path.name != ".git"], self.home / "trash")
         with contextlib.suppress(GitError):  # its repository may be gone
             call(self.top, "worktree", "remove", "--force", "--force", str(self.top))
         shutil.rmtree(self.folder)
