@@ -191,7 +191,7 @@ class AstridApp(App[None]):
             return
         if self.slow_command:
             self.slow_command.cancel()
-        elif self.session.status.busy or self.session.status.agents or self.dock.dialog:
+        elif self.session.status.working or self.dock.dialog:
             self.session.cancel()
         elif self._armed:
             self._arm("", "")

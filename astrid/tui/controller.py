@@ -193,6 +193,7 @@ class Controller:
         self._app.transcript.mouse.workspace = link.session.options.workspace.resolve()
         if terminal := self._app.terminal:
             self._attention = Attention(terminal, link.session.services.settings.attention, link.session.status)
+        self._app.transcript.stored = link.session.transcript
         link.attach(self._app.transcript.load, self._show)
         self._app.show_status(link.session.status)
 

@@ -142,3 +142,16 @@ async def test_ctrl_b_makes_the_running_command_a_job(server, project):
         await user.sees("│ started")
         user.press("ctrl+b")
         await user.sees("Moving on.", "1 job")
+
+
+async def test_a_panel_that_left_memory_is_found_again(server, project, monkeypatch):
+    monkeypatch.setattr("astrid.tui.transcript.tree.KEPT_ITEMS", 2)
+    cast(server, main=[Say("", task("a")), *(Say(f"Answer {n}.") for n in range(3))], a=[Say("A needle.")])
+    async with using(project) as user:
+        for number in range(3):
+            user.send("go")
+            await user.sees(f"Answer {number}.")
+            await user.until(lambda: "Working" not in user.text)
+        await user.until(lambda: not user.app.transcript.agents.panels)
+        user.press("ctrl+s", *"needle")
+        await user.sees("Job a", "A needle.")

@@ -29,7 +29,8 @@ class Bubblewrap:
             name: shutil.which(name, path=search_path) or "" for name in ("bwrap", "nsenter", "unshare", "setpriv")
         }
         self._bwrap, self._nsenter, self._unshare, self._setpriv = found.values()
-        self._nsenter *= shared
+        if not shared:
+            self._nsenter = ""
         if not self._bwrap:
             raise UnavailableError("bubblewrap is not installed")
         self._search_path, self._first, self._base = search_path, trial, Base(trial, folder)

@@ -43,9 +43,9 @@ _LIVE_OUTPUT = 8000  # characters kept of a running command's output
 
 
 class Feed:
-    def __init__(self) -> None:
+    def __init__(self, expanded: bool = False) -> None:
         self.items: list[Item] = []
-        self._expanded = False
+        self.expanded = expanded
         self._drafts: list[Item] = []  # made from deltas, until the reply replaces them
         self._tools: dict[str, str] = {}  # by call id, as a result does not name its tool
         self._running: dict[str, Call] = {}
@@ -53,6 +53,11 @@ class Feed:
         self._replaced: set[str] = set()  # ids of calls that a panel stands for
         self._model: str | None = None
         self._plan: Call | None = None  # the latest, until it is approved or answered
+
+    @property
+    def at_rest(self) -> bool:
+        """Whether no later event can change an item that it has now."""
+        return not (self._drafts or self._running or self._plan or (self.items and isinstance(self.items[-1], Look)))
 
     def blocks(self, index: int) -> Sequence[Block]:
         """An item's blocks, with the space above it. Calls in a row stand close."""
@@ -62,7 +67,7 @@ class Feed:
         return blocks if close or not blocks else [GAP, *blocks]
 
     def add(self, item: Item) -> None:
-        item.expanded = self._expanded
+        item.expanded = self.expanded
         self.items.append(item)
 
     def replace_call(self, call_id: str, item: Item) -> None:
@@ -74,9 +79,9 @@ class Feed:
             self.items.append(item)
 
     def toggle_details(self) -> None:
-        self._expanded = not self._expanded
+        self.expanded = not self.expanded
         for item in self.items:
-            item.expanded = self._expanded
+            item.expanded = self.expanded
 
     def apply(self, event: Event) -> None:
         match event:

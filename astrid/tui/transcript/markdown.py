@@ -24,7 +24,7 @@ _LONGEST_RUN = 120
 _LONGEST_BLOCK = 8000  # characters
 
 
-class Prose(Struct, frozen=True):
+class Paragraph(Struct, frozen=True):
     source: str
     indent: int
 
@@ -58,7 +58,7 @@ class Markdown:
     def __init__(self) -> None:
         self._unread: list[str] = []
         self._closed: list[Block] = []
-        self._open: Prose | Code | None = None
+        self._open: Paragraph | Code | None = None
         self._fence: re.Match[str] | None = None
         self._gap = False  # one is owed before the next block
         self._in_list = False
@@ -117,15 +117,15 @@ class Markdown:
             self._in_list = True
         if not self._open and not item and not indent:
             self._in_list = False
-        self._add(line, Prose("", indent if self._in_list else 0))
+        self._add(line, Paragraph("", indent if self._in_list else 0))
         if heading:
             self._close(gap=True)
 
-    def _add(self, line: str, fresh: Prose | Code) -> None:
+    def _add(self, line: str, fresh: Paragraph | Code) -> None:
         """Put the line in the open block, or else in `fresh`."""
         block, before = self._open or fresh, f"{self._open.source}\n" if self._open else ""
         if before.count("\n") >= _LONGEST_RUN or len(before) > _LONGEST_BLOCK:
-            head = _TABLE_HEAD.match(before) if isinstance(block, Prose) else None
+            head = _TABLE_HEAD.match(before) if isinstance(block, Paragraph) else None
             self._close(gap=bool(head))
             before = head[0] if head else ""
         self._open = replace(block, source=before + line[min(block.indent, _indent(line)) :])

@@ -1,11 +1,12 @@
-"""The tree of sub-agents, each of which is a panel in its parent's feed."""
+"""A sub-agent, as a panel in its parent's feed."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from time import time
+from typing import TYPE_CHECKING
 
-from astrid.core.events import MAIN, AgentState, Delta, Entry, Outcome, Spawned, Spent
+from astrid.core.events import AgentState, Entry, Outcome, Spawned, Spent
 from astrid.core.messages import Reply, Usage, UserMessage
 from astrid.tui.lines import DOT, clock
 from astrid.tui.transcript.feed import Feed
@@ -13,9 +14,8 @@ from astrid.tui.transcript.frame import Edge, Foot, Inside, Part, Tail, Title
 from astrid.tui.transcript.items import Call, Item
 from astrid.tui.transcript.lines import Block
 
-_LONGEST_TAIL = 4  # rows
-_BORDER_ROWS = 2
-_STREAMS_A_FRAME = 2  # streams take turns, so that a frame delays a key no longer when there are many
+if TYPE_CHECKING:
+    from astrid.tui.transcript.tree import Tree
 
 
 class Panel(Item):
@@ -99,64 +99,3 @@ class Panel(Item):
         recent.sort(key=lambda item: isinstance(item, Call) and item.card.state in ("running", "waiting", "asking"))
         tail = [Tail(tuple(item.glimpse() for item in recent[-rows:]), rows)] if rows else []
         return [*tail, *panels] if any(child.live for child in self.children) else [*panels, *tail]
-
-
-class Tree:
-    def __init__(self) -> None:
-        self.feed = Feed()  # the main agent's
-        self.panels: dict[str, Panel] = {}
-        self.live: list[Panel] = []
-        self.selected: Panel | None = None
-        self.tail_rows = _LONGEST_TAIL
-        self.unshown: dict[Panel, list[Delta]] = {}  # the panel that has waited longest comes first
-
-    def apply(self, entry: Entry) -> None:
-        if entry.agent == MAIN:
-            self.feed.apply(entry.event)
-        elif isinstance(entry.event, Spawned):
-            panel = self.panels[entry.agent] = Panel(self, entry.agent, entry.event, entry.time or time())
-            self.live.append(panel)
-            (panel.parent or self).feed.replace_call(entry.event.call_id, panel)
-            if panel.parent:
-                panel.parent.children = _panels_in(panel.parent.feed)
-        elif entry.agent in self.panels:
-            self._pass_on(entry, self.panels[entry.agent])
-
-    def advance(self) -> None:
-        """Let the selected stream move on, and those whose turn it is."""
-        for panel in filter(None, [self.selected, *list(self.unshown)[:_STREAMS_A_FRAME]]):
-            self._catch_up(panel)
-
-    def fit(self, height: int) -> None:
-        """Tails share the screen, so that as much of the tree as possible is in sight."""
-        self.tail_rows = max(1, min(_LONGEST_TAIL, height // max(len(self.live), 1) - _BORDER_ROWS))
-
-    def neighbour(self, step: int) -> Panel | None:
-        """The panel so far from the selected one, going round. With none selected: the first at work, or the last."""
-        order = list(_top_down(_panels_in(self.feed)))
-        if self.selected:
-            return order[(order.index(self.selected) + step) % len(order)]
-        return next((panel for panel in order if panel.live), order[-1] if order else None)
-
-    def _pass_on(self, entry: Entry, panel: Panel) -> None:
-        if isinstance(entry.event, Delta):
-            self.unshown.setdefault(panel, []).append(entry.event)
-            return
-        self._catch_up(panel)
-        panel.apply(entry)
-        if isinstance(entry.event, Outcome):
-            self.live = [other for other in self.live if other.live]
-
-    def _catch_up(self, panel: Panel) -> None:
-        for delta in self.unshown.pop(panel, ()):
-            panel.feed.apply(delta)
-
-
-def _panels_in(feed: Feed) -> list[Panel]:
-    return [item for item in feed.items if isinstance(item, Panel)]
-
-
-def _top_down(panels: list[Panel]) -> Iterator[Panel]:
-    for panel in panels:
-        yield panel
-        yield from _top_down(panel.children)

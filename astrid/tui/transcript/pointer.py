@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from astrid.tui.transcript.lines import clean
-from astrid.tui.transcript.markdown import Code, Prose
+from astrid.tui.transcript.markdown import Code, Paragraph
 from astrid.tui.transcript.source import Point, Span
 from astrid.tui.transcript.window import Window
 
@@ -31,7 +31,7 @@ def text_of(window: Window, span: Span) -> str:
             whole = window.source(block).text
             start, end = span.within(item, index, len(whole))
             text = whole[start:end]
-            if isinstance(block, Prose) and text == whole and span.start[:2] != span.end[:2]:
+            if isinstance(block, Paragraph) and text == whole and span.start[:2] != span.end[:2]:
                 text = "\n".join(" " * block.indent + line for line in block.source.split("\n"))
             texts += [tabbed.get(line, line) for line in text.split("\n")]
     return "\n".join(texts).strip("\n")

@@ -33,6 +33,13 @@ class Search:
         else:
             self._fold()
 
+    def move_down(self, count: int, window: Window) -> None:
+        """So many items have come in front, and may hold the first match."""
+        if self.match:
+            self.match = Span(*(point._replace(item=point.item + count) for point in self.match))
+        else:
+            self.step(-1, window)
+
     def _beyond(self, origin: Point, direction: int, window: Window) -> Iterator[Span]:
         items, wanted = window.feed.items, _bare(self.query)
         for distance in range(len(items) + 1 if items else 0):

@@ -1,7 +1,7 @@
 """The transcript widget: it takes events and input, and repaints the rows that changed."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from itertools import groupby, zip_longest
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -12,6 +12,7 @@ from textual.geometry import Region
 from textual.strip import Strip
 from textual.widget import Widget
 
+from astrid.core.errors import AstridError
 from astrid.core.events import MAIN, Entry, Outcome, Remark
 from astrid.core.messages import UserMessage
 from astrid.runtime.wording import counted
@@ -24,8 +25,9 @@ from astrid.tui.transcript.items import Call, Fixed, Report, Request
 from astrid.tui.transcript.lines import ink, strips
 from astrid.tui.transcript.marking import marked, search_bar
 from astrid.tui.transcript.mouse import Mouse
-from astrid.tui.transcript.panel import Panel, Tree
+from astrid.tui.transcript.panel import Panel
 from astrid.tui.transcript.search import Search
+from astrid.tui.transcript.tree import Tree
 from astrid.tui.transcript.welcome import Welcome
 from astrid.tui.transcript.window import Place, Window
 
@@ -36,6 +38,7 @@ _FRAME_SECONDS = 1 / 15
 _CLOCK_SECONDS = 1
 _WHEEL_LINES = 3
 _PANEL_ROWS = 3  # kept in sight below a selected panel's title
+_NEAR_THE_TOP = 100  # items
 _MORE_BELOW = "↓ more below"
 
 
@@ -58,6 +61,8 @@ class Transcript(Widget, can_focus=False):
         self._shown: list[Strip] = []
         self._frame: asyncio.TimerHandle | None = None
         self._next_frame = 0.0
+        self.stored: Callable[[], Awaitable[list[Entry]]] | None = None  # where old items are taken back from
+        self._taking_back = False
 
     @property
     def opened(self) -> bool:
@@ -242,12 +247,40 @@ class Transcript(Widget, can_focus=False):
         self.agents.fit(height)
         self.window.resize(width, max(1, height - self.opened - bool(self.search)))
 
+    def _hold_enough(self) -> None:
+        """Old items leave memory while only the end is looked at, and come back before they are wanted."""
+        if not self.stored or self.opened or self._taking_back:
+            return
+        top = self.window.top
+        if not (top or self.search or self.agents.selected or self.mouse.selection):
+            if self.agents.shed():
+                self.mouse.forget()
+        elif self.agents.shed_up_to and (self.search or (top and top.item < _NEAR_THE_TOP)):
+            self._taking_back = True
+            self.run_worker(self._take_back(self.agents, self.stored))
+
+    async def _take_back(self, agents: Tree, stored: Callable[[], Awaitable[list[Entry]]]) -> None:
+        try:
+            count = agents.take_back(await stored())
+        except AstridError as error:
+            count, agents.shed_up_to = 0, 0
+            agents.feed.add(Fixed(Note(f"Earlier messages cannot be shown. {error}", "error")))
+        self._taking_back = False
+        if self.window.feed is agents.feed:
+            self.mouse.forget()
+            if top := self.window.top:
+                self.window.top = top._replace(item=top.item + count)
+            if self.search:
+                self.search.move_down(count, self.window)
+        self._paint()
+
     def _paint(self) -> None:
         self._cancel_frame()
         started, (width, height) = monotonic(), self.size
         if not width or not height:
             return
         self._fit()
+        self._hold_enough()
         self.agents.advance()
         before = self._shown
         self._shown = marked(self.window.rows(), self.window, self.mouse, self.search, self._palette)

@@ -156,3 +156,32 @@ async def test_a_tiny_window_does_not_crash():
         screen.view.page(-1)
         await screen.pilot.resize_terminal(60, 24)
         assert screen.rows[0] == "❯ 中文"
+
+
+async def test_old_items_leave_memory_and_come_back_for_a_scroll_or_a_search():
+    events = [event for n in range(700) for event in (UserMessage(f"ask {n}"), reply(Text(f"answer {n}")))]
+    entries = [Entry(event, MAIN, number) for number, event in enumerate(events, 1)]
+
+    async def stored():
+        return entries
+
+    async def taken_back():
+        await screen.workers.wait_for_complete()
+        assert [item.text for item in view.agents.feed.items[::2]] == [f"ask {n}" for n in range(700)]
+
+    async with opened() as screen:
+        view = screen.view
+        view.stored = stored
+        view.load(entries)
+        assert len(view.agents.feed.items) == 500 and screen.rows[-1] == "answer 699"
+        while not screen.workers:
+            view.page(-1)
+        before = screen.rows
+        await taken_back()
+        assert screen.rows == before
+
+        view.follow()
+        assert len(view.agents.feed.items) == 500
+        view.find("answer 17")
+        await taken_back()
+        assert "answer 179" in screen.rows
