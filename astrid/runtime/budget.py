@@ -40,9 +40,8 @@ class Spending:
     async def gauges(self, paid: bool) -> list[Gauge]:
         """One for each cap that applies. `paid` is whether the model in use costs money."""
         caps = replace(self._caps, session_usd=self.chosen_usd or self._caps.session_usd)
-        usd, tokens = (
-            await self._journal.log.workspace_total() if caps.workspace_usd or caps.workspace_tokens else (0, 0)
-        )
+        workspace_capped = caps.workspace_usd or caps.workspace_tokens
+        usd, tokens = await self._journal.log.workspace_total() if workspace_capped else (0, 0)
         readings = {
             "session_usd": ("session's budget", self.priced_usd),
             "session_tokens": ("session's token budget", self.usage.tokens),

@@ -3,6 +3,7 @@
 import time
 
 from astrid.core.effects import Mode, Scope
+from astrid.core.text import shortened
 
 MODE_SUMMARIES: dict[Mode, str] = {
     "plan": "read only",
@@ -38,5 +39,4 @@ def counted(number: int, noun: str) -> str:
 
 def excerpt(text: str, length: int) -> str:
     """Its start, on one line."""
-    line = " ".join(text.split(maxsplit=length)[:length])
-    return line if len(line) <= length else line[: length - 1] + "…"
+    return shortened(" ".join(text.split(maxsplit=length)[:length]), length)

@@ -73,9 +73,7 @@ async def _read(agent: Agent, path: Path) -> Output:
     named_by_user = services.approvals.attended and services.policy.may_read(path) and decision.verdict == "ask"
     if (decision.verdict != "run" and not named_by_user) or services.boundary.classify(path) == "secret":
         raise ToolError(" ".join(decision.reasons) or "It holds secrets.")
-    folder = path.is_dir()
-    action = (
-        list_directory(agent.desk, ListDirectory(str(path))) if folder else read_file(agent.desk, ReadFile(str(path)))
-    )
-    await services.audit.note("attachment", agent.desk.label(path))
+    desk, name = agent.desk, str(path)
+    action = list_directory(desk, ListDirectory(name)) if path.is_dir() else read_file(desk, ReadFile(name))
+    await services.audit.note("attachment", desk.label(path))
     return await action.run(Running("", lambda _: None))

@@ -8,7 +8,7 @@ from pathlib import Path
 from astrid.config.layers import Config
 from astrid.core.errors import UsageError
 from astrid.core.spelling import did_you_mean
-from astrid.core.text import valid
+from astrid.core.text import shortened, valid
 from astrid.guard.rules import Rule
 from astrid.runtime.commands.base import Command, Response, Show, literal, table
 from astrid.runtime.session import Session
@@ -49,8 +49,8 @@ def change_setting(home: Path, key: str, text: str) -> str:
 
 
 def _shown(value: object) -> str:
-    if isinstance(value, str) and len(value) > 60:
-        value = value[:59] + "…"
+    if isinstance(value, str):
+        value = shortened(value, 60)
     return "-" if value is None else json.dumps(value, ensure_ascii=False, default=str)
 
 

@@ -7,7 +7,7 @@ import hashlib
 import os
 import shlex
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NoReturn, get_args
+from typing import TYPE_CHECKING, Literal, NoReturn, get_args
 
 from msgspec.structs import replace
 
@@ -50,7 +50,7 @@ class Clearance:
                 return await self._put_to_user(call)
         if decision.verdict == "refuse":
             await self._deny(call, decision.by, f"Refused. {' '.join(decision.reasons)}")
-        await self._audit(call, True, decision.by)
+        await self._audit(call, "allowed", decision.by)
         return decision
 
     async def _judge(self, call: Call) -> Decision:
@@ -81,7 +81,7 @@ class Clearance:
                 now = await self.decide(call.tool, call.action.effects)
                 if now.verdict != "refuse":
                     await self._services.grants.spend(decision)
-                    await self._audit(call, True, by)
+                    await self._audit(call, "allowed", by)
                     return decision
                 decision = now
         return await self.clear(call, decision)
@@ -100,18 +100,8 @@ class Clearance:
         scopes: tuple[Scope, ...] = get_args(Scope) if rules else ("once",)
         # The user judges the real command, so this title is not redacted. It is shown and never stored.
         title, diff = valid(call.action.title), await self._preview(call)
-        approval = Approval(
-            os.urandom(6).hex(),
-            call.id,
-            call.tool,
-            title,
-            reasons,
-            decision.risk,
-            scopes,
-            rules,
-            diff,
-            self._agent.label,
-        )
+        asked_id, asker = os.urandom(6).hex(), self._agent.label
+        approval = Approval(asked_id, call.id, call.tool, title, reasons, decision.risk, scopes, rules, diff, asker)
         answer = await self._services.approvals.ask(self._agent.id, approval)
         if answer.scope is None:
             reason = THEIR_REASON + answer.reason if answer.reason else "Do not try it another way."
@@ -130,23 +120,14 @@ class Clearance:
             raise ToolError("This change does not apply to the file as it is. Read the file first.") from None
 
     async def _deny(self, call: Call, by: str, message: str) -> NoReturn:
-        await self._audit(call, False, by)
+        await self._audit(call, "denied", by)
         raise DeniedError(message)
 
-    async def _audit(self, call: Call, allowed: bool, by: str) -> None:
-        clean = self._services.results.clean
+    async def _audit(self, call: Call, verdict: Literal["allowed", "denied"], by: str) -> None:
+        audit, clean = self._services.audit, self._services.results.clean
         effects = tuple(_redacted(effect, clean) for effect in call.action.effects)
         digest = hashlib.sha256(call.arguments.encode(errors="replace")).hexdigest()
-        await self._services.audit.decision(
-            self._agent.id,
-            call.id,
-            call.tool,
-            call.title,
-            effects,
-            "allowed" if allowed else "denied",
-            clean(by),
-            digest,
-        )
+        await audit.decision(self._agent.id, call.id, call.tool, call.title, effects, verdict, clean(by), digest)
 
 
 def _redacted(effect: Effect, clean: Callable[[str], str]) -> Effect:

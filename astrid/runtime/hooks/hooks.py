@@ -40,12 +40,8 @@ def configured_hooks(project: Project, config: Config, capsules: Capsules) -> tu
         return [], []
     from astrid.extensions.hooks.hook import Source, read_hooks
 
-    return read_hooks(
-        [
-            *capsules.hooks(config.settings.sandbox.enabled),
-            *(Source(name, table, name in project.commands) for name, table in tables),
-        ]
-    )
+    sources = [Source(name, table, name in project.commands) for name, table in tables]
+    return read_hooks([*capsules.hooks(config.settings.sandbox.enabled), *sources])
 
 
 class Hooks:
@@ -113,12 +109,9 @@ class Hooks:
     async def _ask(self, agent: Agent, hook: Hook, given: bytes) -> Verdict:
         services, limits, closed = agent.services, self._limits, hook.handler.fail_closed
         seconds = hook.handler.timeout or (limits.end_seconds if hook.event == "SessionEnd" else limits.seconds)
+        command, find_changed = hook.handler.command, self._project.changed_script
         try:
-            if hook.source.pinned and (
-                script := await asyncio.to_thread(
-                    self._project.changed_script, hook.handler.command, services.workspace
-                )
-            ):
+            if hook.source.pinned and (script := await asyncio.to_thread(find_changed, command, services.workspace)):
                 closed |= hook.event == "PreToolUse"  # or to edit a guard would be to lift it
                 raise HookError(f"did not run, as {script} is new or has changed. /trust shows it")
             verdict = await self._handlers.ask(hook, given, services.workspace, seconds)

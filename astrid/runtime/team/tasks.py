@@ -85,15 +85,8 @@ async def _start(name: str, parent: Agent, task: Task, call_id: str) -> Child:
     try:
         child = Child(name, parent, model, definition, worktree)
         summary = services.results.clean(excerpt(task.description, 200))
-        spawned = Spawned(
-            parent.id,
-            call_id,
-            definition.name if definition else "agent",
-            summary,
-            model.name,
-            task.background,
-            worktree.tree.name if worktree else "",
-        )
+        kind, tree = definition.name if definition else "agent", worktree.tree.name if worktree else ""
+        spawned = Spawned(parent.id, call_id, kind, summary, model.name, task.background, tree)
         await services.journal.record_under(name, services.journal.head(parent.id), spawned)
     except Exception:
         if worktree:

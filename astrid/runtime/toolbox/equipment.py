@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from astrid.context.spark_tool import spark_tool
@@ -32,14 +33,8 @@ def equip(agent: Agent) -> Toolbox:
         listed.append(spark_tool(agent.services.spark, agent.desk))
         listed += [todo_tool(agent.services.results.clean), ask_user_tool(agent), enter_plan_mode_tool(agent)]
         listed.append(memory_tool(agent))
-    return Toolbox(
-        listed,
-        lambda: _rare(agent),
-        agent.may_use,
-        lambda: spare_editor(agent.serving.name),
-        agent.services.mcp,
-        asker(agent),
-    )
+    rare, servers = partial(_rare, agent), agent.services.mcp
+    return Toolbox(listed, rare, agent.may_use, lambda: spare_editor(agent.serving.name), servers, asker(agent))
 
 
 def _skill_tool(agent: Agent) -> Tool:

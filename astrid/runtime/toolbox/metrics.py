@@ -49,14 +49,10 @@ def metric_tools(services: Services) -> list[Tool]:
             service: {"state": b.state, "failures_in_a_row": b.failures, "seconds_left": round(b.seconds_left, 1)}
             for service, b in BREAKERS.items()
         }
-        return _as_output(
-            {
-                "sandbox": {"name": services.sandbox.name, "confinement": confinement},
-                "breakers": breakers,
-                **await asyncio.to_thread(_resources, services.journal.log.database.path, services.workspace),
-                "budgets": {gauge.setting: str(gauge) for gauge in await services.spending.gauges(paid=True)},
-            }
-        )
+        sandbox = {"name": services.sandbox.name, "confinement": confinement}
+        resources = await asyncio.to_thread(_resources, services.journal.log.database.path, services.workspace)
+        budgets = {gauge.setting: str(gauge) for gauge in await services.spending.gauges(paid=True)}
+        return _as_output({"sandbox": sandbox, "breakers": breakers, **resources, "budgets": budgets})
 
     return [
         Tool.define("query_metrics", QueryMetrics, query),

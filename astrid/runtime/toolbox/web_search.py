@@ -5,12 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
-from msgspec.structs import replace
 
 from astrid.core.effects import Use
 from astrid.core.errors import ToolError
 from astrid.core.events import Spent
-from astrid.core.messages import History, Notice, Prefix, Text, UserMessage
+from astrid.core.messages import History, Notice, Prefix, Text, Usage, UserMessage
 from astrid.core.tools import Action, Arguments, Output, Running, Tool
 
 if TYPE_CHECKING:
@@ -38,11 +37,7 @@ def web_search_tool(agent: Agent) -> Tool:
             query = UserMessage(agent.services.results.clean(asked.query))
             reply = await model.aside(wire, History(Prefix(model.name, _TASK, (), (query,))))
             searches, sources = wire.findings(msgspec.json.decode(reply.native))
-            cost = reply.usage.cost_usd
-            usage = (
-                reply.usage if cost is None else replace(reply.usage, cost_usd=cost + searches * settings.search_usd)
-            )
-            await agent.record(Spent("web search", usage))
+            await agent.record(Spent("web search", reply.usage + Usage(cost_usd=searches * settings.search_usd)))
             answer = "".join(block.text for block in reply.blocks if isinstance(block, Text))  # split at citations
             listed = dict.fromkeys(f"- {source.get('title') or 'Untitled'}: {source['url']}" for source in sources)
             text = "\n".join([answer, "", *(listed or ["No sources were found."])])

@@ -4,7 +4,7 @@ import asyncio
 import stat
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 from astrid.core.errors import AstridError
 from astrid.core.text import first_few, readable
@@ -83,10 +83,8 @@ def views(changes: list[Change], top: Path, may_read: Callable[[Path], bool], re
             notes.append("binary or large")
         if after and _kind(after) != (_kind(before) if before else "plain file"):
             notes.append(f"now a {_kind(after)}" if before else _kind(after))
-        verb: Literal["created", "modified", "deleted"] = (
-            "modified" if before and after else "created" if after else "deleted"
-        )
-        return FileChange(path, verb, texts[0], texts[1], "; ".join(notes))
+        (old, new), note = texts, "; ".join(notes)
+        return FileChange(path, "deleted" if not after else "modified" if before else "created", old, new, note)
 
     return tuple(view_change(view(*change), redact) for change in changes)
 
