@@ -11,8 +11,6 @@ from astrid.providers.keys import has_key, missing_key
 from astrid.providers.model import Model
 from astrid.providers.presets import DEFAULT_MODELS, PRESETS, Endpoint, find_endpoint
 
-__all__ = ["Model", "connect", "default_model", "usable_endpoint"]
-
 
 def default_model(settings: Settings, home: Path) -> str:
     """The configured model, else the default of the first provider that has a key."""

@@ -4,8 +4,9 @@ import asyncio
 from pathlib import Path
 
 from astrid.config.settings import Settings
-from astrid.providers.connect import Model, connect
+from astrid.providers.connect import connect
 from astrid.providers.listing import list_models
+from astrid.providers.model import Model
 
 
 class Models:

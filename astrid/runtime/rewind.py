@@ -159,7 +159,7 @@ async def _head_moved(session: Session, point: Point) -> bool:
 
 
 def _require_idle(session: Session) -> None:
-    if session.status.busy or session.status.agents:
+    if session.status.working:
         raise UsageError("A turn is running. Wait for it or interrupt it, and then rewind.")
 
 

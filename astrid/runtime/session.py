@@ -26,7 +26,7 @@ from astrid.core.events import (
 )
 from astrid.core.messages import Image, Notice, Reply, UserMessage
 from astrid.core.text import Prose, valid
-from astrid.providers.connect import Model
+from astrid.providers.model import Model
 from astrid.runtime.agent.agent import Agent
 from astrid.runtime.agent.lead import Lead
 from astrid.runtime.journal import Listener

@@ -31,7 +31,7 @@ from astrid.core.messages import (
 from astrid.core.text import valid
 from astrid.extensions.skills.tool import listing
 from astrid.kernel.turn import Ending, Turn, run_turn
-from astrid.providers.connect import Model
+from astrid.providers.model import Model
 from astrid.runtime.agent.compactor import WAY_OUT, Compactor
 from astrid.runtime.agent.conversation import Conversation
 from astrid.runtime.agent.memory import Memory

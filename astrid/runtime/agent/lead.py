@@ -13,7 +13,7 @@ from astrid.core.events import MAIN, Choices, Outcome, Remark, Stored
 from astrid.core.messages import History, UserMessage
 from astrid.guard.repository import current_branch
 from astrid.kernel.turn import Ending, out_of_steps
-from astrid.providers.connect import Model
+from astrid.providers.model import Model
 from astrid.runtime.agent.agent import Agent, Mail
 from astrid.runtime.agent.attachments import with_attachments
 from astrid.runtime.agent.links import linked_pages

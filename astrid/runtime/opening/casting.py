@@ -9,7 +9,8 @@ from astrid.core.effects import Mode, stricter
 from astrid.core.errors import UsageError
 from astrid.core.events import Choices
 from astrid.core.spelling import did_you_mean
-from astrid.providers.connect import Model, default_model
+from astrid.providers.connect import default_model
+from astrid.providers.model import Model
 from astrid.providers.presets import Endpoint
 from astrid.runtime.options import Options
 from astrid.runtime.services import Services

@@ -18,7 +18,7 @@ from astrid.core.errors import AstridError
 from astrid.core.events import MAIN, Activity, Outcome, Remark
 from astrid.core.messages import History, Notice
 from astrid.kernel.turn import Ending
-from astrid.providers.connect import Model
+from astrid.providers.model import Model
 from astrid.runtime.agent.agent import Agent
 
 if TYPE_CHECKING:
