@@ -105,7 +105,7 @@ class Console:
                 raise InterruptedLineError
             if not keys:
                 return
-            self.line("Ignored what was typed before the question.")
+            self.line("Ignored what was typed ahead.")
 
     async def read(self, label: str, *, hidden: bool = False, start: str = "") -> str:
         return await self._read(self._prompt(label, DummyHistory(), hidden), label, start)

@@ -47,7 +47,10 @@ class Dialogs:
 
     async def wait(self, title: str, work: Awaitable[str]) -> str:
         self._show(title)
-        return await work
+        try:
+            return await work
+        finally:
+            await self._console.drop_keys()  # a key that was pasted twice must not become a message
 
     async def choose(self, menu: Choose) -> str | None:
         """The command of the choice that was picked."""

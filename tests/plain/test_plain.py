@@ -105,6 +105,19 @@ def test_trust_and_a_hidden_key_in_a_dumb_terminal(project, monkeypatch):
         assert b"not-shown" not in terminal.output and b"\x1b" not in terminal.output
 
 
+def test_a_key_pasted_twice_is_not_sent_as_a_message(server, project, monkeypatch):
+    for name in ("ANTHROPIC_API_KEY", "OPENAI_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
+    server.script(Say("Hello."))
+    with Terminal(cwd=project, term="dumb") as terminal:
+        enter(terminal, "back:", "1")
+        terminal.wait_for("Key, hidden:")
+        terminal.type(f"{server.key}\r" * 2)
+        enter(terminal, "You:", "hi")
+        terminal.wait_for("Hello.")
+        assert server.key not in terminal.text + str(server.requests[0].body)
+
+
 def test_a_plan_is_sent_back_edited_and_approved_then_rewound(server, project):
     present = Call("use_tool", name="present_plan", arguments={"plan": "Add a file"})
     write = Call("write_file", file_path="made", content="x")
