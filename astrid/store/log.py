@@ -1,5 +1,6 @@
 """One session's append-only log of events."""
 
+import asyncio
 import contextlib
 import time
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from sqlite3 import Connection
 
 import msgspec
 
-from astrid.core.errors import AstridError, UsageError
+from astrid.core.errors import AstridError, SessionBusyError, UsageError
 from astrid.core.events import MAIN, Entry, Outcome, Spent, Stored
 from astrid.core.locks import Lock
 from astrid.core.messages import Reply, Usage, UserMessage
@@ -18,6 +19,7 @@ from astrid.store.search import copy_index, index
 from astrid.store.sessions import claim, decode, new_id, session_folder
 
 TITLE_LENGTH = 80
+_CLAIM_TRIES, _CLAIM_PAUSE_SECONDS = 20, 0.05
 
 
 class Log:
@@ -33,7 +35,12 @@ class Log:
         self._lock: Lock | None = None
 
     async def claim(self) -> None:
-        await self.database.read(lambda _: self._hold())
+        """It tries for a while: a program that a killed astrid was just starting holds the lock a moment longer."""
+        for _ in range(_CLAIM_TRIES):
+            with contextlib.suppress(SessionBusyError):
+                return await self.database.read(lambda _: self._hold())
+            await asyncio.sleep(_CLAIM_PAUSE_SECONDS)
+        return await self.database.read(lambda _: self._hold())
 
     def release(self) -> None:
         if self._lock:
