@@ -1,5 +1,6 @@
 """A damaged SQLite file is renamed, and from then on no astrid writes to it."""
 
+import contextlib
 import sqlite3
 import time
 from pathlib import Path
@@ -21,6 +22,7 @@ def set_aside(path: Path) -> str:
     """Hold the lock under which it is opened, and close it only afterwards: closing would write its log into it."""
     kept = f"{path.stem}.damaged-{time.time_ns()}{path.suffix}"
     # The file itself goes last, so that a new one never meets the old one's log.
-    for file in sorted(path.parent.glob(f"{path.name}*"), reverse=True):
-        file.rename(file.with_name(file.name.replace(path.name, kept)))
+    for ending in ("-journal", "-wal", "-shm", ""):
+        with contextlib.suppress(FileNotFoundError):
+            path.with_name(path.name + ending).rename(path.with_name(kept + ending))
     return f"{path} was damaged. It is kept as {kept}, and a new one takes its place."

@@ -296,13 +296,13 @@ def test_the_main_agent_works_in_a_worktree_that_outlives_its_session(project, a
 
 
 async def test_the_files_of_a_removed_worktree_leave_the_disk_and_no_link_is_followed(project, home, start):
-    put(home, {".astrid/trash/earlier/a": "what a shutdown left"})
+    put(home, {".astrid/trash/astrid-worktree-1/a": "what a shutdown left", ".astrid/trash/mine": "the user's"})
     worktree, root = await isolate(await start())
     (root / "link").symlink_to(project)
     await worktree.finish()
     await asyncio.to_thread(worktree.tree.remove)
     async with asyncio.timeout(60):
-        while os.listdir(home / ".astrid/trash"):
+        while os.listdir(home / ".astrid/trash") != ["mine"]:
             await asyncio.sleep(0.05)
     assert not root.exists() and list(state(project)) == ["README.md"]
 

@@ -42,13 +42,13 @@ def test_cleanup_takes_what_can_be_made_again_and_names_what_cannot(astrid, serv
     astrid("-p", "go", "--mode", "autonomous")
     store = home / ".astrid"
     (own,) = store.glob("workspaces/*")
-    needless = [store / "sessions/unsaved/tmp/locked/file", own / "cache/pip/file", own / "capsules/0a1b/file"]
+    needless = [store / "sessions/0123456789ab/tmp/locked/file", own / "cache/pip/file", own / "capsules/0a1b/file"]
     kept = [own / "aside/0a1b/.mcp.json", own / "memory/notes.md", own / "capsules/recent/file"]
     for path in needless + kept:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
     needless[0].parent.chmod(0o500)
-    for old in (store / "sessions/unsaved", own / "capsules/0a1b", own / "aside/0a1b"):
+    for old in (store / "sessions/0123456789ab", own / "capsules/0a1b", own / "aside/0a1b"):
         os.utime(old, (0, 0))
     audit = (store / "audit/log.jsonl").read_bytes()
     astrid("sessions", "cleanup")
@@ -56,6 +56,25 @@ def test_cleanup_takes_what_can_be_made_again_and_names_what_cannot(astrid, serv
     assert str(kept[0]) in astrid("sessions", "cleanup", "--days", "0", "--yes").stdout
     assert [path for path in needless + kept if path.exists()] == kept
     assert (list(store.glob("sessions/*")), (store / "audit/log.jsonl").read_bytes()) == ([], audit)
+
+
+def test_cleanup_spares_what_is_not_astrids_and_the_files_of_sessions_set_aside(astrid, home, tmp_path):
+    store = home / ".astrid"
+    (tmp_path / "big disk/models").mkdir(parents=True)
+    (store / "cache").symlink_to(tmp_path / "big disk")
+    mine, damaged = store / "sessions/notes/file", store / "workspaces/0a1b/checkpoints.damaged-1.db"
+    kept = [mine, damaged, store / "cache/mine/file", store / "sessions/0123456789ab/file"]
+    for path in kept:
+        path.parent.mkdir(parents=True)
+        path.touch()
+        os.utime(path.parent, (0, 0))
+    (store / "astrid.db").write_bytes(b"not a database" * 100)
+    done = astrid("sessions", "cleanup")
+    assert done.returncode == 0 and str(damaged) in done.stdout
+    assert all(path.exists() for path in kept) and not (store / "cache/models").exists()
+    next(store.glob("astrid.damaged-*.db")).unlink()
+    astrid("sessions", "cleanup")
+    assert [path for path in kept if not path.exists()] == kept[-1:]
 
 
 def test_eight_astrids_share_a_new_store(astrid, server):
@@ -68,9 +87,10 @@ def test_eight_astrids_share_a_new_store(astrid, server):
 
 def test_a_damaged_store_is_set_aside(astrid, server, home):
     (home / ".astrid/astrid.db").write_bytes(b"not a database" * 100)
+    (backup := home / ".astrid/astrid.db.bak").touch()
     server.script(Say("done"))
     done = astrid("-p", "go")
-    assert done.returncode == 0 and "damaged" in done.stderr
+    assert done.returncode == 0 and "damaged" in done.stderr and backup.exists()
     (kept,) = (home / ".astrid").glob("astrid.damaged-*.db")
     assert kept.read_bytes() == b"not a database" * 100
 

@@ -20,6 +20,7 @@ from astrid.guard.losses import is_cache
 from astrid.guard.repository import GitError, repository_root
 from astrid.runtime.worktrees.snapshot import SUBMODULE, Change, call, changes_since, listed, snapshot
 from astrid.runtime.worktrees.trash import throw_away
+from astrid.store.sessions import remove_folder
 
 _AUTHOR = {f"GIT_{who}_{what}": "astrid" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
 
@@ -79,7 +80,7 @@ class Tree(Struct, frozen=True):
             throw_away([path for path in self.top.iterdir() if path.name != ".git"], self.home / "trash")
         with contextlib.suppress(GitError):  # its repository may be gone
             call(self.top, "worktree", "remove", "--force", "--force", str(self.top))
-        shutil.rmtree(self.folder)
+        remove_folder(self.folder)
         kept = workspace_folder(self.home, self.workspace)
         if not (kept / "aside").exists():
             shutil.rmtree(kept, ignore_errors=True)

@@ -6,19 +6,24 @@ import threading
 from pathlib import Path
 from subprocess import DEVNULL
 
-_DELETE = ("/bin/sh", "-c", 'command -p rm -rf -- "$@"', "sh")  # the system's rm, whatever PATH holds
+# Commands leave read-only folders. A file's mode stays, as it may be a hard link to one of the user's.
+_DELETE = """
+    PATH=$(command -p getconf PATH)
+    rm -rf -- "$@" || { find "$@" -type d ! -perm -700 -exec chmod u+rwx {} ';'; rm -rf -- "$@"; }
+"""
+_HEAP = "astrid-worktree-"  # nothing else in that folder is ours to delete
 _WAIT_SECONDS = 0.5
 
 
 def throw_away(paths: list[Path], trash: Path) -> None:
     """They are out of the way at once. A process that may outlast astrid deletes them, and any earlier leftovers."""
     trash.mkdir(exist_ok=True)
-    heap = Path(tempfile.mkdtemp(dir=trash))
+    heap = Path(tempfile.mkdtemp(prefix=_HEAP, dir=trash))
     try:
         for path in paths:
             path.rename(heap / path.name)
     finally:
-        argv = [*_DELETE, *map(str, trash.iterdir())]
+        argv = ["/bin/sh", "-c", _DELETE, "sh", *map(str, trash.glob(f"{_HEAP}*"))]
         process = subprocess.Popen(argv, cwd="/", stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True)
         reaper = threading.Thread(target=process.wait, daemon=True)
         reaper.start()
