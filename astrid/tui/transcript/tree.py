@@ -48,12 +48,13 @@ class Tree:
         elif entry.agent in self.panels:
             self._pass_on(entry, self.panels[entry.agent])
 
-    def shed(self) -> bool:
+    def shed(self, at_most: int) -> bool:
         """Let go of old items once there are many too many, and say whether it did. The others move up."""
         items = self.feed.items
         if len(items) < 1.2 * KEPT_ITEMS:
             return False
-        if not (seams := [seam for seam in self._seams if 0 < seam.items <= len(items) - KEPT_ITEMS]):
+        spare = min(at_most, len(items) - KEPT_ITEMS)
+        if not (seams := [seam for seam in self._seams if 0 < seam.items <= spare]):
             return False
         cut = seams[-1]
         for panel in _top_down(_panels_in(items[: cut.items])):

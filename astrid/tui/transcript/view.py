@@ -247,17 +247,16 @@ class Transcript(Widget, can_focus=False):
         self.agents.fit(height)
         self.window.resize(width, max(1, height - self.opened - bool(self.search)))
 
-    def _hold_enough(self) -> None:
+    def _hold_enough(self, above_sight: int) -> None:
         """Old items leave memory while only the end is looked at, and come back before they are wanted."""
         if not self.stored or self.opened or self._taking_back:
             return
-        top = self.window.top
-        if not (top or self.search or self.agents.selected or self.mouse.selection):
-            if self.agents.shed():
-                self.mouse.forget()
-        elif self.agents.shed_up_to and (self.search or (top and top.item < _NEAR_THE_TOP)):
+        at_the_end = not (self.window.top or self.search or self.agents.selected or self.mouse.selection)
+        if self.agents.shed_up_to and (self.search or above_sight < _NEAR_THE_TOP):
             self._taking_back = True
             self.run_worker(self._take_back(self.agents, self.stored))
+        elif at_the_end and self.agents.shed(above_sight - 2 * _NEAR_THE_TOP):  # hundreds of reads can fit one screen
+            self.mouse.forget()
 
     async def _take_back(self, agents: Tree, stored: Callable[[], Awaitable[list[Entry]]]) -> None:
         try:
@@ -280,10 +279,10 @@ class Transcript(Widget, can_focus=False):
         if not width or not height:
             return
         self._fit()
-        self._hold_enough()
         self.agents.advance()
-        before = self._shown
-        self._shown = marked(self.window.rows(), self.window, self.mouse, self.search, self._palette)
+        before, in_sight = self._shown, self.window.rows()
+        self._shown = marked(in_sight, self.window, self.mouse, self.search, self._palette)
+        self._hold_enough(in_sight[0].place.item if in_sight else 0)
         if self.welcomes and not self.search and all(isinstance(item, Fixed) for item in self.window.feed.items):
             self._shown += self._welcome(height - len(self._shown))
         if self.window.top:

@@ -185,3 +185,23 @@ async def test_old_items_leave_memory_and_come_back_for_a_scroll_or_a_search():
         view.find("answer 17")
         await taken_back()
         assert "answer 179" in screen.rows
+
+
+async def test_items_that_fit_the_window_stay_in_it_however_many_they_are():
+    events = [UserMessage("first")]
+    for number in range(20):
+        calls = [ToolCall(f"{number}.{place}", "read_file", "{}") for place in range(60)]
+        events += [reply(Text(f"round {number}"), *calls), *(ToolResult(call.id, "ok", "", "a") for call in calls)]
+    entries = [Entry(event, MAIN, number) for number, event in enumerate(events, 1)]
+
+    async def stored():
+        return entries
+
+    async with opened() as screen:
+        screen.view.stored = stored
+        screen.view.load(entries)
+        assert screen.view.agents.shed_up_to
+        await screen.pilot.resize_terminal(60, 100)
+        await screen.pilot.pause()
+        await screen.workers.wait_for_complete()
+        assert screen.rows[0] == "❯ first"
