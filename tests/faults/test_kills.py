@@ -1,3 +1,4 @@
+import json
 import signal
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import pytest
 
 from tests.support import workload
 from tests.support.model import Say
+from tests.support.storage import run
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs a subreaper")
 KILLED_AT_SECOND_RENAME = """
@@ -41,3 +43,7 @@ def test_a_patch_killed_between_two_files_is_rewound_without_a_trace():
         assert list(workload.file_faults(place, just_killed=True)) == []
         place.astrid("rewind", "--yes")
         assert workload.files(place) == before
+        (session,) = json.loads(run(place, "sessions", "list", "--json").stdout)
+        stored = workload.events(run(place, "sessions", "export", session["id"], "--format", "json").stdout)
+        (result,) = [event for event in stored if event["type"] == "tool_result"]
+        assert result["status"] == "cancelled" and workload.SHARED[0] in result["title"]

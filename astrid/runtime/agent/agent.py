@@ -205,7 +205,7 @@ class Agent:
         return reply
 
     async def answer_open_calls(self) -> None:
-        if missing := self.conversation.missing_results():
+        if missing := self.conversation.missing_results(self.gate.title):
             await self.record(*missing)
 
     async def _record_step(self, event: Stored) -> None:

@@ -1,5 +1,7 @@
 """What one agent's stored events add up to."""
 
+from collections.abc import Callable
+
 from astrid.context.briefing import Parts, is_briefing
 from astrid.context.size import fixed_tokens, tokens
 from astrid.core.events import Choices, Event
@@ -14,6 +16,7 @@ from astrid.core.messages import (
     Reply,
     Todo,
     Todos,
+    ToolCall,
     ToolResult,
     UserMessage,
 )
@@ -30,7 +33,7 @@ class Conversation:
         self.todos: tuple[Todo, ...] = ()
         self.plan = ""  # the one last approved
         self.proposed = ""  # a plan that waits for the user
-        self._unanswered: list[str] = []
+        self._unanswered: dict[str, ToolCall] = {}
 
     def apply(self, event: Event) -> None:
         match event:
@@ -46,9 +49,9 @@ class Conversation:
             case UserMessage():
                 self.proposed = ""
             case Reply():
-                self._unanswered = [call.id for call in event.calls]
+                self._unanswered = {call.id: call for call in event.calls}
             case ToolResult():
-                self._unanswered.remove(event.call_id)
+                del self._unanswered[event.call_id]
                 if isinstance(event.details, Todos):
                     self.todos = event.details.items
                 elif isinstance(event.details, Plan):
@@ -63,9 +66,9 @@ class Conversation:
         else:
             self.context_tokens += tokens(message)
 
-    def missing_results(self) -> list[ToolResult]:
+    def missing_results(self, title: Callable[[ToolCall], str]) -> list[ToolResult]:
         """For the calls that a crash or a full disk left open. They are never run again."""
-        return [ToolResult(call_id, "cancelled", INTERRUPTED) for call_id in self._unanswered]
+        return [ToolResult(call.id, "cancelled", INTERRUPTED, title(call)) for call in self._unanswered.values()]
 
     def portable(self) -> tuple[Message, ...]:
         """The history as a new prefix can carry it. Reasoning is bound to the old one, and the briefing is new."""

@@ -61,6 +61,13 @@ class Gate:
         prepared = self._prepared(call, decision, mode)
         return prepared if prepared.read_only and decision.verdict == "run" and not decision.single_use else None
 
+    def title(self, asked: ToolCall) -> str:
+        """For a call that will not run. Empty if its tool has gone or its arguments do not fit."""
+        try:
+            return self._resolve(asked, self._show).title
+        except Exception:
+            return ""
+
     def _resolve(self, asked: ToolCall, show: Callable[[Event], None]) -> Call:
         tool, arguments, action = self._agent.toolbox.resolve(asked.name, asked.arguments)
         return Call(asked.id, tool, arguments, action, self._services.results.clean(action.title), show)

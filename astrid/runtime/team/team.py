@@ -140,7 +140,8 @@ class Team:
                     conversation.apply(entry.event)
                     last_seen = entry.time
             cut_off = Outcome("cancelled", member.usage, 0, 0, "astrid stopped while it was at work.")
-            await self._services.journal.record(member.id, *conversation.missing_results(), cut_off, at=last_seen)
+            missing = conversation.missing_results(self.lead.gate.title)
+            await self._services.journal.record(member.id, *missing, cut_off, at=last_seen)
         read = {entry.event.source for entry in timeline if isinstance(entry.event, Notice)}
         self.lead.mailbox = [mail for mail in self.lead.mailbox if not isinstance(mail, Notice)]
         for member in self.members.values():
