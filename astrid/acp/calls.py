@@ -13,7 +13,7 @@ from astrid.acp.content import prose, shown_diff
 from astrid.acp.line import Line
 from astrid.core.events import MAIN, CallOutput, CallStarted, Entry, Outcome, Ran, Spawned
 from astrid.core.messages import NUDGE, Diff, Plan, Reply, ToolCall, ToolResult
-from astrid.runtime.commands.base import fenced
+from astrid.runtime.markdown import fenced
 
 LIVE_CHARACTERS = 4000  # an update replaces the output so far, so only its end is sent
 

@@ -8,20 +8,8 @@ from astrid.acp.narrator import Narrator
 from astrid.core.events import Labels, Option, Question
 from astrid.runtime.changes import as_text
 from astrid.runtime.commands import available, run_command
-from astrid.runtime.commands.base import (
-    Choose,
-    Copy,
-    LogIn,
-    Preview,
-    Quit,
-    Reload,
-    Response,
-    Show,
-    ShowFiles,
-    Switch,
-    fenced,
-    table,
-)
+from astrid.runtime.commands.base import Choose, Copy, LogIn, Preview, Quit, Reload, Response, Show, ShowFiles, Switch
+from astrid.runtime.markdown import fenced, table
 from astrid.runtime.session import Session
 
 LEFT_TO_THE_EDITOR = ("clear", "resume", "copy", "exit", "theme")

@@ -12,7 +12,7 @@ from astrid.acp.content import prose, shown_diff
 from astrid.acp.line import Line
 from astrid.acp.narrator import Narrator
 from astrid.core.events import Answer, Approval, Picked, Question
-from astrid.runtime.commands.base import fenced, literal
+from astrid.runtime.markdown import fenced, literal
 from astrid.runtime.wording import SCOPE_SUMMARIES
 
 T = TypeVar("T")

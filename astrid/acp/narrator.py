@@ -10,7 +10,7 @@ from astrid.acp.line import Line
 from astrid.core.events import MAIN, Delta, Entry, Event, Outcome, Remark, Retrying, Rewound
 from astrid.core.messages import INTERRUPTION, Notice, Reply, Todo, Todos, ToolCall, ToolResult, UserMessage
 from astrid.core.messages import Text as Said
-from astrid.runtime.commands.base import literal
+from astrid.runtime.markdown import literal
 
 
 class Narrator:

@@ -18,7 +18,7 @@ from astrid.core.errors import AstridError, UsageError
 from astrid.core.events import Approval, Entry, Outcome, Question, Status, Stop
 from astrid.runtime.answering import Answering
 from astrid.runtime.commands import is_slow, run_command
-from astrid.runtime.commands.base import fenced
+from astrid.runtime.markdown import fenced
 from astrid.runtime.opening.threshold import ask_trust
 from astrid.runtime.prompt.command_form import is_command
 from astrid.runtime.seat import Seat

@@ -101,3 +101,7 @@ async def test_rename_export_and_fork(start, server, project):
     assert fork.session.id != agent.session.id
     assert await fork.command("/copy") == Copy("An answer.")
     assert (await agent.command("/resume")).choices[0].label == "(fork) Night work"
+
+
+def test_status_names_the_sandbox_in_a_session_that_has_just_opened(astrid):
+    assert "**sandbox:**" in astrid("-p", "/status").stdout

@@ -25,7 +25,8 @@ from astrid.runtime.commands import (
     trust,
     worktrees,
 )
-from astrid.runtime.commands.base import Command, Help, Response, Show, literal
+from astrid.runtime.commands.base import Command, Help, Response, Show
+from astrid.runtime.markdown import literal
 from astrid.runtime.prompt.command_form import FORM
 from astrid.runtime.session import Session
 

@@ -2,7 +2,8 @@
 
 from astrid.core.errors import UsageError
 from astrid.kernel.turn import Ending
-from astrid.runtime.commands.base import Command, Response, Show, literal, one_of
+from astrid.runtime.commands.base import Command, Response, Show, one_of
+from astrid.runtime.markdown import literal
 from astrid.runtime.session import Session
 
 VERBS = ("cancel", "pause", "resume", "send")

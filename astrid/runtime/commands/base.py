@@ -1,12 +1,10 @@
 """What a slash command is, and the few things that it can ask of a front end."""
 
-import re
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 
 from msgspec import Struct
 
 from astrid.core.errors import UsageError
-from astrid.core.text import printable
 from astrid.runtime.changes import FileView
 from astrid.runtime.options import Options
 from astrid.runtime.session import Session
@@ -99,20 +97,3 @@ def refuse_in_demo(session: Session) -> None:
     """For commands about a provider. A key entered in the demo would be deleted with its scratch home."""
     if session.options.scripted:
         raise UsageError("The demo has only its scripted model. For a real one, /quit and run `astrid`.")
-
-
-def literal(text: str) -> str:
-    """Outside text for a line of Markdown, where it must stay text."""
-    return "".join(f"\\{char}" if char in "\\`*_[]<>|#&~!" else char for char in " ".join(text.split()))
-
-
-def fenced(text: str, language: str = "") -> str:
-    """Outside text as a block of Markdown, which it cannot close."""
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}{language}\n{printable(text).rstrip()}\n{fence}"
-
-
-def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """A Markdown table of outside text."""
-    lines = [" | ".join(literal(str(cell)) for cell in row) for row in (head, ["---"] * len(head), *rows)]
-    return "\n".join(f"| {line} |" for line in lines)

@@ -6,7 +6,8 @@ from typing import get_args
 from astrid.context.spark import fields_of
 from astrid.core.effects import Mode
 from astrid.core.errors import UsageError
-from astrid.runtime.commands.base import Choice, Choose, Command, Response, Show, literal, one_of
+from astrid.runtime.commands.base import Choice, Choose, Command, Response, Show, one_of
+from astrid.runtime.markdown import literal
 from astrid.runtime.session import Session
 from astrid.runtime.wording import MODE_SUMMARIES
 

@@ -10,7 +10,8 @@ from astrid.core.errors import UsageError
 from astrid.core.spelling import did_you_mean
 from astrid.core.text import shortened, valid
 from astrid.guard.rules import Rule
-from astrid.runtime.commands.base import Command, Response, Show, literal, table
+from astrid.runtime.commands.base import Command, Response, Show
+from astrid.runtime.markdown import literal, table
 from astrid.runtime.session import Session
 
 HEADINGS = ("setting", "value", "from")

@@ -7,7 +7,8 @@ from astrid.core.errors import AstridError
 from astrid.core.events import Entry, Spent
 from astrid.core.messages import Usage
 from astrid.providers.catalogue import Listing
-from astrid.runtime.commands.base import Command, Response, Show, table
+from astrid.runtime.commands.base import Command, Response, Show
+from astrid.runtime.markdown import table
 from astrid.runtime.reports.cache_misses import cache_misses
 from astrid.runtime.session import Session
 from astrid.runtime.wording import dollars

@@ -1,6 +1,7 @@
 """The command that lists the hooks in force."""
 
-from astrid.runtime.commands.base import Command, Response, Show, literal, table
+from astrid.runtime.commands.base import Command, Response, Show
+from astrid.runtime.markdown import literal, table
 from astrid.runtime.session import Session
 
 

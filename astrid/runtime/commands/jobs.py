@@ -5,7 +5,8 @@ import textwrap
 
 from astrid.core.errors import ToolError, UsageError
 from astrid.core.text import printable
-from astrid.runtime.commands.base import Command, Response, Show, literal, table
+from astrid.runtime.commands.base import Command, Response, Show
+from astrid.runtime.markdown import literal, table
 from astrid.runtime.session import Session
 from astrid.runtime.wording import excerpt
 from astrid.tools.background import Job, job_number

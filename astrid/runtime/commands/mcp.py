@@ -12,7 +12,8 @@ from astrid.core.errors import AstridError, ToolError, UsageError
 from astrid.core.events import Remark
 from astrid.core.mcp_names import PREFIX, public_name
 from astrid.core.text import printable
-from astrid.runtime.commands.base import Command, Response, Show, fenced, literal, table
+from astrid.runtime.commands.base import Command, Response, Show
+from astrid.runtime.markdown import fenced, literal, table
 from astrid.runtime.mcp.status import HEAD, log_in, named, row
 from astrid.runtime.mcp.wiring import asker
 from astrid.runtime.session import Session

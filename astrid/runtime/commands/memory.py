@@ -8,7 +8,8 @@ from astrid.context.memory.recall import single_out
 from astrid.context.memory.shelf import DIGEST, Shelf
 from astrid.core.errors import UsageError
 from astrid.runtime.agent.memory import Memory, MemoryScope
-from astrid.runtime.commands.base import Command, Response, Show, literal, one_of, table
+from astrid.runtime.commands.base import Command, Response, Show, one_of
+from astrid.runtime.markdown import literal, table
 from astrid.runtime.session import Session
 
 USAGE = "[add TEXT | edit ID TEXT | forget ID | dream]"

@@ -10,7 +10,8 @@ from astrid.core.messages import Effort
 from astrid.core.spelling import did_you_mean
 from astrid.providers.listing import is_unknown
 from astrid.providers.presets import PRESETS, find_endpoint
-from astrid.runtime.commands.base import Choice, Choose, Command, LogIn, Response, Show, literal, refuse_in_demo
+from astrid.runtime.commands.base import Choice, Choose, Command, LogIn, Response, Show, refuse_in_demo
+from astrid.runtime.markdown import literal
 from astrid.runtime.session import Session
 
 USAGE = "[PROVIDER/ID] [EFFORT]"

@@ -8,8 +8,9 @@ import time
 from astrid.core.durations import UNITS
 from astrid.core.effects import Scope
 from astrid.core.errors import UsageError
-from astrid.runtime.commands.base import Choice, Choose, Command, Response, Show, literal, one_of, table
+from astrid.runtime.commands.base import Choice, Choose, Command, Response, Show, one_of
 from astrid.runtime.gate.grants import SCOPES, Grant, Grants
+from astrid.runtime.markdown import literal, table
 from astrid.runtime.session import Session
 
 _TERM = re.compile(r"\s*(?:(?P<scope>session|workspace|always)|for\s+(?P<time>[1-9]\d{0,5} ?[dhms])|(?P<once>once))\b")

@@ -8,7 +8,8 @@ from msgspec.structs import astuple, replace
 
 from astrid import __version__
 from astrid.context.briefing import instruction_files
-from astrid.runtime.commands.base import Command, Response, Show, literal, refuse_in_demo, table
+from astrid.runtime.commands.base import Command, Response, Show, refuse_in_demo
+from astrid.runtime.markdown import literal, table
 from astrid.runtime.session import Session
 from astrid.runtime.wording import dollars
 from astrid.store.sessions import find_session
@@ -37,6 +38,8 @@ _PURPOSES = {
 async def _status(session: Session, argument: str) -> Response:
     status, log = session.status, session.services.journal.log
     title = (await find_session(log.database, session.id)).title if session.saved else "not saved yet"
+    sandbox = session.services.sandbox
+    confinement = await sandbox.start()  # a session that has just opened has not yet got to it
     window = f" of {status.context_window:,}" if status.context_window else ""
     facts = {
         "session": f"{session.id} · {title}",
@@ -44,7 +47,7 @@ async def _status(session: Session, argument: str) -> Response:
         "branch": status.branch,
         "model": f"{status.model}, {session.main.model.effort or 'default'} effort",
         "mode": status.mode,
-        "sandbox": status.confinement and f"{status.sandbox} ({status.confinement})",
+        "sandbox": f"{sandbox.name} ({confinement})",
         "instructions": ", ".join(map(str, instruction_files(session.main.conversation.told))),
         "context": f"{status.context_tokens:,}{window} tokens",
         "cost": dollars(status.usage.cost_usd),

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from astrid.core.errors import UsageError
 from astrid.core.events import MAIN
 from astrid.core.messages import Reply
-from astrid.runtime.commands.base import Choice, Choose, Command, Copy, Quit, Response, Show, Switch, literal
+from astrid.runtime.commands.base import Choice, Choose, Command, Copy, Quit, Response, Show, Switch
+from astrid.runtime.markdown import literal
 from astrid.runtime.options import Options
 from astrid.runtime.session import Session
 from astrid.runtime.wording import age, dollars, excerpt

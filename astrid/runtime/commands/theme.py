@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from astrid.config.editing import set_setting
 from astrid.config.themes import Palette, Themes
 from astrid.core.errors import UsageError
-from astrid.runtime.commands.base import Choice, Choose, Command, Response, Show, literal
+from astrid.runtime.commands.base import Choice, Choose, Command, Response, Show
+from astrid.runtime.markdown import literal
 from astrid.runtime.session import Session
 
 

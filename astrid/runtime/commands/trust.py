@@ -3,7 +3,8 @@
 import asyncio
 
 from astrid.core.errors import UsageError
-from astrid.runtime.commands.base import Command, Response, Show, fenced, literal, one_of
+from astrid.runtime.commands.base import Command, Response, Show, one_of
+from astrid.runtime.markdown import fenced, literal
 from astrid.runtime.opening.trust import Untrusted
 from astrid.runtime.session import Session
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from astrid.core.events import Entry, Event, Outcome, Remark, Rewound
 from astrid.core.messages import Diff, Notice, Prefix, Reasoning, Reply, Text, ToolCall, ToolResult, UserMessage
-from astrid.runtime.commands.base import fenced, literal
+from astrid.runtime.markdown import fenced, literal
 
 
 def as_markdown(title: str, entries: list[Entry]) -> str:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection
 from msgspec.structs import replace
 
 from astrid.core.errors import UsageError
-from astrid.runtime.commands.base import Preview, Response, Show, ShowFiles, literal
+from astrid.runtime.commands.base import Preview, Response, Show, ShowFiles
+from astrid.runtime.markdown import literal
 from astrid.runtime.services import Services
 from astrid.runtime.worktrees.handover import Handover, at_stake, discard, summary, to_the_end
 from astrid.runtime.worktrees.tools import shelf_of, shown
