@@ -63,6 +63,8 @@ class Gate:
 
     def title(self, asked: ToolCall) -> str:
         """For a call that will not run. Empty if its tool has gone or its arguments do not fit."""
+        if asked.meant == "task":  # resolving it would use up an agent's id, and its panel names it
+            return ""
         try:
             return self._resolve(asked, self._show).title
         except Exception:
