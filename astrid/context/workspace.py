@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from astrid.core.text import readable
 from astrid.guard.repository import git
 
 CHANGES_SHOWN = 15
@@ -55,10 +56,10 @@ def _build_commands(root: Path) -> Iterator[str]:
 
     yield from (f"{commands} ({name})" for name, commands in BUILD_FILES.items() if (root / name).exists())
     if pyproject := _start_of(root / "pyproject.toml"):
-        tools = [first(PYTHON_RUNNERS, "") + tool for tool in ("pytest", "ruff", "mypy") if tool.encode() in pyproject]
+        tools = [first(PYTHON_RUNNERS, "") + tool for tool in ("pytest", "ruff", "mypy") if tool in pyproject]
         yield f"{', '.join(tools) or 'Python'} (pyproject.toml)"
     makefile = _start_of(root / "Makefile")
-    if targets := [f"make {task}" for task in TASKS if re.search(rb"(?m)^%b:" % task.encode(), makefile)]:
+    if targets := [f"make {task}" for task in TASKS if re.search(f"(?m)^{task}:", makefile)]:
         yield f"{', '.join(targets)} (Makefile)"
     if scripts := _node_scripts(root / "package.json"):
         runner = first(NODE_RUNNERS, "npm")
@@ -73,8 +74,8 @@ def _node_scripts(package: Path) -> list[str]:
         return []
 
 
-def _start_of(path: Path) -> bytes:
+def _start_of(path: Path) -> str:
     if not path.is_file() or not os.access(path, os.R_OK):
-        return b""
+        return ""
     with path.open("rb") as file:
-        return file.read(256 * 1024)
+        return readable(file.read(256 * 1024))

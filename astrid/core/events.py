@@ -49,7 +49,7 @@ class Choices(Tagged, frozen=True, tag="choices"):
     model: str
     mode: Mode
     budget_usd: float | None = None  # where a flag set it
-    agent: str | None = None  # the named agent that runs as the main one
+    role: str | None = None  # the named agent that runs as the main one
     effort: Effort | None = None
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from astrid.guard.secret_shapes import Span, looks_random, looks_secret, url_passwords
 
-_LINE = r"(?m)^(\d+\t|[^\s=]+?(?::\d+:|-\d+-))?[ \t]*([^\r\n]*)"  # read_file and grep put a number first
+_LINE = r"(?<![^\r\n])(\d+\t|[^\s=]+?(?::\d+:|-\d+-))?[ \t]*([^\r\n]*)"  # read_file and grep put a number first
 _ASSIGNMENT = r"""(?:[#;][# ]*)?(?:export +)?["']?([\w.-]+|//[^\s=]+)["']?[ \t]*(?:=|:(?!//))[ \t]*"""
 _QUOTED = r""""((?:[^"\\]|\\.)*+)(")?|'([^']*+)(')?"""
 _STRUCTURE = r"#(?: .*)?|-----[A-Z0-9 ]+-----|\[[\w .-]+\]|[\[\]{},]*"

@@ -91,7 +91,7 @@ def _stored(provider: str, home: Path) -> str:
     file, record = _paths(provider, home)
     try:
         if not record.exists():
-            return readable(file.read_bytes()) if file.exists() else ""
+            return tidy_key(provider, readable(file.read_bytes())) if file.exists() else ""
         account = readable(record.read_bytes())
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}. Run `astrid login` again.") from error

@@ -54,5 +54,8 @@ def command_line(folder: Path, workspace: Path) -> list[str]:
 
 
 def find_ripgrep(workspace: Path) -> str | None:
-    """The system's, or else the one that was installed with astrid."""
-    return find_program("rg", workspace) or shutil.which("rg", path=sysconfig.get_path("scripts"))
+    """astrid's own, as old ones misread some ignore files. But the system's is safer than one in the workspace."""
+    own = shutil.which("rg", path=sysconfig.get_path("scripts"))
+    if own and not Path(own).resolve().is_relative_to(workspace):
+        return own
+    return find_program("rg", workspace) or own

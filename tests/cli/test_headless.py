@@ -38,6 +38,7 @@ def test_the_json_shapes(astrid, server):
     assert result["usage"]["cost_usd"] > 0
     lines = [json.loads(line) for line in astrid("-p", "go", "--output-format", "stream-json").stdout.splitlines()]
     stored = [line for line in lines if line.get("event_id")]
+    assert {line["agent"] for line in stored} == {"main"}
     assert [line["type"] for line in stored] == [
         "choices",
         "prefix",

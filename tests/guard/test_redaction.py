@@ -116,11 +116,12 @@ def test_the_environments_secrets_are_told_by_name():
     assert found == ["t0-abcdef", "s3cr3t-pw"]
 
 
-def test_a_secret_files_values_are_learned_again_when_it_changes(tmp_path):
+@pytest.mark.parametrize("line_end", ["\r\n", "\r"])
+def test_a_secret_files_values_are_learned_again_when_it_changes(tmp_path, line_end):
     redactor, path = Redactor(), tmp_path / ".env"
     redactor.learn_file(path)
     lines = ["\ufeffDB_PASSWORD='blue moon 7' # old", "PORT=3000", "MODE=production", f"export ODD={noise(24)}"]
-    path.write_text("\r\n".join(lines))
+    path.write_text(line_end.join(lines))
     redactor.learn_file(path)
     assert (
         plain(redactor.redact(f"blue moon 7 3000 production {noise(24)} later-value"))

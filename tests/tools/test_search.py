@@ -9,13 +9,11 @@ from astrid.tools.globs import matcher
 
 
 @pytest.fixture(autouse=True, params=["system", "wheel"])
-def ripgrep(request, bench):
-    if request.param == "wheel":
-        bench.environment["PATH"] = ""
-    elif shutil.which("rg", path=os.defpath):
-        bench.environment["PATH"] = os.defpath
-    else:
-        pytest.skip("no system ripgrep")
+def ripgrep(request, monkeypatch):
+    if request.param == "system":
+        if not shutil.which("rg", path=os.defpath):
+            pytest.skip("no system ripgrep")
+        monkeypatch.setattr("sysconfig.get_path", lambda _: os.devnull)
 
 
 @pytest.fixture(params=["git", "plain"])

@@ -25,7 +25,7 @@ class Casting(Struct, frozen=True):
 async def cast(options: Options, last: Choices | None, services: Services) -> Casting:
     settings, flags = services.settings, options.flags
     services.spending.chosen_usd = flags.get("budget", {}).get("session_usd", last and last.budget_usd)
-    name = options.agent or (last and last.agent)
+    name = options.agent or (last and last.role)
     definition = _definition(name, services) if name and not options.offline else None
     mode = settings.mode
     if definition and definition.mode:  # a project may only tighten it
