@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tests.support.model import Call, Say
 
 WINDOW = 200_000
-CONFIG = f'mode = "guided"\nproviders.anthropic.context_window = {WINDOW}\n'
+CONFIG = f'mode = "guided"\nbudget.session_usd = 1e6\nproviders.anthropic.context_window = {WINDOW}\n'
 COMPACT_EVERY = 4  # rounds
 MEMORY_SLACK = 1.03
 COUNT_SLACK = 3  # pools of threads and connections fill when work happens to overlap
