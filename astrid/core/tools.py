@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -91,6 +92,7 @@ class Tool(Struct, frozen=True):
         return cls(spec, lambda text: resolve(msgspec.json.decode(text or "{}", type=arguments, strict=False)))
 
 
+@cache  # every sub-agent defines its tools again
 def _schema(arguments: type[Arguments]) -> dict[str, Any]:
     """The struct's JSON Schema, flat and without the parts that only cost tokens."""
     (root,), definitions = msgspec.json.schema_components([arguments], ref_template="{name}")
