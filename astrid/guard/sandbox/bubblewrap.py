@@ -114,5 +114,6 @@ class Bubblewrap:
         with open(reading, "rb") as facts:
             with open(writing, "wb"):
                 argv = [self._bwrap, *spaces, *view, "--info-fd", str(writing)]
-                self._keeper = Holder(argv, self._search_path, [writing])
+                # With no reader left after a kill, SIGPIPE would end bubblewrap while its child waits on it for ever.
+                self._keeper = Holder(argv, self._search_path, [reading, writing])
             self._keeper_id = str(json.load(facts)["child-pid"])
