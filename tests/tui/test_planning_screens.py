@@ -76,7 +76,7 @@ async def test_typing_does_not_answer_a_question(server, project):
     async with using(project) as user:
         user.send("go")
         user.press("x", at=1e12)
-        await user.sees("Where should")
+        await user.sees("Where should", "esc skip")
         user.press(*"1 r", "enter", at=1e12)
         await user.until(lambda: user.app.session.status.pending == ("x1 r",))
         user.press("down", "down", "enter")

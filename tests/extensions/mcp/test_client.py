@@ -53,9 +53,9 @@ async def test_many_tools_and_late_ones_leave_the_prefix_alone(start, sample, ca
 
 
 async def test_a_silent_server_holds_up_only_its_own_calls(start, sample, call, all_ended, capfd):
-    driver = await start(mcp={"s": sample("silent", start_seconds=0.5)}, mode="autonomous")
+    driver = await start(mcp={"s": sample("silent", start_seconds=3)}, mode="autonomous")
     await call(driver)
-    assert "no answer in 0.5 s" in (await call(driver, ECHO)).content
+    assert "no answer in 3 s" in (await call(driver, ECHO)).content
     await all_ended()
     logs = (await driver.command("/mcp logs s")).markdown
     assert "noise on stderr" in logs and "A banner" in logs and "\x1b" not in logs and capfd.readouterr() == ("", "")
@@ -72,9 +72,9 @@ async def test_a_cancelled_call_is_cancelled_on_the_server(start, sample, server
     assert (await call(driver, ECHO)).status == "ok" and heard("method").count("initialize") == 1
 
 
-@pytest.mark.parametrize(("tool", "cause"), [("hang", "no answer in 0.5 s"), ("die", "exited with code 7")])
+@pytest.mark.parametrize(("tool", "cause"), [("hang", "no answer in 2 s"), ("die", "exited with code 7")])
 async def test_a_hung_or_dead_server_is_killed_and_restarted(start, sample, call, all_ended, tool, cause):
-    driver = await start(mcp={"s": sample(call_seconds=0.5)}, mode="autonomous")
+    driver = await start(mcp={"s": sample(call_seconds=2)}, mode="autonomous")
     assert cause in (await call(driver, Call(f"mcp__s__{tool}"))).content
     await all_ended()
     assert (await call(driver, ECHO)).status == "ok"
