@@ -25,7 +25,6 @@ async def _run(options: Options, prompt: str | None, pick_session: bool) -> int:
     link = await _send_ahead(options, prompt) if prompt and not pick_session else None
     if link:
         await asyncio.to_thread(import_module, "astrid.tui.app")  # the request goes out meanwhile
-    from astrid.runtime.opening.threshold import farewell
     from astrid.tui.app import AstridApp
     from astrid.tui.driver import write_to_terminal
 
@@ -44,6 +43,8 @@ async def _run(options: Options, prompt: str | None, pick_session: bool) -> int:
         raise app.failure
     session = app.session if app.session and app.session.saved else app.left
     if session and not options.scripted:
+        from astrid.runtime.opening.threshold import farewell
+
         write_to_terminal(farewell(session) + "\n")
     return app.return_code or 0
 

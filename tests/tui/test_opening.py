@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -89,3 +91,14 @@ async def test_a_session_that_is_open_elsewhere_can_be_forked(server, project):
             second.answer("y")
             await second.sees("First answer.")
             assert second.app.session.id != first.app.session.id
+
+
+def test_the_runtime_is_not_loaded_before_the_screen_starts(project):
+    code = """import pathlib, sys
+from astrid.runtime.options import Options
+from astrid.tui.app import AstridApp
+from astrid.tui.launch import run_tui
+async def look(app): print("astrid.runtime.session" in sys.modules)
+AstridApp.run_async = look
+run_tui(Options(pathlib.Path.cwd()), None, False)"""
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=project, text=True) == "False\n"
