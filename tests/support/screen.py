@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import os
 import time
+from pathlib import Path
 
 from textual.events import Key, Paste
 
@@ -18,6 +20,10 @@ class User:
     @property
     def text(self):
         return "\n".join(strip.text.rstrip() for strip in self.app.screen._compositor.render_strips())
+
+    @property
+    def dock_text(self):
+        return "".join(f"{strip.text.rstrip()}\n" for strip in self.app.dock._strips)
 
     @property
     def draft(self):
@@ -43,6 +49,14 @@ class User:
     def answer(self, key):
         """Press a key as if after a good look at the screen."""
         self.press(key, *(["enter"] if key in "yswa" else []), at=time.monotonic() + PAUSE_SECONDS)
+
+    def check_snapshot(self, name, drawn):
+        """`PYTEST_REDRAW=1` draws it anew."""
+        width, height = self.app.size
+        snapshot = Path(__file__).parents[1] / "tui/snapshots" / f"{name}-{width}x{height}.txt"
+        if os.environ.get("PYTEST_REDRAW"):
+            snapshot.write_text(drawn)
+        assert drawn == snapshot.read_text(), f"{snapshot.name} differs from:\n{drawn}"
 
     async def until(self, condition):
         deadline = time.monotonic() + 20

@@ -1,8 +1,6 @@
 """What a newcomer sees. `PYTEST_REDRAW=1` draws the snapshots anew."""
 
 import asyncio
-import os
-from pathlib import Path
 
 import pytest
 
@@ -27,11 +25,7 @@ async def test_pickers_and_menus_look_as_they_should(project, name, typed, sign)
         await user.sees("safe", "Reads, changes and tests")
         user.press(*("enter" if key == "\n" else key for key in typed))
         await user.sees(sign)
-        drawn = "".join(f"{strip.text.rstrip()}\n" for strip in user.app.dock._strips)
-        snapshot = Path(__file__).with_name("snapshots") / f"{name}-80x24.txt"
-        if os.environ.get("PYTEST_REDRAW"):
-            snapshot.write_text(drawn)
-        assert drawn == snapshot.read_text()
+        user.check_snapshot(name, user.dock_text)
 
 
 async def test_pastes_fold_and_words_for_the_model_are_left_out(project):

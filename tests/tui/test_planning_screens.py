@@ -1,8 +1,5 @@
 """Plans, questions and progress on the screen. `PYTEST_REDRAW=1` draws the snapshots anew."""
 
-import os
-from pathlib import Path
-
 import pytest
 
 from tests.support.model import Call, Say
@@ -33,11 +30,7 @@ async def test_the_dialogs_look_as_they_should(server, project, name, sign, size
     async with using(project, size) as user:
         user.send("/plan speed it up")
         await user.sees(sign)
-        drawn = "".join(f"{strip.text.rstrip()}\n" for strip in user.app.dock._strips)
-        snapshot = Path(__file__).with_name("snapshots") / f"{name}-{size[0]}x{size[1]}.txt"
-        if os.environ.get("PYTEST_REDRAW"):
-            snapshot.write_text(drawn)
-        assert drawn == snapshot.read_text()
+        user.check_snapshot(name, user.dock_text)
 
 
 async def test_a_plan_is_sent_back_edited_and_approved(server, project, monkeypatch):

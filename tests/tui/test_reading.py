@@ -2,7 +2,6 @@
 
 import os
 from base64 import b64encode
-from pathlib import Path
 
 import pytest
 from rich.cells import cell_len
@@ -57,10 +56,7 @@ async def finish(user, text="fix the sum"):
 
 
 def check_snapshot(user, name):
-    snapshot = Path(__file__).with_name("snapshots") / f"{name}-{user.app.size.width}x{user.app.size.height}.txt"
-    if os.environ.get("PYTEST_REDRAW"):
-        snapshot.write_text(shown(user))
-    assert shown(user) == snapshot.read_text()
+    user.check_snapshot(name, shown(user))
 
 
 async def test_reads_share_a_line_that_hides_no_failure_and_opens(fix, project):
