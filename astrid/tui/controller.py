@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from astrid.core.errors import AstridError, UsageError
-from astrid.core.events import Approval, Entry, Outcome, Question, Remark, Status
+from astrid.core.events import MAIN, Approval, Entry, Outcome, Question, Remark, Status
 from astrid.core.text import Prose
 from astrid.runtime.answering import Answering
 from astrid.runtime.commands import is_slow, run_command
@@ -46,6 +46,8 @@ from astrid.tui.steering import Order
 if TYPE_CHECKING:
     from astrid.runtime.options import Options
     from astrid.tui.app import AstridApp
+
+_REST_SECONDS = 0.3
 
 
 class Controller:
@@ -208,6 +210,9 @@ class Controller:
         if self._attention:
             self._attention.see(entry)
         self._answering.hear(entry)
+        if isinstance(entry.event, Outcome) and entry.agent == MAIN:
+            # At rest nothing would set off a collection, and the turn's dead lines would stay.
+            asyncio.get_running_loop().call_later(_REST_SECONDS, gc.collect)
         match event := entry.event:
             case Status():
                 self._app.show_status(event)
