@@ -175,7 +175,8 @@ class Thread:
             self._offer_selectors()
         if status.context_window and (status.usage, status.context_tokens) != (last.usage, last.context_tokens):
             dollars = status.usage.cost_usd
-            cost = None if dollars is None else schema.Cost(amount=dollars, currency="USD")
+            note = {"estimated": True} if status.usage.estimated else None
+            cost = None if dollars is None else schema.Cost(amount=dollars, currency="USD", field_meta=note)
             self._line.post(schema.UsageUpdate(used=status.context_tokens, size=status.context_window, cost=cost))
 
     async def _list_models(self) -> None:

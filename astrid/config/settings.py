@@ -10,6 +10,7 @@ from astrid.core.messages import Effort
 
 Api = Literal["anthropic", "openai-responses", "openai-chat"]
 Dollars = Annotated[float, Meta(gt=0)]
+Rate = Annotated[float, Meta(ge=0, le=1_000_000)]
 Line = Annotated[str, Meta(pattern=r"\A[^\n]*\Z", max_length=200)]
 
 
@@ -38,6 +39,15 @@ class ProviderSettings(Section, frozen=True):
     base_url: str | None = None
     api_key_env: str | None = None
     context_window: Count | None = None
+
+
+class Price(Section, frozen=True):
+    """Dollars for a million tokens. A cache rate that is left out is the input rate."""
+
+    input: Rate
+    output: Rate
+    cache_read: Rate | None = None
+    cache_write: Rate | None = None
 
 
 class Budget(Section, frozen=True):
@@ -197,3 +207,8 @@ class Settings(Section, frozen=True):
     theme: str = "dark"
     keys: dict[str, Any] = {}  # by action; the screen checks them, so that a fault stops nothing
     providers: dict[str, ProviderSettings] = {}
+    prices: dict[str, Price] = {}  # by PROVIDER/ID; they win over the catalogue's
+
+    def __post_init__(self) -> None:
+        if name := next((name for name in self.prices if "/" not in name.strip("/")), None):
+            raise ValueError(f"under [prices], name the model as PROVIDER/ID, not `{name}`")

@@ -125,7 +125,7 @@ class Checker:
         endpoint = find_endpoint(provider, self._settings)
         listed = provider in _FULLY_CATALOGUED and provider not in self._settings.providers
         vouched = name == self._settings.model or model_id == DEFAULT_MODELS.get(provider)
-        if listed and not vouched and not look_up(endpoint, model_id, self._home).tariffs:
+        if listed and not vouched and not look_up(endpoint, model_id, self._home, self._settings.prices).tariffs:
             raise ValueError(
                 f"{provider} has no model `{model_id}` that astrid knows. Check the spelling. "
                 f"If it is new, a [providers.{provider}] section in config.toml turns this check off."

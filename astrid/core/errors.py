@@ -41,5 +41,11 @@ class ContextOverflowError(ProviderError):
     exit_code = 3
 
 
+class BudgetError(AstridError):
+    """A cap on spending allows no more of the model's work."""
+
+    exit_code = 3
+
+
 class ToolError(Exception):
     """A call failed. The model reads the message and the turn goes on."""

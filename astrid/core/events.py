@@ -51,6 +51,7 @@ class Choices(Tagged, frozen=True, tag="choices"):
     budget_usd: float | None = None  # where a flag set it
     role: str | None = None  # the named agent that runs as the main one
     effort: Effort | None = None
+    budget_is_default: bool = False  # `budget_usd` is the default for a scheduled run, not the user's own
 
 
 class Granted(Tagged, frozen=True, tag="granted"):

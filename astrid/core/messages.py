@@ -51,6 +51,7 @@ class Usage(Struct, frozen=True):
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
     cost_usd: float | None = 0.0  # None where a price is unknown
+    estimated: bool = False  # some of it is astrid's estimate, as the provider gave no final count
 
     @property
     def tokens(self) -> int:
@@ -63,6 +64,7 @@ class Usage(Struct, frozen=True):
             self.cache_read_tokens + other.cache_read_tokens,
             self.cache_write_tokens + other.cache_write_tokens,
             None if self.cost_usd is None or other.cost_usd is None else self.cost_usd + other.cost_usd,
+            self.estimated or other.estimated,
         )
 
 

@@ -11,6 +11,7 @@ from astrid.core.events import Delta, Retrying
 from astrid.core.messages import History, Message, Reply, Text, ToolCall, ToolResult, Usage, UserMessage
 from astrid.demo import script
 from astrid.demo.script import Step
+from astrid.providers.meter import Meter
 from astrid.providers.model import Foresee, Model, ModelFacts
 from astrid.providers.presets import Endpoint
 
@@ -28,7 +29,11 @@ class ScriptedModel(Model):
         return ModelFacts(200_000, priced=True)
 
     async def reply(
-        self, history: History, show: Callable[[Delta | Retrying], None], foresee: Foresee = lambda _: None
+        self,
+        history: History,
+        show: Callable[[Delta | Retrying], None],
+        foresee: Foresee = lambda _: None,
+        meter: Meter | None = None,
     ) -> Reply:
         number, step = _next_step(history.messages)
         text = f"{step.text}\n\n{step.hint}" if step.hint and self._watched else step.text

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, field
 
-from astrid.core.errors import AstridError, ContextOverflowError
+from astrid.core.errors import AstridError, BudgetError, ContextOverflowError
 from astrid.core.events import Delta, Outcome, Retrying, Stop
 from astrid.core.limits import Limits
 from astrid.core.messages import History, Reply, ToolResult, Usage
@@ -42,6 +42,8 @@ async def run_turn(turn: Turn) -> Outcome:
         return tally.outcome(await _take_steps(turn, tally))
     except asyncio.CancelledError:
         return tally.outcome(Ending("cancelled", "Interrupted."))
+    except BudgetError as error:
+        return tally.outcome(Ending("budget", str(error)))
     except ContextOverflowError as error:
         return tally.outcome(Ending("context_full", str(error)))
     except AstridError as error:

@@ -5,7 +5,7 @@ import re
 from astrid.core.events import MAIN, CallStarted, Delta, Entry, Outcome, Ran, Remark, Retrying, Rewound, Spawned
 from astrid.core.messages import NUDGE, Diff, Exit, Reply, Todos, ToolResult, UserMessage
 from astrid.plain.console import Console
-from astrid.runtime.wording import counted, dollars
+from astrid.runtime.wording import cost_of, counted
 
 REPLAYED_PROMPTS = 3
 OUTPUT_LINES = 10
@@ -124,5 +124,5 @@ def _result(result: ToolResult, tool: str) -> list[str]:
 def _ending(outcome: Outcome, agent: str) -> list[str]:
     lines = [f"Stopped: {outcome.reason or outcome.stop}"] if outcome.stop != "done" else []
     if agent != MAIN:
-        lines.insert(0, f"ended: {outcome.usage.tokens:,} tokens, {dollars(outcome.usage.cost_usd)}")
+        lines.insert(0, f"ended: {outcome.usage.tokens:,} tokens, {cost_of(outcome.usage)}")
     return [*lines, f"Receipt: {outcome.receipt.text}"] if outcome.receipt else lines

@@ -78,7 +78,8 @@ class MessagesReader(Reader):
             case "message_start":
                 self._count(event["message"].get("usage"))
             case "message_delta":
-                self._count(event.get("usage"))
+                self._count(counts := event.get("usage"))
+                self.usage_is_final |= bool(counts and counts.get("output_tokens") is not None)
                 self._stop_reason = event["delta"].get("stop_reason") or self._stop_reason
             case "message_stop":  # a gateway may send it for a reply that it lost, but then with no reason
                 self.finish = _FINISHES.get(self._stop_reason, "end") if self._stop_reason else None
@@ -90,7 +91,9 @@ class MessagesReader(Reader):
         kind = delta["type"]
         if field := _DELTA_FIELDS.get(kind):
             self._pieces[index].append(piece := delta[field])
-            if piece and kind != "input_json_delta":
+            if piece and kind == "input_json_delta":
+                self.measure(piece)
+            elif piece:
                 self.show(Delta("text" if kind == "text_delta" else "reasoning", valid(piece)))
         elif kind == "signature_delta":
             self._blocks[index]["signature"] = delta["signature"]

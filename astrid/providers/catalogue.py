@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import importlib.util
+from collections.abc import Mapping
 from datetime import UTC, date, datetime, time
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec import Struct
 
+from astrid.config.settings import Price
 from astrid.core.files import write_atomically
 from astrid.core.messages import Usage
 from astrid.providers.presets import Endpoint
@@ -61,8 +63,17 @@ class Listing(Struct, frozen=True):
         return next((tariff for tariff in reversed(self.tariffs) if tariff.applies(now)), self.tariffs[0]).cost(usage)
 
 
-def look_up(endpoint: Endpoint, model_id: str, home: Path) -> Listing:
-    """Slow the first time for each model: call it off the event loop."""
+def look_up(endpoint: Endpoint, model_id: str, home: Path, prices: Mapping[str, Price] | None = None) -> Listing:
+    """With the user's own price, if `prices` has one. Slow the first time for each model: call it off the loop."""
+    listing = _catalogued(endpoint, model_id, home)
+    if not (price := (prices or {}).get(f"{endpoint.name}/{model_id}")):
+        return listing
+    given = msgspec.structs.asdict(price)
+    rates = {f"{unit}_mtok": [(-1, rate)] for unit, rate in given.items() if rate is not None}
+    return Listing(listing.context_window, (Tariff(rates),))
+
+
+def _catalogued(endpoint: Endpoint, model_id: str, home: Path) -> Listing:
     if not endpoint.vendor and endpoint.on_this_machine:
         return Listing()
     question = repr((_edition(), endpoint.vendor or endpoint.base_url, model_id))

@@ -29,6 +29,7 @@ _STATUSES = {
     "permission_error": 403,
     "not_found_error": 404,
 }
+_GATEWAY_TIMEOUTS = (504, 524)  # the model behind the gateway may have worked on
 _UNREACHABLE_RETRIES = 2
 _LONGEST_WAIT_SECONDS = 3600
 
@@ -39,6 +40,7 @@ class Failure(Exception):
     def __init__(self, message: str, status: int = 0, code: str = "", headers: Mapping[str, str] | None = None) -> None:
         super().__init__(message)
         self.message, self.status, self.code, self.headers = message, status, code, headers or {}
+        self.may_be_billed = True  # though no output came; not so where the server turned the request away
 
     @classmethod
     def from_body(cls, body: object, status: int = 0, headers: Mapping[str, str] | None = None) -> Self:
@@ -52,11 +54,14 @@ class Failure(Exception):
             body = body[0]
         error = (body.get("error") or body) if isinstance(body, dict) else body
         if not isinstance(error, dict):
-            return cls(str(error or "no reason given"), status, "", headers)
-        kind, code = str(error.get("type")), error.get("code")
-        status = status or (code if isinstance(code, int) else _STATUSES.get(kind) or _STATUSES.get(str(code), 0))
-        message = str(error.get("message") or error.get("detail") or code or "no reason given")
-        return cls(message, status, f"{kind} {code} {error.get('details', '')}", headers)
+            failure = cls(str(error or "no reason given"), status, "", headers)
+        else:
+            kind, code = str(error.get("type")), error.get("code")
+            status = status or (code if isinstance(code, int) else _STATUSES.get(kind) or _STATUSES.get(str(code), 0))
+            message = str(error.get("message") or error.get("detail") or code or "no reason given")
+            failure = cls(message, status, f"{kind} {code} {error.get('details', '')}", headers)
+        failure.may_be_billed = status in _GATEWAY_TIMEOUTS
+        return failure
 
     def says(self, pattern: str) -> bool:
         return bool(re.search(pattern, f"{self.code} {self.message}", re.IGNORECASE))
@@ -119,6 +124,10 @@ class Oversized(Failure):
 
 class Unreachable(Failure):
     """No connection was made. That is most often a server that is off or a wrong address, so waiting is no use."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.may_be_billed = False
 
     def retries(self, allowed: int) -> int:
         return min(allowed, _UNREACHABLE_RETRIES)

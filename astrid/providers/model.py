@@ -23,13 +23,14 @@ from astrid.providers.anthropic_messages import Messages
 from astrid.providers.catalogue import Listing, look_up
 from astrid.providers.failures import Failure, Oversized, Unreachable
 from astrid.providers.keys import read_key
+from astrid.providers.meter import CHECK_BYTES, Meter
 from astrid.providers.openai_chat import Chat
 from astrid.providers.openai_responses import Responses
 from astrid.providers.presets import Endpoint
 from astrid.providers.transcript import Transcript
 from astrid.providers.web_search import SEARCH_WIRES, SearchWire
 from astrid.providers.window import served_window
-from astrid.providers.wire import Json, Wire
+from astrid.providers.wire import Json, Reader, Wire
 
 if TYPE_CHECKING:
     from astrid.providers.direct import Direct
@@ -59,7 +60,8 @@ class Model:
         self._preparing: asyncio.Task[ModelFacts] | None = None
         self._transport: Direct | Sdk | AstridError | None = None
         self._breaker = breaker_for(f"{endpoint.name} at {endpoint.address}", settings.breaker)
-        self._listing = Listing()
+        self._listing, self._prices = Listing(), settings.prices
+        self._usd_per_token: float | None = None  # in the latest reply whose cost the server named
         self._key = ""
 
     async def prepare(self) -> ModelFacts:
@@ -68,7 +70,11 @@ class Model:
         return await asyncio.shield(self._preparing)
 
     async def reply(
-        self, history: History, show: Callable[[Delta | Retrying], None], foresee: Foresee = lambda _: None
+        self,
+        history: History,
+        show: Callable[[Delta | Retrying], None],
+        foresee: Foresee = lambda _: None,
+        meter: Meter | None = None,
     ) -> Reply:
         """`foresee` hears of each call as soon as its arguments are whole. Only the reply says whether it counts."""
         facts = await self.prepare()
@@ -86,7 +92,7 @@ class Model:
                 continue
             with admitted:
                 try:
-                    return await self._attempt(transport, history, facts, show, foresee, started, admitted)
+                    return await self._attempt(transport, history, facts, show, foresee, meter, started, admitted)
                 except Failure as failure:
                     if failure.status in (400, 422) and self._adapt(failure, history):
                         show(Retrying(failure.line(self._key), attempt + 1, self._limits.retries, 0))
@@ -101,18 +107,20 @@ class Model:
                     delay = max(failure.delay(attempt), breaker.seconds_left)
                     show(Retrying(reason, attempt, retries, delay))
             await asyncio.sleep(delay)
+            if meter:
+                await meter.check(Usage())
 
     def search_wire(self, output_tokens: int, most_searches: int) -> SearchWire | None:
         """None where the provider has no web search."""
         wire = SEARCH_WIRES.get((self._endpoint.vendor, self._endpoint.api))
         return wire(self._endpoint, self._model_id, output_tokens, most_searches=most_searches) if wire else None
 
-    async def aside(self, wire: Wire, history: History) -> Reply:
+    async def aside(self, wire: Wire, history: History, meter: Meter) -> Reply:
         """A quick, unseen reply in another format, over the same connection."""
         await self.prepare()
         twin = copy.copy(self)
         twin._wire, twin.effort = wire, "low"
-        return await twin.reply(history, lambda _: None)
+        return await twin.reply(history, lambda _: None, meter=meter)
 
     async def _sit_out(self, attempt: int, show: Callable[[Retrying], None]) -> None:
         retries, seconds = self._limits.retries, self._breaker.seconds_left
@@ -128,7 +136,10 @@ class Model:
 
     def listing(self) -> Listing:
         """Its prices and window, without connecting. Call it off the event loop."""
-        return look_up(self._endpoint, self._model_id, self._home)
+        return look_up(self._endpoint, self._model_id, self._home, self._prices)
+
+    async def has_price(self) -> bool:
+        return bool(self._listing.tariffs or (await asyncio.to_thread(self.listing)).tariffs)
 
     async def aclose(self) -> None:
         if preparing := self._preparing:
@@ -177,6 +188,7 @@ class Model:
         facts: ModelFacts,
         show: Callable[[Delta], None],
         foresee: Foresee,
+        meter: Meter | None,
         started: float,
         admitted: Attempt,
     ) -> Reply:
@@ -192,7 +204,21 @@ class Model:
 
         reader = self._wire.reader(self._endpoint.name, hear, transcript.call_ids)
         try:
-            async with aclosing(transport.events(self._wire.path, body, self._wire.headers())) as events:
+            events = transport.events(self._wire.path, body, self._wire.headers())
+            reply = await self._read(events, reader, foresee, meter, started)
+        except (Exception, asyncio.CancelledError) as error:
+            if meter and (reader.written_bytes or reader.usage.tokens or _may_be_billed(error)):
+                await meter.charge(self._usage(reader, meter), error)
+            raise
+        admitted.succeeded()
+        return reply
+
+    async def _read(
+        self, events: AsyncGenerator[Json], reader: Reader, foresee: Foresee, meter: Meter | None, started: float
+    ) -> Reply:
+        next_check = CHECK_BYTES
+        try:
+            async with aclosing(events):
                 async for event in events:
                     reader.read(event)
                     while reader.whole_calls:
@@ -200,14 +226,16 @@ class Model:
                     if reader.closed:
                         await _drain(events)
                         break
+                    if meter and reader.written_bytes >= next_check and reader.finish is None:
+                        next_check = reader.written_bytes + CHECK_BYTES
+                        await meter.check(self._usage(reader, meter))
             if reader.finish is None:
                 raise Failure("the stream ended before the reply did")
-            reply = reader.reply(reader.finish, self._priced(reader.usage), time.monotonic() - started)
+            reply = reader.reply(reader.finish, self._usage(reader, meter), time.monotonic() - started)
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
             raise Failure(f"the stream is not in the {self._endpoint.api} format ({error!r})") from error
         if len(reply.native) > _REPLY_CHARACTERS:
             raise Oversized(f"the reply is too large, at over {_REPLY_CHARACTERS:,} characters")
-        admitted.succeeded()
         return reply
 
     def _refuse_truncation(self, tokens: int, facts: ModelFacts) -> None:
@@ -227,10 +255,25 @@ class Model:
             return True
         return False
 
-    def _priced(self, usage: Usage) -> Usage:
-        if usage.cost_usd is not None or not usage.tokens:  # the server named the price, or gave nothing to price
+    def _usage(self, reader: Reader, meter: Meter | None) -> Usage:
+        """What an attempt has used so far, with its price."""
+        usage = reader.usage
+        if meter and not (reader.usage_is_final and usage.input_tokens):
+            usage = meter.estimate(usage, reader.written_bytes)
+        if not usage.tokens:
             return usage
-        return replace(usage, cost_usd=self._listing.cost(usage, datetime.now(UTC)))
+        if usage.cost_usd is not None and reader.usage_is_final:  # the server named the cost
+            self._usd_per_token = usage.cost_usd / usage.tokens
+            return usage
+        cost = self._listing.cost(usage, datetime.now(UTC))
+        if cost is None and usage.estimated and self._usd_per_token is not None:
+            cost = usage.tokens * self._usd_per_token
+        return usage if cost is None else replace(usage, cost_usd=cost)
+
+
+def _may_be_billed(error: BaseException) -> bool:
+    """Of an attempt that brought no output. The provider may have read a request that was then given up on."""
+    return error.may_be_billed if isinstance(error, Failure) else isinstance(error, asyncio.CancelledError)
 
 
 async def _drain(events: AsyncGenerator[Json]) -> None:

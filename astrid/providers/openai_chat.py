@@ -58,8 +58,11 @@ class ChatReader(Reader):
         self._extra: Json = {}
         self._refused = False
         self._counted = False  # whether the latest chunk held only the usage
+        self._counted_bytes: int | None = None  # how much had been written at the latest count
 
     def read(self, event: Json) -> None:
+        if counts := event.get("usage"):  # first, as it may come with an error
+            self.usage = _usage(counts)
         if event.get("error"):
             raise Failure.from_body(event)
         for choice in event.get("choices") or ():
@@ -68,8 +71,9 @@ class ChatReader(Reader):
                 if reason in ("error", "insufficient_system_resource"):
                     raise Failure.from_body(choice if choice.get("error") else f"the reply ended with {reason}")
                 self.finish = "refusal" if self._refused else _FINISHES.get(reason, "end")
-        if counts := event.get("usage"):
-            self.usage = _usage(counts)
+        if counts:  # some servers send a running count with every chunk
+            self._counted_bytes = self.written_bytes
+        self.usage_is_final = self._counted_bytes == self.written_bytes
         if event.get("type") == "done":
             # A gateway sends this for a reply that it lost too, so a reason or the closing count must come first.
             self.finish = self.finish or ("end" if self._counted else None)
@@ -109,6 +113,7 @@ class ChatReader(Reader):
             self.show(Delta("tool_name", valid(name)))
         if arguments:
             draft.arguments.append(arguments if isinstance(arguments, str) else encode(arguments).decode())
+            self.measure(draft.arguments[-1])
             if len(draft.arguments) < _FEW_PIECES and _is_whole(draft):  # this format marks no call's end
                 self.announce(draft.id, draft.name, "".join(draft.arguments))
         if extra := part.get("extra_content"):

@@ -62,6 +62,7 @@ class ResponsesReader(Reader):
                 self.show(Delta("text", valid(event["delta"])))
             case "response.function_call_arguments.delta":
                 self._unfinished[index].append(event["delta"])
+                self.measure(event["delta"])
             case "response.reasoning_summary_text.delta" | "response.reasoning_text.delta":
                 self.show(Delta("reasoning", valid(event["delta"])))
             case "response.reasoning_summary_part.added" if event.get("summary_index"):
@@ -79,6 +80,7 @@ class ResponsesReader(Reader):
             case "response.completed" | "response.incomplete":
                 self._end(event["response"], event["type"] == "response.completed")
             case "response.failed":
+                self._count(event["response"])
                 raise Failure.from_body(event["response"])
             case "error":
                 raise Failure.from_body(event)
@@ -91,16 +93,20 @@ class ResponsesReader(Reader):
         refused = any(
             part.get("type") == "refusal" for item in self._items.values() for part in item.get("content") or ()
         )
+        self._count(response)
+        filtered = (response.get("incomplete_details") or {}).get("reason") == "content_filter"
+        finish: Finish = "end" if completed else "output_limit"
+        self.finish = "refusal" if refused or filtered else finish
+        self.closed = True
+
+    def _count(self, response: Json) -> None:
         counts = response.get("usage") or {}
         details = counts.get("input_tokens_details") or {}
         read, written = token_count(details.get("cached_tokens")), token_count(details.get("cache_write_tokens"))
         self.usage = Usage(
             token_count(counts.get("input_tokens")), token_count(counts.get("output_tokens")), read, written, None
         )
-        filtered = (response.get("incomplete_details") or {}).get("reason") == "content_filter"
-        finish: Finish = "end" if completed else "output_limit"
-        self.finish = "refusal" if refused or filtered else finish
-        self.closed = True
+        self.usage_is_final = bool(counts)
 
     def content(self) -> tuple[list[Block], Sequence[Item]]:
         blocks: list[Block] = []

@@ -89,7 +89,8 @@ class Transcript:
         text = reply.text if reply.text.strip() else ""
         if reply.native:
             items = b"" if reply.native == "[]" else b"," + reply.native[1:-1].encode()
-            self.least_tokens = max(self.least_tokens, reply.usage.input_tokens)
+            if not reply.usage.estimated:  # an estimate errs high
+                self.least_tokens = max(self.least_tokens, reply.usage.input_tokens)
         else:
             items = _joinable(self._wire.foreign_reply(text, [*map(self._adopt, calls)]) if text or calls else ())
         self.least_tokens += (len(text) + sum(len(call.arguments) for call in calls)) // _BYTES_PER_TOKEN

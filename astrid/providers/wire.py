@@ -77,10 +77,12 @@ class Reader(ABC):
     """Turns the events of one response into a reply."""
 
     def __init__(self, provider: str, show: Callable[[Delta], None], used_ids: set[str]) -> None:
-        self.provider, self.show = provider, show
+        self.provider, self._show = provider, show
         self.finish: Finish | None = None  # None until the server has said that the reply is whole
         self.closed = False  # whether the stream's last event has come
         self.usage = Usage(cost_usd=None)
+        self.usage_is_final = False  # whether the server has counted all of the output
+        self.written_bytes = 0  # of text, reasoning and calls so far
         self.whole_calls: list[ToolCall] = []  # for whoever reads along to take
         self._used_ids = used_ids
         self._new_ids: set[str] = set()
@@ -92,6 +94,13 @@ class Reader(ABC):
     @abstractmethod
     def content(self) -> tuple[list[Block], Sequence[Item]]:
         """The reply's blocks, and the items that replay it."""
+
+    def show(self, delta: Delta) -> None:
+        self.measure(delta.text)
+        self._show(delta)
+
+    def measure(self, piece: str) -> None:
+        self.written_bytes += len(piece.encode(errors="replace"))
 
     def reply(self, finish: Finish, usage: Usage, seconds: float) -> Reply:
         blocks, items = self.content()

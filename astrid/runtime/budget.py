@@ -1,12 +1,25 @@
 """What has been spent, against the caps."""
 
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
 from msgspec import Struct
 from msgspec.structs import replace
 
 from astrid.config.settings import Budget
+from astrid.core.errors import UsageError
+from astrid.core.events import MAIN
 from astrid.core.messages import Usage
 from astrid.runtime.journal import Journal
-from astrid.runtime.wording import dollars
+from astrid.runtime.wording import dollars, marked
+
+if TYPE_CHECKING:
+    from astrid.context.definition import Definition
+    from astrid.providers.model import Model
+    from astrid.runtime.services import Services
 
 
 class Gauge(Struct, frozen=True):
@@ -14,11 +27,12 @@ class Gauge(Struct, frozen=True):
     setting: str
     spent: float
     cap: float
+    estimated: bool
 
     def __str__(self) -> str:
         if self.setting.endswith("usd"):
-            return f"{dollars(self.spent)} of ${self.cap:,g}"
-        return f"{self.spent:,.0f} of {self.cap:,.0f} tokens"
+            return f"{marked(dollars(self.spent), self.estimated)} of ${self.cap:,g}"
+        return f"{marked(f'{self.spent:,.0f}', self.estimated)} of {self.cap:,.0f} tokens"
 
 
 class Spending:
@@ -26,6 +40,8 @@ class Spending:
         self.usage = Usage()
         self.priced_usd = 0.0  # counts on where one unknown price has made the total unknown
         self.chosen_usd: float | None = None  # a cap given by a flag, which stays with the session
+        self.chosen_by_default = False  # `chosen_usd` is only the default for a scheduled run
+        self.streaming: dict[object, tuple[str, Usage]] = {}  # by request: its agent's id, and its usage so far
         self._unpriced_tokens = 0
         self._caps = caps
         self._journal = journal
@@ -37,20 +53,31 @@ class Spending:
         if usage.cost_usd is None:
             self._unpriced_tokens += usage.tokens
 
+    def under_way(self, agent_id: str = MAIN) -> list[Usage]:
+        """What the replies that are streaming to this agent, and to those below it, have used so far."""
+        return [
+            usage
+            for owner, usage in self.streaming.values()
+            if agent_id in (MAIN, owner) or owner.startswith(f"{agent_id}.")
+        ]
+
     async def gauges(self, paid: bool) -> list[Gauge]:
         """One for each cap that applies. `paid` is whether the model in use costs money."""
         caps = replace(self._caps, session_usd=self.chosen_usd or self._caps.session_usd)
         workspace_capped = caps.workspace_usd or caps.workspace_tokens
         usd, tokens = await self._journal.log.workspace_total() if workspace_capped else (0, 0)
+        under_way = self.under_way()
+        more_usd, more = sum(usage.cost_usd or 0 for usage in under_way), sum(under_way, Usage())
+        unpriced = self._unpriced_tokens + sum(usage.tokens for usage in under_way if usage.cost_usd is None)
         readings = {
-            "session_usd": ("session's budget", self.priced_usd),
-            "session_tokens": ("session's token budget", self.usage.tokens),
-            "unpriced_tokens": ("budget for models of unknown price", self._unpriced_tokens if paid else 0),
-            "workspace_usd": ("workspace's budget", usd),
-            "workspace_tokens": ("workspace's token budget", tokens),
+            "session_usd": ("session's budget", self.priced_usd + more_usd),
+            "session_tokens": ("session's token budget", self.usage.tokens + more.tokens),
+            "unpriced_tokens": ("budget for models of unknown price", unpriced if paid else 0),
+            "workspace_usd": ("workspace's budget", usd + more_usd),
+            "workspace_tokens": ("workspace's token budget", tokens + more.tokens),
         }
         return [
-            Gauge(name, setting, spent, cap)
+            Gauge(name, setting, spent, cap, self.usage.estimated or more.estimated)
             for setting, (name, spent) in readings.items()
             if (cap := getattr(caps, setting)) and (spent or setting != "unpriced_tokens")
         ]
@@ -65,3 +92,26 @@ class Spending:
                 self._warned.add(gauge.setting)
                 self._journal.warn_once(f"The {gauge.name} is {gauge.spent / gauge.cap:.0%} used: {gauge}.")
         return None
+
+
+async def require_price(model: Model, services: Services, agents: Iterable[Definition | None], cap: str = "") -> None:
+    """Refuse a paid model of unknown price under a dollar cap that the user set, as the cap could not hold.
+
+    `agents` are the named agents whose budgets cover the model's work. `cap` names one more cap that does.
+    """
+    cap = cap or _users_dollar_cap(services, agents)
+    if cap and model.paid and not await model.has_price():
+        raise UsageError(
+            f"The price of {model.name} is unknown, so {cap} cannot be enforced. Under [prices] in "
+            f"{services.home / 'config.toml'}, add {json.dumps(model.name, ensure_ascii=False)} = "
+            "{ input = 3, output = 15 } with its own dollars per million tokens, or 0 if it is free."
+        )
+
+
+def _users_dollar_cap(services: Services, agents: Iterable[Definition | None]) -> str:
+    if services.spending.chosen_usd and not services.spending.chosen_by_default:
+        return f"the cap of ${services.spending.chosen_usd:,g}"
+    for setting in ("session_usd", "workspace_usd"):
+        if any(layer.get(("budget", setting)) for layer in services.config.layers.values()):
+            return f"budget.{setting}"
+    return next((f"{agent.name}'s budget" for agent in agents if agent and agent.budget_usd), "")

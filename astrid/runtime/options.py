@@ -22,6 +22,7 @@ class Options(Struct, frozen=True):
     offline: bool = False  # no model will be asked, so no key is needed
     agent: str | None = None  # a named agent to run as the main one
     schedule: str = ""  # the job or wake-up that opens it
+    default_budget_usd: float | None = None  # a scheduled run's cap, where the user set none
     worktree: str | None = None  # the name of a git worktree to work in, which is made if need be
     entered: Callable[[str], None] = lambda _: None  # is told of the worktree that a session works in
     tools: "tuple[Tool, ...]" = ()  # the front end's own, for every agent

@@ -3,6 +3,7 @@
 import time
 
 from astrid.core.effects import Mode, Scope
+from astrid.core.messages import Usage
 from astrid.core.text import shortened
 
 MODE_SUMMARIES: dict[Mode, str] = {
@@ -23,6 +24,14 @@ def dollars(cost: float | None) -> str:
     if cost is None:
         return "cost unknown"
     return "<$0.01" if 0 < cost < 0.005 else f"${cost:,.2f}"
+
+
+def marked(figure: str, estimated: bool) -> str:
+    return f"{figure} (est.)" if estimated else figure
+
+
+def cost_of(usage: Usage) -> str:
+    return marked(dollars(usage.cost_usd), usage.estimated and usage.cost_usd is not None)
 
 
 def age(moment: float) -> str:

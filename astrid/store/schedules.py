@@ -43,6 +43,7 @@ class Job(Struct, tag="job"):
     runs: int = 0
     failures: int = 0  # in a row
     last_result: str = ""
+    budget_given: bool = False  # `budget_usd` was asked for, though it may equal the default
 
 
 class Wakeup(Struct, tag="wakeup"):

@@ -9,7 +9,7 @@ from textual.timer import Timer
 from textual.widget import Widget
 
 from astrid.core.events import Status
-from astrid.runtime.wording import counted, dollars
+from astrid.runtime.wording import cost_of, counted
 from astrid.tui.lines import DOT, Span, clock, row, shorten, spread
 from astrid.tui.palette import Palette
 
@@ -76,7 +76,7 @@ class StatusLine(Bar):
             percent = round(100 * status.context_tokens / status.context_window)
             colour = palette.warning if percent >= CROWDED_PERCENT else palette.muted
             fill = (f"{percent}% context" if roomy else f"{percent}%", colour)
-        return spread(left, row(fill, (DOT + dollars(status.usage.cost_usd), palette.muted)), width)
+        return spread(left, row(fill, (DOT + cost_of(status.usage), palette.muted)), width)
 
     def _sandbox(self, status: Status) -> list[Span]:
         """It stands before the model and the branch, which give way first."""

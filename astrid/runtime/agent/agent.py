@@ -9,13 +9,15 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from astrid.context.briefing import Briefing, Parts, instruction_files, news
 from astrid.context.definition import Definition
 from astrid.context.instructions import Instructions
 from astrid.context.roster import describe
 from astrid.core.effects import Mode
-from astrid.core.errors import AstridError, ContextOverflowError, UsageError
-from astrid.core.events import Delta, Event, Outcome, Remark, Retrying, Stored
+from astrid.core.errors import AstridError, BudgetError, ContextOverflowError, UsageError
+from astrid.core.events import Delta, Event, Outcome, Remark, Retrying, Spent, Stored
 from astrid.core.messages import (
     INTERRUPTION,
     Exit,
@@ -26,6 +28,7 @@ from astrid.core.messages import (
     Prefix,
     Reply,
     ToolResult,
+    Usage,
     UserMessage,
 )
 from astrid.core.text import valid
@@ -35,6 +38,8 @@ from astrid.providers.model import Model
 from astrid.runtime.agent.compactor import WAY_OUT, Compactor
 from astrid.runtime.agent.conversation import Conversation
 from astrid.runtime.agent.memory import Memory
+from astrid.runtime.agent.meter import RequestMeter
+from astrid.runtime.budget import require_price
 from astrid.runtime.gate.gate import Gate
 from astrid.runtime.gate.headstart import Headstart
 from astrid.runtime.gate.rereads import abridged
@@ -49,6 +54,7 @@ if TYPE_CHECKING:
     from astrid.runtime.team.team import Team
 
 INTERRUPTED = "The user interrupted your reply. You had written:"
+OVER_BUDGET = "A cap on spending stopped your reply. You had written:"
 Mail = UserMessage | Notice
 
 
@@ -93,6 +99,7 @@ class Agent:
         self.gate = Gate(self)
         self._headstart = Headstart(self.gate, self.show, limits.parallel_calls)
         self._unread: list[FileVersion] = []
+        self._spent = Usage()  # in this turn, on requests that left no reply in the history
 
     @property
     def label(self) -> str:
@@ -102,6 +109,11 @@ class Agent:
     @property
     def may_delegate(self) -> bool:
         return len(self.lineage) <= self.services.settings.agents.depth and self.may_use("task")
+
+    @property
+    def definitions(self) -> list[Definition]:
+        """Of the named agents from the main one down to this one."""
+        return [agent.definition for agent in self.lineage if agent.definition]
 
     def may_use(self, tool: str) -> bool:
         """No agent has a tool that one above it lacks."""
@@ -149,10 +161,12 @@ class Agent:
             case Reply():  # only now has the model seen what its earlier calls read
                 self.desk.seen.update((version.path, version.stamp) for version in self._unread)
                 self._unread = []
+            case Spent(usage=usage):
+                self._spent += usage
 
     async def take_turn(self) -> Outcome:
         self.briefing.instructions.rescan()
-        self.compactor.failed, self.hooks.halt = False, ""
+        self.compactor.failed, self.hooks.halt, self._spent = False, "", Usage()
         limits = self.services.settings.limits
         turn = Turn(
             self, limits, self._headstart.prepare, self._record_step, self.show, self._before_step, self._may_end
@@ -160,7 +174,7 @@ class Agent:
         outcome = await run_turn(turn)
         with contextlib.suppress(asyncio.CancelledError):  # the turn is over already
             await self._headstart.close(limits.cancel_seconds)
-        return outcome
+        return replace(outcome, usage=outcome.usage + self._spent)
 
     async def window(self) -> int | None:
         return (await self.serving.prepare()).context_window
@@ -195,10 +209,12 @@ class Agent:
             show(event)
 
         try:
-            reply = await self.serving.reply(history, watch, self._headstart.foresee)
-        except asyncio.CancelledError:
+            with RequestMeter(self, history) as meter:
+                reply = await self.serving.reply(history, watch, self._headstart.foresee, meter)
+        except (asyncio.CancelledError, BudgetError) as cause:
             if written:
-                await self.record(Notice(INTERRUPTION, valid(f"{INTERRUPTED}\n{''.join(written)}")))
+                opening = OVER_BUDGET if isinstance(cause, BudgetError) else INTERRUPTED
+                await self.record(Notice(INTERRUPTION, valid(f"{opening}\n{''.join(written)}")))
             raise
         if reply.finish == "end" and not reply.calls and not reply.text.strip():
             self.show(Remark("The model ended its turn without a word.", "warning"))
@@ -223,6 +239,7 @@ class Agent:
         self.team.update()
         if self.hooks.halt:
             return Ending("refusal", self.hooks.halt)
+        await require_price(self.serving, self.services, self.definitions)  # an agent's file may have gained a budget
         self.desk.fit_window(await self.window())
         await self.compactor.keep_room()
         if objection := await self.objection():

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 from astrid.context.handoff import OMITTED, PLAN, STATE, SUMMARY, hand_off, is_notice, summary_in
 from astrid.context.size import fixed_tokens, tokens
 from astrid.context.summary import summarise
-from astrid.core.errors import ContextOverflowError, ProviderError, ProviderSetupError
+from astrid.core.errors import BudgetError, ContextOverflowError, ProviderError, ProviderSetupError
 from astrid.core.events import Remark, Retrying, Spent
 from astrid.core.messages import History, Message, Notice, Reply
 from astrid.core.text import first_few
+from astrid.runtime.agent.meter import RequestMeter
 
 if TYPE_CHECKING:
     from astrid.runtime.agent.agent import Agent
@@ -96,8 +97,11 @@ class Compactor:
     async def _ask(self, history: History) -> Reply:
         agent = self._agent
         if objection := await agent.objection():
-            raise ProviderError(objection)
-        reply = await agent.serving.reply(history, lambda event: agent.show(event) if type(event) is Retrying else None)
+            raise BudgetError(objection)
+        with RequestMeter(agent, history, "compaction") as meter:
+            reply = await agent.serving.reply(
+                history, lambda event: agent.show(event) if type(event) is Retrying else None, meter=meter
+            )
         await agent.record(Spent("compaction", reply.usage))
         return reply
 

@@ -42,7 +42,8 @@ class Lead(Agent):
     @property
     def choices(self) -> Choices:
         agent = self.definition.name if self.definition else None
-        return Choices(self.model.name, self.mode, self.services.spending.chosen_usd, agent, self.model.effort)
+        caps = self.services.spending
+        return Choices(self.model.name, self.mode, caps.chosen_usd, agent, self.model.effort, caps.chosen_by_default)
 
     def post(self, mail: Mail, wake: bool = True) -> None:
         self.mailbox.append(mail)

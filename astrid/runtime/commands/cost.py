@@ -11,21 +11,21 @@ from astrid.runtime.commands.base import Command, Response, Show
 from astrid.runtime.markdown import table
 from astrid.runtime.reports.cache_misses import cache_misses
 from astrid.runtime.session import Session
-from astrid.runtime.wording import dollars
+from astrid.runtime.wording import cost_of, dollars, marked
 
 
 async def _cost(session: Session, argument: str) -> Response:
     spending = session.services.spending
     usage = spending.usage
     workspace_usd, workspace_tokens = await session.services.journal.log.workspace_total()
-    cost = dollars(usage.cost_usd)
+    cost = cost_of(usage)
     if usage.cost_usd is None and spending.priced_usd:
-        cost = f"{dollars(spending.priced_usd)}, plus models of unknown price"
+        cost = f"{marked(dollars(spending.priced_usd), usage.estimated)}, plus models of unknown price"
     rows = {
-        "input": f"{usage.input_tokens:,} tokens",
-        "output": f"{usage.output_tokens:,} tokens",
+        "input": marked(f"{usage.input_tokens:,} tokens", usage.estimated),
+        "output": marked(f"{usage.output_tokens:,} tokens", usage.estimated),
         "cache hit rate": f"{usage.cache_read_tokens / (usage.input_tokens or 1):.0%} of input",
-        "all sessions here": f"{dollars(workspace_usd)}, {workspace_tokens:,} tokens",
+        "all sessions here": marked(f"{dollars(workspace_usd)}, {workspace_tokens:,} tokens", usage.estimated),
         **{gauge.name: str(gauge) for gauge in await spending.gauges(session.main.model.paid)},
     }
     entries = await session.services.journal.log.read()
@@ -58,7 +58,7 @@ def _asides(entries: list[Entry]) -> str:
     rows = []
     for purpose, calls in spent.items():
         total = sum(calls, Usage())
-        rows.append((purpose, f"{len(calls):,}", f"{total.tokens:,}", dollars(total.cost_usd)))
+        rows.append((purpose, f"{len(calls):,}", marked(f"{total.tokens:,}", total.estimated), cost_of(total)))
     return table(("spent on", "calls", "tokens", "cost"), rows) if rows else ""
 
 

@@ -10,6 +10,7 @@ from astrid.core.messages import Effort
 from astrid.core.spelling import did_you_mean
 from astrid.providers.listing import is_unknown
 from astrid.providers.presets import PRESETS, find_endpoint
+from astrid.runtime.budget import require_price
 from astrid.runtime.commands.base import Choice, Choose, Command, LogIn, Response, Show, refuse_in_demo
 from astrid.runtime.markdown import literal
 from astrid.runtime.session import Session
@@ -40,6 +41,7 @@ async def _model(session: Session, argument: str) -> Response:
     model = await session.services.models.get(name)
     if name != current:
         await _check(session, name)
+        await require_price(model, session.services, session.main.definitions)
     model.effort = effort
     await asyncio.shield(session.set_model(name))
     return Show(f"The model is {literal(name)}, at {effort or 'its default'} effort.")

@@ -11,7 +11,7 @@ from astrid.context.briefing import instruction_files
 from astrid.runtime.commands.base import Command, Response, Show, refuse_in_demo
 from astrid.runtime.markdown import literal, table
 from astrid.runtime.session import Session
-from astrid.runtime.wording import dollars
+from astrid.runtime.wording import cost_of
 from astrid.store.sessions import find_session
 
 AUDIT_ENTRIES = 40
@@ -50,7 +50,7 @@ async def _status(session: Session, argument: str) -> Response:
         "sandbox": f"{sandbox.name} ({confinement})",
         "instructions": ", ".join(map(str, instruction_files(session.main.conversation.told))),
         "context": f"{status.context_tokens:,}{window} tokens",
-        "cost": dollars(status.usage.cost_usd),
+        "cost": cost_of(status.usage),
         "version": __version__,
     }
     return Show("\n".join(f"**{name}:** {literal(fact)}" for name, fact in facts.items() if fact))

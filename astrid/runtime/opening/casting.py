@@ -12,6 +12,7 @@ from astrid.core.spelling import did_you_mean
 from astrid.providers.connect import default_model
 from astrid.providers.model import Model
 from astrid.providers.presets import Endpoint
+from astrid.runtime.budget import require_price
 from astrid.runtime.options import Options
 from astrid.runtime.services import Services
 
@@ -24,7 +25,9 @@ class Casting(Struct, frozen=True):
 
 async def cast(options: Options, last: Choices | None, services: Services) -> Casting:
     settings, flags = services.settings, options.flags
-    services.spending.chosen_usd = flags.get("budget", {}).get("session_usd", last and last.budget_usd)
+    spending, flagged = services.spending, flags.get("budget", {}).get("session_usd")
+    spending.chosen_usd = flagged or (last.budget_usd if last else options.default_budget_usd)
+    spending.chosen_by_default = not flagged and (last.budget_is_default if last else bool(spending.chosen_usd))
     name = options.agent or (last and last.role)
     definition = _definition(name, services) if name and not options.offline else None
     mode = settings.mode
@@ -36,6 +39,7 @@ async def cast(options: Options, last: Choices | None, services: Services) -> Ca
         model = Model(Endpoint(provider, "openai-chat"), model_id, settings, services.home)
     else:
         model = await services.models.get(wanted or await asyncio.to_thread(default_model, settings, services.home))
+        await require_price(model, services, [definition])
     if last:
         model.effort = last.effort
     return Casting(definition, model, flags.get("mode") or (last and last.mode) or mode)

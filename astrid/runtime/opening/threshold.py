@@ -11,7 +11,7 @@ from astrid.runtime.commands.base import Switch
 from astrid.runtime.opening.trust import untrusted
 from astrid.runtime.options import Options
 from astrid.runtime.session import Session
-from astrid.runtime.wording import dollars
+from astrid.runtime.wording import cost_of
 
 Opened = TypeVar("Opened")
 
@@ -108,4 +108,4 @@ async def _ask_key(asker: Asker, options: Options, more: Sequence[tuple[str, str
 
 def farewell(session: Session) -> str:
     usage = session.status.usage
-    return f"{usage.tokens:,} tokens, {dollars(usage.cost_usd)}. To go on: astrid --resume {session.id}"
+    return f"{usage.tokens:,} tokens, {cost_of(usage)}. To go on: astrid --resume {session.id}"

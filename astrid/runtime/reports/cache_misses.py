@@ -84,7 +84,7 @@ def _calls(entries: Sequence[Entry]) -> Iterator[tuple[_Call | None, _Call]]:
                 efforts.setdefault(entry.agent, []).append((time, effort))
             case Prefix(model=model):
                 place = replace(place, model=model, new_prefix=True)
-            case Reply(usage=usage, seconds=seconds) if usage.input_tokens:
+            case Reply(usage=usage, seconds=seconds) if usage.input_tokens and not usage.estimated:
                 started = time - seconds  # a choice made while the reply streamed holds only for the next
                 effort = next((chosen for at, chosen in reversed(efforts.get(entry.agent, [])) if at <= started), None)
                 call = _Call(entry.agent, place.model, effort, started, usage, place.new_prefix)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from astrid.config.settings import ScheduleSettings
 from astrid.core.errors import UsageError
 from astrid.core.spelling import did_you_mean
 from astrid.runtime.schedules.timing import next_due
@@ -12,6 +13,11 @@ from astrid.store.schedules import Book, Job, Schedule
 
 HEARTBEAT = "heartbeat:"
 KILLED = "failed: astrid was killed during the run"
+
+
+def has_own_budget(job: Job) -> bool:
+    """Whether its cap is the user's choice, and not astrid's default."""
+    return job.budget_given or job.budget_usd != ScheduleSettings().budget_usd
 
 
 def add(job: Job, book: Book) -> None:

@@ -1,13 +1,16 @@
 """A workspace's schedules as the command line, the tools and the scheduler all see them."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from functools import partial
 
 from astrid.context.definition import Definition
 from astrid.core.effects import Mode
-from astrid.core.errors import UsageError
+from astrid.core.errors import MissingKeyError, UsageError
 from astrid.core.text import valid
+from astrid.providers.connect import default_model
+from astrid.runtime.budget import require_price
 from astrid.runtime.schedules import jobs
 from astrid.runtime.schedules.timing import describe, local_time, next_due
 from astrid.runtime.services import Services
@@ -26,10 +29,13 @@ class Planner:
     def draft(
         self, name: str, prompt: str, timing: Every | Cron, mode: Mode, budget_usd: float | None, agent: str | None
     ) -> Job:
+        layers = self._services.config.layers.values()
+        given = budget_usd is not None or any(("schedules", "budget_usd") in layer for layer in layers)
         budget_usd = self.settings.budget_usd if budget_usd is None else budget_usd
         if not 0 < budget_usd < float("inf"):
             raise UsageError("A run's budget must be a number of dollars above 0.")
-        return Job(name, self.checked(prompt), next_due(timing, self.clock()), timing, budget_usd, mode, agent)
+        due = next_due(timing, self.clock())
+        return Job(name, self.checked(prompt), due, timing, budget_usd, mode, agent, budget_given=given)
 
     def checked(self, prompt: str) -> str:
         limit = self._services.settings.limits.prompt_bytes
@@ -40,6 +46,7 @@ class Planner:
     async def add(self, job: Job) -> str:
         if job.agent and job.agent not in (agents := await self._agents()):
             raise UsageError(f"There is no agent named `{job.agent}`. Choose from: {', '.join(agents)}.")
+        await self._require_price(job)
         await self.store.edit(partial(jobs.add, job))
         return f"Added {job.name}, first due {local_time(job.due)}. {self.watchers()}"
 
@@ -84,6 +91,19 @@ class Planner:
         if count := ring(self.store.folder):
             return f"This folder has {counted(count, 'scheduler')} running."
         return "No scheduler is running: nothing fires until astrid is open here, or `astrid schedule run` is."
+
+    async def _require_price(self, job: Job) -> None:
+        """Refuse now what each of the job's runs would refuse."""
+        services = self._services
+        agent = services.roster.current.get(job.agent or "")
+        try:
+            name = job.model or (agent and agent.model)
+            name = name or await asyncio.to_thread(default_model, services.settings, services.home)
+            model = await services.models.get(name)
+        except MissingKeyError:  # the scheduler may run with a key that is not at hand here
+            return
+        cap = f"the job's cap of ${job.budget_usd:g}" if jobs.has_own_budget(job) else ""
+        await require_price(model, services, [agent], cap)
 
     async def _agents(self) -> dict[str, Definition]:
         return await self._services.journal.in_thread(self._services.roster.refresh)

@@ -7,8 +7,9 @@ from msgspec import Struct
 from astrid.core.events import MAIN, Entry
 from astrid.core.messages import Reply, ToolResult
 from astrid.runtime.options import Options
+from astrid.runtime.schedules.jobs import has_own_budget
 from astrid.runtime.session import Session
-from astrid.runtime.wording import counted, dollars, excerpt
+from astrid.runtime.wording import cost_of, counted, excerpt
 from astrid.store.schedules import Job
 
 
@@ -18,9 +19,17 @@ class Result(Struct, frozen=True):
 
 
 def job_options(job: Job, host: Options) -> Options:
-    flags = {"mode": job.mode, "model": job.model, "budget": {"session_usd": job.budget_usd}}
-    given = {name: value for name, value in flags.items() if value}
-    return Options(host.workspace, given, trust=host.trust, attended=False, agent=job.agent, schedule=job.name)
+    budget = {"session_usd": job.budget_usd} if has_own_budget(job) else {}
+    flags = {"mode": job.mode, "model": job.model, "budget": budget}
+    return Options(
+        host.workspace,
+        {name: value for name, value in flags.items() if value},
+        trust=host.trust,
+        attended=False,
+        agent=job.agent,
+        schedule=job.name,
+        default_budget_usd=None if budget else job.budget_usd,
+    )
 
 
 async def see_through(session: Session, seconds: float) -> Result:
@@ -41,6 +50,6 @@ async def see_through(session: Session, seconds: float) -> Result:
         failed, said = outcome.stop != "done", outcome.reason or answer
     except TimeoutError:
         failed, said = True, f"It was stopped after {seconds:g} s. Raise schedules.run_seconds to give it longer."
-    facts = [f"session {session.id}", dollars(session.status.usage.cost_usd)]
+    facts = [f"session {session.id}", cost_of(session.status.usage)]
     facts += [f"{counted(refused, 'call')} refused"] if refused else []
     return Result(f"{'failed' if failed else 'finished'} ({', '.join(facts)}): {excerpt(said, 200)}", failed)

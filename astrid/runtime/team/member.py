@@ -6,7 +6,7 @@ from msgspec import Struct, field
 
 from astrid.core.events import Activity, Entry, Outcome, Spawned
 from astrid.core.messages import Reply, ToolResult, Usage
-from astrid.runtime.wording import counted, dollars, excerpt
+from astrid.runtime.wording import cost_of, counted, excerpt
 
 CALLS_KEPT = 15
 
@@ -42,7 +42,7 @@ class Member(Struct):
 
     def summary(self) -> str:
         seconds = (self.ended or time.time()) - self.started
-        figures = f"{seconds:.0f} s, {counted(self.usage.tokens, 'token')}, {dollars(self.usage.cost_usd)}"
+        figures = f"{seconds:.0f} s, {counted(self.usage.tokens, 'token')}, {cost_of(self.usage)}"
         return f"{self.id} {self.spawned.name}: {self.spawned.task} ({self.state}, {figures})"
 
     def report(self) -> str:

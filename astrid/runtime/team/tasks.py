@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 from msgspec import Meta
 
 from astrid.context.definition import Definition
-from astrid.core.errors import ToolError
+from astrid.core.errors import ToolError, UsageError
 from astrid.core.events import Spawned
 from astrid.core.messages import UserMessage
 from astrid.core.spelling import did_you_mean
 from astrid.core.text import valid
 from astrid.core.tools import Action, Arguments, Output, Running, Tool
+from astrid.runtime.budget import require_price
 from astrid.runtime.wording import excerpt
 
 if TYPE_CHECKING:
@@ -77,6 +78,10 @@ async def _start(name: str, parent: Agent, task: Task, call_id: str) -> Child:
         raise ToolError(f"{limits.live} sub-agents are at work already. Wait for some to end.")
     definition = await _named(parent, task.agent) if task.agent else None
     model = await services.models.get(definition.model) if definition and definition.model else parent.model
+    try:
+        await require_price(model, services, [*parent.definitions, definition])
+    except UsageError as error:
+        raise ToolError(str(error)) from error
     worktree = None
     if definition and definition.isolated:
         from astrid.runtime.worktrees.isolation import Worktree
@@ -104,7 +109,7 @@ async def _named(parent: Agent, name: str) -> Definition:
     if not found:
         hint = did_you_mean(name, roster) or f" There are: {', '.join(roster)}."
         raise ToolError(f"There is no agent named `{name}`.{hint} Leave `agent` out for a general one.")
-    chain = [agent.definition.name for agent in parent.lineage if agent.definition]
+    chain = [above.name for above in parent.definitions]
     if found.name in chain:
         raise ToolError(f"Refused: that would be a cycle ({' -> '.join([*chain, found.name])}). Do this yourself.")
     return found

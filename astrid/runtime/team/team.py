@@ -71,9 +71,12 @@ class Team:
 
     def over_budget(self, agent: Agent) -> str | None:
         """A named agent's budget covers all the agents below it."""
+        spending = self._services.spending
         for above in agent.lineage:
-            spent = self.members.get(above.id, self._services.spending).priced_usd
-            if (named := above.definition) and named.budget_usd and spent >= named.budget_usd:
+            if not ((named := above.definition) and named.budget_usd):
+                continue
+            under_way = sum(usage.cost_usd or 0 for usage in spending.under_way(above.id))
+            if self.members.get(above.id, spending).priced_usd + under_way >= named.budget_usd:
                 return (
                     f"Stopped: {named.name}'s budget of ${named.budget_usd:g} is used up. Raise it in {named.source}."
                 )

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 
 from astrid.core.effects import Use
-from astrid.core.errors import ToolError
+from astrid.core.errors import BudgetError, ToolError
 from astrid.core.events import Spent
 from astrid.core.messages import History, Notice, Prefix, Text, Usage, UserMessage
 from astrid.core.tools import Action, Arguments, Output, Running, Tool
+from astrid.runtime.agent.meter import RequestMeter
 
 if TYPE_CHECKING:
     from astrid.runtime.agent.agent import Agent
@@ -35,7 +36,12 @@ def web_search_tool(agent: Agent) -> Tool:
             if objection := await agent.objection():
                 raise ToolError(objection)
             query = UserMessage(agent.services.results.clean(asked.query))
-            reply = await model.aside(wire, History(Prefix(model.name, _TASK, (), (query,))))
+            history = History(Prefix(model.name, _TASK, (), (query,)))
+            try:
+                with RequestMeter(agent, history, "web search", fee_usd=settings.search_usd) as meter:
+                    reply = await model.aside(wire, history, meter)
+            except BudgetError as error:
+                raise ToolError(str(error)) from error
             searches, sources = wire.findings(msgspec.json.decode(reply.native))
             await agent.record(Spent("web search", reply.usage + Usage(cost_usd=searches * settings.search_usd)))
             answer = "".join(block.text for block in reply.blocks if isinstance(block, Text))  # split at citations

@@ -6,7 +6,7 @@ from msgspec import Struct
 from rich.segment import Segment
 
 from astrid.core.messages import Usage
-from astrid.runtime.wording import dollars
+from astrid.runtime.wording import cost_of
 from astrid.tui.lines import DOT
 from astrid.tui.palette import Palette
 from astrid.tui.transcript.lines import START, Block, Line, cells, fill, ink, one_line, plain, shorten
@@ -76,7 +76,7 @@ class Title(Struct, frozen=True):
         """Tokens and cost, each empty until it is known."""
         if not self.usage.tokens:
             return "", ""
-        return _thousands(self.usage.tokens), "" if self.usage.cost_usd is None else dollars(self.usage.cost_usd)
+        return _thousands(self.usage.tokens), "" if self.usage.cost_usd is None else cost_of(self.usage)
 
     def _figures(self, room: int, colour: str, palette: Palette) -> Line:
         """As many as leave room for the task. The mark alone says that all is well."""
