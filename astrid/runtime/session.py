@@ -66,9 +66,12 @@ class Session:
         project, config = await asyncio.to_thread(configure, options, home)
         async with contextlib.AsyncExitStack() as on_failure:
             damage: list[str] = []
-            database = Database(home, None if options.resume or options.latest else damage.append)
+            database = Database(home, damage.append)
             on_failure.push_async_callback(database.close)
-            log, origin = await open_log(options, database, new_id)
+            try:
+                log, origin = await open_log(options, database, new_id)
+            except UsageError as error:  # the damage may be why there is no such session
+                raise (UsageError(" ".join([*damage, str(error)])) if damage else error) from None
             on_failure.callback(log.release)
             past = await log.read()
             services = await asyncio.to_thread(Services, replace(options, resume=origin), project, config, log)
@@ -77,6 +80,7 @@ class Session:
             if origin:
                 await services.checkpoints.copy_from(origin)
             services.journal.warn_once(*config.warnings, *damage)
+            database.warn = services.journal.warn_once
             await services.journal.in_thread(services.refresh)
             last = next((entry.event for entry in reversed(past) if isinstance(entry.event, Choices)), None)
             session = cls(options, services, await cast(options, last, services))

@@ -6,7 +6,13 @@ import time
 from pathlib import Path
 
 
+class DamageError(sqlite3.DatabaseError):
+    """For damage that SQLite does not notice, as it keeps no checksums."""
+
+
 def is_damage(error: BaseException) -> bool:
+    if isinstance(error, DamageError) or str(error).startswith("Could not decode to UTF-8"):  # which has no code
+        return True
     return getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,9 +15,11 @@ from astrid.core.events import MAIN, Entry, Outcome, Spent, Stored
 from astrid.core.locks import Lock
 from astrid.core.messages import Reply, Usage, UserMessage
 from astrid.core.text import valid
+from astrid.store import spending
+from astrid.store.damage import DamageError
 from astrid.store.database import Database
 from astrid.store.search import copy_index, index
-from astrid.store.sessions import claim, decode, new_id, session_folder
+from astrid.store.sessions import claim, decode, is_json, new_id, session_folder, workspace_key
 
 TITLE_LENGTH = 80
 _CLAIM_TRIES, _CLAIM_PAUSE_SECONDS = 20, 0.05
@@ -29,7 +32,8 @@ class Log:
         self.id = session_id
         self.folder = session_folder(database.home, session_id)
         self.database = database
-        self._workspace = valid(str(workspace))
+        self._workspace = workspace_key(workspace)
+        self._last = 0  # the id of the latest event that was read or written
         self._schedule = schedule
         self._title = ""  # as the user gave it, perhaps before the first event
         self._lock: Lock | None = None
@@ -48,15 +52,18 @@ class Log:
 
     async def read(self) -> list[Entry]:
         def select(db: Connection) -> list[Entry]:
-            rows = db.execute(
-                "SELECT body, agent, id, parent, time FROM events WHERE session = ? ORDER BY id", (self.id,)
-            )
-            return [Entry(decode(body), *rest) for body, *rest in rows]
+            query = "SELECT body, agent, id, parent, time FROM events WHERE session = ? ORDER BY id"
+            rows = db.execute(query, (self.id,)).fetchall()
+            try:
+                return [Entry(decode(body), *rest) for body, *rest in rows]
+            except (msgspec.DecodeError, UnicodeError) as error:
+                if not all(is_json(body) for body, *_ in rows):
+                    raise DamageError("an event cannot be read") from error
+                raise AstridError(f"Session {self.id} cannot be read ({error}). Upgrade astrid to open it.") from error
 
-        try:
-            return await self.database.read(select)
-        except msgspec.DecodeError as error:
-            raise AstridError(f"Session {self.id} is damaged ({error}). Start a new one.") from error
+        entries = await self.database.read(select)
+        self._last = max(self._last, entries[-1].id or 0) if entries else self._last
+        return entries
 
     async def append(
         self, agent: str, parent: int | None, events: Sequence[Stored], branch: str, at: float | None
@@ -66,11 +73,15 @@ class Log:
         def insert(db: Connection) -> list[Entry]:
             self._hold()
             now = at or time.time()
-            self._summarise(db, events, branch, now)
             (last,) = db.execute("SELECT coalesce(max(id), 0) FROM events WHERE session = ?", (self.id,)).fetchone()
+            found = db.execute("SELECT 1 FROM events WHERE session = ? AND id = ?", (self.id, parent)).fetchone()
+            if last < self._last or (parent and not found):
+                raise AstridError(f"{self.database.path} has lost the end of session {self.id}. Resume it to go on.")
             ids = range(last + 1, last + 1 + len(events))
             parents = [parent, *ids[:-1]]
             entries = [Entry(event, agent, n, up, now) for event, n, up in zip(events, ids, parents, strict=True)]
+            usage = sum((event.usage for event in events if isinstance(event, Reply | Spent)), Usage())
+            self._summarise(db, events, branch, now, usage.cost_usd)
             db.executemany(
                 "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)",
                 [(self.id, entry.id, entry.parent, agent, now, msgspec.json.encode(entry.event)) for entry in entries],
@@ -78,9 +89,13 @@ class Log:
             # What was typed is indexed at once, by the astrid that knows this project's secrets.
             if agent == MAIN and any(isinstance(event, UserMessage | Outcome) for event in events):
                 index(db, self.id, self.database.redact)
+            if usage.tokens:  # last, as the copy that it writes is not rolled back
+                spending.add(db, self.database.home, self._workspace, usage.cost_usd or 0, usage.tokens)
             return entries
 
-        return await self.database.write(insert)
+        entries = await self.database.write(insert)
+        self._last = entries[-1].id or 0
+        return entries
 
     async def rename(self, text: str) -> str:
         """Returns the title as it was kept: one short line."""
@@ -101,7 +116,7 @@ class Log:
         def select(db: Connection) -> tuple[str, str]:
             answer = ""
             query = "SELECT body FROM events WHERE session = ? AND agent = ? ORDER BY id DESC"
-            with contextlib.suppress(msgspec.DecodeError):  # `read` reports it
+            with contextlib.suppress(msgspec.DecodeError, UnicodeError):  # `read` reports it
                 for (body,) in db.execute(query, (self.id, MAIN)):
                     match event := decode(body):
                         case Reply():
@@ -119,7 +134,7 @@ class Log:
 
     async def fork(self) -> "Log":
         """A copy that goes its own way."""
-        copy = Log(self.database, new_id(), Path(self._workspace))
+        copy = Log(self.database, new_id(), Path(os.fsdecode(self._workspace)))
 
         def duplicate(db: Connection) -> None:
             db.execute(
@@ -139,25 +154,21 @@ class Log:
     def _hold(self) -> None:
         self._lock = self._lock or claim(self.database.home, self.id)
 
-    def _summarise(self, db: Connection, events: Sequence[Stored], branch: str, now: float) -> None:
+    def _summarise(
+        self, db: Connection, events: Sequence[Stored], branch: str, now: float, cost_usd: float | None
+    ) -> None:
         """Keep the session's row current, so that listing sessions reads no events."""
         said = next((event.text for event in events if isinstance(event, UserMessage)), "")
-        usage = sum((event.usage for event in events if isinstance(event, Reply | Spent)), Usage())
-        if usage.tokens:
-            db.execute(
-                "INSERT INTO spending VALUES (?1, ?2, ?3) "
-                "ON CONFLICT (workspace) DO UPDATE SET usd = usd + ?2, tokens = tokens + ?3",
-                (self._workspace, usage.cost_usd or 0, usage.tokens),
-            )
         title = self._title or self._as_title(said)
         db.execute(
             """
             INSERT INTO sessions VALUES (?1, ?2, ?3, ?4, ?5, ?5, ?6, ?7, 0) ON CONFLICT (id) DO UPDATE
             SET title = coalesce(nullif(title, ''), ?3), branch = ?4, cost_usd = cost_usd + ?6,
+                workspace = coalesce(nullif(workspace, ''), ?2),
                 -- Waking a user's old session must not make it the one that --continue picks.
                 updated = CASE WHEN ?7 != '' AND schedule = '' THEN updated ELSE ?5 END
             """,
-            (self.id, self._workspace, title, branch, now, usage.cost_usd, self._schedule),
+            (self.id, self._workspace, title, branch, now, cost_usd, self._schedule),
         )
 
     def _as_title(self, text: str) -> str:

@@ -13,9 +13,10 @@ from msgspec import Struct
 from astrid.config.home import workspace_folder
 from astrid.core.effects import Mode
 from astrid.core.locks import Lock
-from astrid.core.text import valid
 from astrid.store.bells import ring
+from astrid.store.damage import DamageError
 from astrid.store.database import Database
+from astrid.store.sessions import is_json, workspace_key
 
 T = TypeVar("T")
 
@@ -62,7 +63,7 @@ class Schedules:
     def __init__(self, database: Database, workspace: Path) -> None:
         self.folder = workspace_folder(database.home, workspace) / "schedules"
         self._database = database
-        self._workspace = valid(str(workspace))
+        self._workspace = workspace_key(workspace)
 
     async def read(self) -> Book:
         return {name: _decode(body) for name, body in (await self._database.read(self._select)).items()}
@@ -104,4 +105,7 @@ class Schedules:
 
     def _select(self, db: Connection) -> dict[str, bytes]:
         query = "SELECT name, body FROM schedules WHERE workspace = ? ORDER BY name"
-        return dict(db.execute(query, (self._workspace,)))
+        bodies = dict(db.execute(query, (self._workspace,)))
+        if not all(map(is_json, bodies.values())):
+            raise DamageError("a schedule cannot be read")
+        return bodies

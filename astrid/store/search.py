@@ -13,7 +13,7 @@ from astrid.core.events import Ran
 from astrid.core.messages import Notice, Reply, ToolCall, ToolResult, UserMessage
 from astrid.core.text import valid
 from astrid.store.database import Database
-from astrid.store.sessions import COLUMNS, SessionInfo, decode
+from astrid.store.sessions import COLUMNS, SessionInfo, decode, workspace_key
 
 TITLE = 0  # in place of an event's id
 QUERY_LENGTH = 500
@@ -51,7 +51,7 @@ async def search(
     words = [word for word in valid(query[:QUERY_LENGTH]).replace("\0", " ").split() if any(map(str.isalnum, word))]
     if not words:
         return []
-    scope = (workspace and valid(str(workspace)), session)
+    scope = (workspace and workspace_key(workspace), session)
 
     def find(db: Connection) -> list[Hit]:
         hits: dict[str | int, Hit] = {}
@@ -65,12 +65,16 @@ async def search(
                 if (key := owner if one_each else passage) not in hits:
                     info = db.execute(f"SELECT {COLUMNS} FROM sessions WHERE id = ?", (owner,)).fetchone()
                     (text,) = db.execute(f"SELECT {column} FROM words WHERE rowid = ?", (passage,)).fetchone()
-                    hits[key] = Hit(SessionInfo(*info), event, _snippet(text.replace(_GAP, ""), words))
+                    hits[key] = Hit(SessionInfo.of(info), event, _snippet(text.replace(_GAP, ""), words))
         return list(hits.values())
 
-    for (behind,) in await database.read(lambda db: db.execute(_BEHIND).fetchall()):
-        await database.write(partial(index, session=behind, redact=database.redact))
-    return await database.read(find)
+    while True:
+        replaced = database.replaced
+        for (behind,) in await database.read(lambda db: db.execute(_BEHIND).fetchall()):
+            await database.write(partial(index, session=behind, redact=database.redact))
+        hits = await database.read(find)
+        if database.replaced == replaced:  # a salvage leaves sessions to be indexed again
+            return hits
 
 
 def index(db: Connection, session: str, redact: Callable[[str], str]) -> None:
@@ -80,7 +84,8 @@ def index(db: Connection, session: str, redact: Callable[[str], str]) -> None:
         _add(db, session, TITLE, redact(title), "")
         last = done
         for last, body in db.execute("SELECT id, body FROM events WHERE session = ? AND id > ?", (session, done)):
-            if text := text_of(body, redact):
+            known = db.execute("SELECT 1 FROM passages WHERE session = ? AND event = ?", (session, last)).fetchone()
+            if not known and (text := text_of(body, redact)):
                 _add(db, session, last, "", text)
         db.execute("UPDATE sessions SET indexed = ? WHERE id = ?", (last, session))
 
@@ -97,13 +102,18 @@ async def purge(database: Database) -> None:
     await database.write(lambda db: db.execute("INSERT INTO words (words) VALUES ('optimize')").close())
 
 
+def check_index(db: Connection) -> None:
+    """Raises SQLite's error for damage unless the index agrees with its texts."""
+    db.execute("INSERT INTO words (words) VALUES ('integrity-check')")
+
+
 def _add(db: Connection, session: str, event: int, title: str, text: str) -> None:
     passage = db.execute("INSERT INTO passages (session, event) VALUES (?, ?)", (session, event)).lastrowid
     db.execute("INSERT INTO words (rowid, title, text) VALUES (?, ?, ?)", (passage, spaced(title), spaced(text)))
 
 
 def text_of(body: bytes, redact: Callable[[str], str]) -> str:
-    with contextlib.suppress(msgspec.DecodeError):  # one damaged session must not stop every search
+    with contextlib.suppress(msgspec.DecodeError, UnicodeError):  # one damaged session must not stop every search
         match event := decode(body):
             case UserMessage() | Notice(authority=False):
                 return redact(event.text)

@@ -5,8 +5,9 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 from sqlite3 import Connection
+from typing import Any
 
-from msgspec import Struct, json
+from msgspec import DecodeError, Struct, json
 
 from astrid.core.errors import SessionBusyError, UsageError
 from astrid.core.events import Stored
@@ -25,9 +26,28 @@ class SessionInfo(Struct, frozen=True):
     cost_usd: float | None
     schedule: str  # the job that started it, if one did
 
+    @classmethod
+    def of(cls, row: tuple[Any, ...]) -> "SessionInfo":
+        return cls(row[0], os.fsdecode(row[1]), *row[2:])
 
+
+WorkspaceKey = str | bytes
 COLUMNS = ", ".join(SessionInfo.__struct_fields__)
 decode: Callable[[bytes], Stored] = json.Decoder(Stored).decode
+
+
+def is_json(body: bytes) -> bool:
+    """An event that is JSON and cannot be decoded is a newer astrid's. One that is not JSON is damaged."""
+    try:
+        json.decode(body)
+    except (DecodeError, UnicodeError):
+        return False
+    return True
+
+
+def workspace_key(workspace: Path) -> WorkspaceKey:
+    """How the database names a workspace: as text, or as bytes if its path is not UTF-8."""
+    return text if valid(text := str(workspace)) == text else bytes(workspace)
 
 
 def new_id() -> str:
@@ -47,8 +67,8 @@ async def list_sessions(
         f"SELECT {COLUMNS} FROM sessions WHERE (?1 IS NULL OR workspace = ?1) AND (?3 OR schedule = '') "
         "ORDER BY updated DESC LIMIT ?2"
     )
-    where = workspace and valid(str(workspace))
-    return await database.read(lambda db: [SessionInfo(*row) for row in db.execute(query, (where, limit, scheduled))])
+    where = workspace and workspace_key(workspace)
+    return await database.read(lambda db: [SessionInfo.of(row) for row in db.execute(query, (where, limit, scheduled))])
 
 
 async def find_session(database: Database, start: str) -> SessionInfo:
@@ -58,7 +78,7 @@ async def find_session(database: Database, start: str) -> SessionInfo:
     if len(rows) != 1 or not start:
         problem = "More than one session's id starts with" if rows else "There is no session"
         raise UsageError(f"{problem} `{start}`. `astrid sessions list --all` shows the ids.")
-    return SessionInfo(*rows[0])
+    return SessionInfo.of(rows[0])
 
 
 def claim(home: Path, session_id: str) -> Lock:

@@ -25,18 +25,19 @@ def test_a_disk_that_takes_no_writes(case):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-async def test_damage_deep_in_the_store_stops_every_astrid_from_writing_to_it(start, server, astrid, home):
+async def test_an_open_session_goes_on_in_the_new_store_once_another_astrid_meets_damage(start, server, astrid, home):
     server.respond = lambda _: Say("done")
     driver, file = await start(), home / ".astrid/astrid.db"
-    await driver.turn()
+    await driver.turn("before")
     with closing(sqlite3.connect(file, isolation_level=None)) as db:
         db.executescript(
             "PRAGMA writable_schema = ON; UPDATE sqlite_schema SET rootpage = "
             "(SELECT rootpage FROM sqlite_schema WHERE name = 'spending') WHERE name = 'sessions_by_workspace'"
         )
-    report = astrid("sessions").stderr
+    report = astrid("doctor").stdout
     (kept,) = file.parent.glob("astrid.damaged-*.db")
     contents = {part: part.read_bytes() for part in (kept, kept.with_suffix(".db-wal"))}
-    assert kept.name in report and (await driver.turn()).stop == "error"
-    assert astrid("-p", "go").returncode == 0
+    assert kept.name in report and (await driver.turn("after")).stop == "done"
+    shown = astrid("sessions", "show", driver.session.id).stdout
+    assert "before" in shown and "after" in shown
     assert {part: part.read_bytes() for part in contents} == contents

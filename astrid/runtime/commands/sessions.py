@@ -38,7 +38,7 @@ async def _resume(session: Session, argument: str) -> Response:
     info = await find_session(session.services.journal.log.database, argument)
     if info.id == session.id:
         raise UsageError("That is this session. /fork goes on in a copy of it.")
-    folder, options = Path(info.workspace), session.options
+    folder, options = Path(info.workspace or session.options.workspace), session.options
     if folder == options.workspace:
         return Switch(replace(options, flags=_flags(session), resume=info.id, latest=False, fork=False))
     if not await asyncio.to_thread(folder.is_dir):

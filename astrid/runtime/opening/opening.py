@@ -40,7 +40,7 @@ async def open_log(options: Options, database: Database, given_id: str = "") -> 
     """The log, and for a fork the id of the session that it was copied from."""
     if options.resume:
         found = await find_session(database, options.resume)
-        if Path(found.workspace) != options.workspace:
+        if found.workspace and Path(found.workspace) != options.workspace:
             raise UsageError(f"Session {found.id} belongs to {found.workspace}. Resume it from that folder.")
     elif options.latest:
         newest = await list_sessions(database, options.workspace, limit=1)

@@ -4,6 +4,7 @@ import asyncio
 import os
 import tempfile
 from pathlib import Path
+from sqlite3 import Connection
 from typing import Literal
 
 from msgspec import Struct
@@ -19,7 +20,9 @@ from astrid.runtime.opening.opening import configure
 from astrid.runtime.options import Options
 from astrid.runtime.reports.inventory import inventory
 from astrid.runtime.services import added_folders, parse_rules
+from astrid.store.damage import DamageError
 from astrid.store.database import Database
+from astrid.store.search import check_index
 from astrid.tools.ripgrep import find_ripgrep
 
 
@@ -89,13 +92,18 @@ def _model(settings: Settings, home: Path) -> Check:
 
 
 async def _store(home: Path) -> Check:
-    database = Database(home)
+    reports: list[str] = []
+    database = Database(home, reports.append)
     try:
-        verdict = await database.read(lambda connection: connection.execute("PRAGMA quick_check(1)").fetchone()[0])
+        await database.read(_check_pages)
+        await database.write(check_index)
     except AstridError as error:
-        return Check("store", "failed", str(error))
+        return Check("store", "failed", " ".join([*reports, str(error)]))
     finally:
         await database.close()
-    if verdict != "ok":
-        return Check("store", "failed", f"{database.path} is damaged. Move it away, and astrid starts a new one.")
-    return Check("store", "ok", str(database.path))
+    return Check("store", "warning", " ".join(reports)) if reports else Check("store", "ok", str(database.path))
+
+
+def _check_pages(db: Connection) -> None:
+    if (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+        raise DamageError(verdict)
