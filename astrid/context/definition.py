@@ -128,7 +128,7 @@ class Checker:
         if listed and not vouched and not look_up(endpoint, model_id, self._home, self._settings.prices).tariffs:
             raise ValueError(
                 f"{provider} has no model `{model_id}` that astrid knows. Check the spelling. "
-                f"If it is new, a [providers.{provider}] section in config.toml turns this check off."
+                "If it is new, give its price under [prices] in config.toml."
             )
         return name
 

@@ -58,22 +58,21 @@ class ChatReader(Reader):
         self._extra: Json = {}
         self._refused = False
         self._counted = False  # whether the latest chunk held only the usage
-        self._counted_bytes: int | None = None  # how much had been written at the latest count
 
     def read(self, event: Json) -> None:
         if counts := event.get("usage"):  # first, as it may come with an error
-            self.usage = _usage(counts)
+            self.usage, self.usage_is_final = _usage(counts), True
         if event.get("error"):
             raise Failure.from_body(event)
+        written = self.written_bytes
         for choice in event.get("choices") or ():
             self._extend(choice.get("delta") or {})
             if reason := choice.get("finish_reason"):
                 if reason in ("error", "insufficient_system_resource"):
                     raise Failure.from_body(choice if choice.get("error") else f"the reply ended with {reason}")
                 self.finish = "refusal" if self._refused else _FINISHES.get(reason, "end")
-        if counts:  # some servers send a running count with every chunk
-            self._counted_bytes = self.written_bytes
-        self.usage_is_final = self._counted_bytes == self.written_bytes
+        if not counts and self.written_bytes > written:  # the last count was only a running one
+            self.usage_is_final = False
         if event.get("type") == "done":
             # A gateway sends this for a reply that it lost too, so a reason or the closing count must come first.
             self.finish = self.finish or ("end" if self._counted else None)

@@ -42,22 +42,29 @@ class Spending:
         self.chosen_usd: float | None = None  # a cap given by a flag, which stays with the session
         self.chosen_by_default = False  # `chosen_usd` is only the default for a scheduled run
         self.streaming: dict[object, tuple[str, Usage]] = {}  # by request: its agent's id, and its usage so far
+        self._unrecorded: list[tuple[str, Usage]] = []  # the same of requests that have ended
         self._unpriced_tokens = 0
         self._caps = caps
         self._journal = journal
         self._warned: set[str] = set()
 
+    def expect(self, agent_id: str, usage: Usage) -> None:
+        """Count a usage until it is stored and comes to `add`. Other replies stream on meanwhile."""
+        self._unrecorded.append((agent_id, usage))
+
     def add(self, usage: Usage) -> None:
+        if expected := next((pair for pair in self._unrecorded if pair[1] == usage), None):
+            self._unrecorded.remove(expected)
         self.usage += usage
         self.priced_usd += usage.cost_usd or 0
         if usage.cost_usd is None:
             self._unpriced_tokens += usage.tokens
 
     def under_way(self, agent_id: str = MAIN) -> list[Usage]:
-        """What the replies that are streaming to this agent, and to those below it, have used so far."""
+        """What the requests of this agent, and of those below it, have used and is not yet stored."""
         return [
             usage
-            for owner, usage in self.streaming.values()
+            for owner, usage in (*self.streaming.values(), *self._unrecorded)
             if agent_id in (MAIN, owner) or owner.startswith(f"{agent_id}.")
         ]
 

@@ -207,3 +207,17 @@ async def test_the_editors_mcp_server_is_called_through_the_gate(connect, node_p
     await editor.say("Look")
     assert "from the editor" in editor.calls()[0]["content"][0]["content"]["text"]
     assert len(editor.asked) == 1 and "old is left out" in editor.text()
+
+
+async def test_a_dollar_cap_needs_a_price_and_an_estimate_is_marked(connect, server, project, configure):
+    configure("budget.session_usd = 5")
+    editor = await connect()
+    await editor.open(project)
+    with pytest.raises(RequestError, match=r"\[prices\]"):
+        await editor.agent.set_config_option(session_id=editor.id, config_id="model", value="openai/brand-new")
+    server.script(Say("lost", error_midstream=True), Say("done"))
+    await editor.say("go")
+    assert editor.updates("usage_update")[-1]["cost"]["_meta"] == {"estimated": True}
+    configure('model = "openai/brand-new"')
+    with pytest.raises(RequestError, match=r"\[prices\]"):
+        await editor.open(project)

@@ -211,6 +211,7 @@ class Agent:
         try:
             with RequestMeter(self, history) as meter:
                 reply = await self.serving.reply(history, watch, self._headstart.foresee, meter)
+                meter.finish(reply.usage)
         except (asyncio.CancelledError, BudgetError) as cause:
             if written:
                 opening = OVER_BUDGET if isinstance(cause, BudgetError) else INTERRUPTED

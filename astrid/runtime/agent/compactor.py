@@ -9,7 +9,7 @@ from astrid.context.handoff import OMITTED, PLAN, STATE, SUMMARY, hand_off, is_n
 from astrid.context.size import fixed_tokens, tokens
 from astrid.context.summary import summarise
 from astrid.core.errors import BudgetError, ContextOverflowError, ProviderError, ProviderSetupError
-from astrid.core.events import Remark, Retrying, Spent
+from astrid.core.events import Remark, Retrying
 from astrid.core.messages import History, Message, Notice, Reply
 from astrid.core.text import first_few
 from astrid.runtime.agent.meter import RequestMeter
@@ -102,7 +102,7 @@ class Compactor:
             reply = await agent.serving.reply(
                 history, lambda event: agent.show(event) if type(event) is Retrying else None, meter=meter
             )
-        await agent.record(Spent("compaction", reply.usage))
+            await meter.record(reply.usage)
         return reply
 
     async def _carry(self, summary: str, room: int) -> tuple[Message, ...]:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class RequestMeter:
-    """Use it in a `with` around the request. The caller records the usage of the finished reply.
+    """Use it in a `with` around the request. Give the usage of the finished reply to `finish` or `record`.
 
     `purpose` names a request outside the conversation. `fee_usd` is what an attempt that broke off is assumed to
     cost beyond its tokens.
@@ -47,10 +47,19 @@ class RequestMeter:
             raise BudgetError(objection)
 
     async def charge(self, usage: Usage, cause: BaseException) -> None:
-        self._streaming.pop(self, None)
         if self._fee_usd:
             usage += Usage(cost_usd=self._fee_usd, estimated=True)
-        await self._agent.record(Spent(self._purpose or _purpose_of(cause), usage))
+        await self.record(usage, _purpose_of(cause))
+
+    def finish(self, usage: Usage) -> None:
+        """For a usage that the caller stores next, with its reply."""
+        self._streaming.pop(self, None)
+        self._agent.services.spending.expect(self._agent.id, usage)
+
+    async def record(self, usage: Usage, purpose: str = "") -> None:
+        """For a usage whose reply is no part of the history."""
+        self.finish(usage)
+        await self._agent.record(Spent(self._purpose or purpose, usage))
         self._agent.team.update()
 
 

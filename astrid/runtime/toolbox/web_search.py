@@ -8,7 +8,6 @@ import msgspec
 
 from astrid.core.effects import Use
 from astrid.core.errors import BudgetError, ToolError
-from astrid.core.events import Spent
 from astrid.core.messages import History, Notice, Prefix, Text, Usage, UserMessage
 from astrid.core.tools import Action, Arguments, Output, Running, Tool
 from astrid.runtime.agent.meter import RequestMeter
@@ -40,10 +39,10 @@ def web_search_tool(agent: Agent) -> Tool:
             try:
                 with RequestMeter(agent, history, "web search", fee_usd=settings.search_usd) as meter:
                     reply = await model.aside(wire, history, meter)
+                    searches, sources = wire.findings(msgspec.json.decode(reply.native))
+                    await meter.record(reply.usage + Usage(cost_usd=searches * settings.search_usd))
             except BudgetError as error:
                 raise ToolError(str(error)) from error
-            searches, sources = wire.findings(msgspec.json.decode(reply.native))
-            await agent.record(Spent("web search", reply.usage + Usage(cost_usd=searches * settings.search_usd)))
             answer = "".join(block.text for block in reply.blocks if isinstance(block, Text))  # split at citations
             listed = dict.fromkeys(f"- {source.get('title') or 'Untitled'}: {source['url']}" for source in sources)
             text = "\n".join([answer, "", *(listed or ["No sources were found."])])
