@@ -38,10 +38,11 @@ async def test_a_call_whose_chunk_comes_twice_runs_once(server, project, start):
     assert (project / "ledger").read_text() == "ran\n"
 
 
-@pytest.mark.parametrize(("given", "kept"), [(12.0, 12), (-1, 0)])
-async def test_an_odd_token_count_leaves_the_session_readable(server, start, model, given, kept):
+@pytest.mark.parametrize(("given", "estimated"), [(12.0, False), (-1, True)])
+async def test_an_odd_token_count_leaves_the_session_readable(server, start, model, given, estimated):
     server.script(Say("Hi.", input_tokens=given))
     driver = await start(model=model)
     await driver.turn()
     (reply,) = (entry.event for entry in await driver.session.transcript() if isinstance(entry.event, Reply))
-    assert repr(reply.usage.input_tokens) == repr(kept)
+    assert reply.usage.estimated == estimated
+    assert reply.usage.input_tokens > 1000 if estimated else repr(reply.usage.input_tokens) == "12"
