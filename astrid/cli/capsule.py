@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from astrid.cli.console import Actions, complain, confirm, say, table, workspace
+from astrid.cli.console import Actions, complain, confirm, known_workspace, say, table
 from astrid.config.home import astrid_home
 from astrid.config.trust import Project
 from astrid.extensions.capsules import shelf
@@ -37,7 +37,7 @@ def _install(given: Namespace) -> int:
 
 def _list(_: Namespace) -> int:
     home = astrid_home()
-    capsules, problems = shelf.load(Project(workspace(), home), home)
+    capsules, problems = shelf.load(Project(known_workspace(), home), home)
     if rows := [(it.name, it.manifest.version, it.digest[:12], "; ".join(it.needs) or "nothing") for it in capsules]:
         table([("capsule", "version", "hash", "needs"), *rows])
     elif not problems:

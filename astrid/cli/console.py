@@ -73,3 +73,15 @@ def workspace() -> Path:
         return Path.cwd()
     except FileNotFoundError:
         raise UsageError("The current folder no longer exists. Change to one that does.") from None
+
+
+def known_workspace() -> Path:
+    """The current folder, for a command that reads what is stored about it and opens no session."""
+    from astrid.config.home import astrid_home
+    from astrid.runtime.relocation.follow import follow, take_news
+
+    home, folder = astrid_home(), workspace()
+    follow(home, folder)
+    for text in take_news(home, folder):
+        complain(text)
+    return folder

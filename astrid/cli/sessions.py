@@ -8,10 +8,11 @@ from pathlib import Path
 
 import msgspec
 
-from astrid.cli.console import Actions, complain, confirm, say, table, workspace, write
+from astrid.cli.console import Actions, complain, confirm, known_workspace, say, table, workspace, write
 from astrid.cli.report import as_json
 from astrid.config.home import astrid_home
 from astrid.core.errors import SessionBusyError, UsageError
+from astrid.core.text import valid_throughout
 from astrid.runtime.reports.export import as_markdown
 from astrid.runtime.wording import age, dollars
 from astrid.store.database import Database
@@ -39,6 +40,9 @@ def arguments(parser: ArgumentParser) -> None:
     export = actions.add("export", _export, "write a session to standard output", "id")
     export.add_argument("--format", choices=("markdown", "json"), default="markdown", help="json is one event a line")
     actions.add("delete", _delete, "delete sessions").add_argument("ids", nargs="+", metavar="id")
+    adopting = actions.add("adopt", _adopt, "take over all that astrid knows of a project that has moved here")
+    adopting.add_argument("folder", help="where the project was")
+    adopting.add_argument("--yes", action="store_true", help="do not ask, though that folder still exists")
     cleanup = actions.add("cleanup", _cleanup, "delete every folder's sessions that have long been unused")
     cleanup.add_argument("--days", type=int, default=30, help="how long (default: 30)")
     cleanup.add_argument("--yes", action="store_true", help="do not ask first")
@@ -57,9 +61,11 @@ def run(given: Namespace) -> int:
 
 
 async def _list(database: Database, given: Namespace) -> None:
-    found = await list_sessions(database, None if given.all else workspace(), scheduled=True)
+    found = await list_sessions(
+        database, None if given.all else await asyncio.to_thread(known_workspace), scheduled=True
+    )
     if given.json:
-        write(msgspec.json.encode(found))
+        write(msgspec.json.encode(valid_throughout(found)))
     elif found:
         table([_row(info, info.workspace if given.all else info.branch) for info in found])
     else:
@@ -69,11 +75,11 @@ async def _list(database: Database, given: Namespace) -> None:
 
 
 async def _search(database: Database, given: Namespace) -> None:
-    folder = workspace() if given.here else None
+    folder = await asyncio.to_thread(known_workspace) if given.here else None
     _redact(database)
     hits = await search(database, " ".join(given.words), workspace=folder, limit=given.n or -1)
     if given.json:
-        write(msgspec.json.encode(hits))
+        write(msgspec.json.encode(valid_throughout(hits)))
     elif hits:
         for hit in hits:
             say("  ".join(_row(hit.session, hit.session.workspace)) + (f"\n    {hit.snippet}" if hit.event else ""))
@@ -120,6 +126,23 @@ async def _delete(database: Database, given: Namespace) -> None:
         await delete_session(database, info)
         say(f"Deleted {info.id}.")
     await purge(database)
+
+
+async def _adopt(database: Database, given: Namespace) -> None:
+    from astrid.runtime.relocation.follow import adopt, follow, take_news
+    from astrid.runtime.relocation.move import is_known
+
+    home, here, typed = database.home, workspace(), Path(given.folder).expanduser()
+    await asyncio.to_thread(follow, home, here)
+    take_news(home, here)  # which would only suggest this command
+    for old in (Path(os.path.realpath(typed.parent), typed.name), Path(os.path.realpath(typed))):
+        if old != here and await asyncio.to_thread(is_known, home, old):
+            break
+    else:
+        raise UsageError(f"astrid knows no other project in {typed}. `astrid sessions list --all` shows the folders.")
+    question = f"{old} still exists, and will lose its sessions, memory, trust and grants. Go ahead?"
+    if given.yes or Path(os.path.realpath(old)) == here or not old.exists() or confirm(question):
+        say("\n".join(await asyncio.to_thread(adopt, home, old, here)))
 
 
 async def _cleanup(database: Database, given: Namespace) -> None:

@@ -3,7 +3,7 @@
 import os
 from argparse import ArgumentParser, Namespace
 
-from astrid.cli.console import Actions, complain, confirm, say, table, workspace
+from astrid.cli.console import Actions, complain, confirm, known_workspace, say, table
 from astrid.config.home import astrid_home
 from astrid.guard.boundary import Boundary
 from astrid.guard.redaction import Redactor, secret_values
@@ -22,7 +22,7 @@ def arguments(parser: ArgumentParser) -> None:
 
 
 def run(given: Namespace) -> int:
-    shelf = Shelf(astrid_home(), workspace())
+    shelf = Shelf(astrid_home(), known_workspace())
     if given.act:
         return int(given.act(shelf.find(given.name), given))
     if trees := shelf.trees():
@@ -33,16 +33,16 @@ def run(given: Namespace) -> int:
 
 
 def _diff(tree: Tree, _: Namespace) -> int:
-    boundary, redactor = Boundary(workspace(), (), (), tree.home), Redactor(secret_values(os.environ))
+    boundary, redactor = Boundary(known_workspace(), (), (), tree.home), Redactor(secret_values(os.environ))
     files = views(
-        tree.changes(), top_of(workspace()), lambda path: boundary.classify(path) != "secret", redactor.redact
+        tree.changes(), top_of(known_workspace()), lambda path: boundary.classify(path) != "secret", redactor.redact
     )
     say(as_text(files) or "No changes.")
     return 0
 
 
 def _apply(tree: Tree, _: Namespace) -> int:
-    handover = Handover(tree, workspace())
+    handover = Handover(tree, known_workspace())
     say("\n".join([handover.apply(), *(f"  {change.path}" for change in handover.changes)]))
     return 0
 

@@ -2,8 +2,11 @@
 
 import codecs
 from collections.abc import Sequence
+from typing import Any, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, structs
+
+T = TypeVar("T")
 
 # UTF-32 LE comes before UTF-16 LE, whose mark is the start of its own.
 _MARKS = (
@@ -39,6 +42,20 @@ class Encoding(Struct, frozen=True):
 def valid(text: str) -> str:
     """Text that can be stored, shown and sent: each lone surrogate becomes U+FFFD."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def valid_throughout(value: T) -> T:
+    """The same value, with every text in it `valid`."""
+    fixed: Any = value
+    if isinstance(value, str):
+        fixed = valid(value)
+    elif isinstance(value, list | tuple):
+        fixed = type(value)(map(valid_throughout, value))
+    elif isinstance(value, dict):
+        fixed = {valid_throughout(key): valid_throughout(inner) for key, inner in value.items()}
+    elif isinstance(value, Struct):
+        fixed = structs.replace(value, **valid_throughout(structs.asdict(value)))
+    return value if fixed == value else fixed
 
 
 def readable(data: bytes) -> str:

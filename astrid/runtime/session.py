@@ -34,6 +34,8 @@ from astrid.runtime.mcp.wiring import QUIET_SECONDS
 from astrid.runtime.opening.casting import Casting, cast
 from astrid.runtime.opening.opening import configure, open_log
 from astrid.runtime.options import Options
+from astrid.runtime.relocation.follow import take_news
+from astrid.runtime.relocation.resuming import reorient
 from astrid.runtime.services import Services
 from astrid.runtime.team.team import Team
 from astrid.runtime.timeline import in_force
@@ -65,13 +67,13 @@ class Session:
         home = astrid_home()
         project, config = await asyncio.to_thread(configure, options, home)
         async with contextlib.AsyncExitStack() as on_failure:
-            damage: list[str] = []
-            database = Database(home, damage.append)
+            news = list(await asyncio.to_thread(take_news, home, options.workspace))
+            database = Database(home, news.append)
             on_failure.push_async_callback(database.close)
             try:
                 log, origin = await open_log(options, database, new_id)
-            except UsageError as error:  # the damage may be why there is no such session
-                raise (UsageError(" ".join([*damage, str(error)])) if damage else error) from None
+            except UsageError as error:  # a move or damage may be why there is no such session
+                raise (UsageError(" ".join([*news, str(error)])) if news else error) from None
             on_failure.callback(log.release)
             past = await log.read()
             services = await asyncio.to_thread(Services, replace(options, resume=origin), project, config, log)
@@ -79,7 +81,7 @@ class Session:
                 await services.checkpoints.recover()
             if origin:
                 await services.checkpoints.copy_from(origin)
-            services.journal.warn_once(*config.warnings, *damage)
+            services.journal.warn_once(*config.warnings, *news)
             database.warn = services.journal.warn_once
             await services.journal.in_thread(services.refresh)
             last = next((entry.event for entry in reversed(past) if isinstance(entry.event, Choices)), None)
@@ -230,6 +232,7 @@ class Session:
         self.main.restore(entry.event for entry in own)
         self.services.turn = max((entry.id or 0 for entry in own if isinstance(entry.event, UserMessage)), default=0)
         await self.team.restore(past, timeline)
+        reorient(self.main, (entry.event for entry in own))
         await self.main.answer_open_calls()
         self.announce()
 

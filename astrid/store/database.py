@@ -63,6 +63,13 @@ class Database:
         """One transaction, on the disk when this returns."""
         return await self._run("BEGIN IMMEDIATE", change)
 
+    def write_and_close(self, change: Callable[[sqlite3.Connection], T]) -> T:
+        """For a caller with one thing to do, that may block."""
+        try:
+            return self._transact("BEGIN IMMEDIATE", change)
+        finally:
+            self._disconnect()
+
     async def close(self) -> None:
         if connection := self._connection:
             self._connection = None

@@ -1,5 +1,7 @@
 """From options to a claimed log and its settings."""
 
+import asyncio
+import os
 from pathlib import Path
 
 from astrid.config.claude_settings import settings_files
@@ -11,6 +13,7 @@ from astrid.core.text import first_few
 from astrid.guard.claude_rules import translate
 from astrid.runtime.opening.root_rules import add_root_rules
 from astrid.runtime.options import Options
+from astrid.runtime.relocation.follow import adopt_command, follow
 from astrid.store.database import Database
 from astrid.store.log import Log
 from astrid.store.sessions import SessionInfo, find_session, list_sessions, new_id
@@ -19,6 +22,7 @@ NAMES_SHOWN = 8
 
 
 def configure(options: Options, home: Path) -> tuple[Project, Config]:
+    follow(home, options.workspace)
     project = Project(options.workspace, home, trust=options.trust)
     config = Config.load(home, project, options.flags, options.flags_from)
     for file in settings_files(project):
@@ -41,11 +45,18 @@ async def open_log(options: Options, database: Database, given_id: str = "") -> 
     if options.resume:
         found = await find_session(database, options.resume)
         if found.workspace and Path(found.workspace) != options.workspace:
-            raise UsageError(f"Session {found.id} belongs to {found.workspace}. Resume it from that folder.")
+            way_out = "Resume it from that folder. If" if os.path.isdir(found.workspace) else "That folder is gone. If"
+            raise UsageError(
+                f"Session {found.id} belongs to {found.workspace}. {way_out} the project has moved here, "
+                f"run {adopt_command(found.workspace)}."
+            )
     elif options.latest:
         newest = await list_sessions(database, options.workspace, limit=1)
         if not newest:
-            raise UsageError("There is no session to continue in this folder. Start one without --continue.")
+            raise UsageError(
+                "There is no session to continue in this folder. Start one without --continue, or if the project has "
+                f"moved, run {adopt_command('OLD_FOLDER')}."
+            )
         found = newest[0]
     else:
         return Log(database, given_id or new_id(), options.workspace, options.schedule), None
@@ -58,6 +69,8 @@ async def open_log(options: Options, database: Database, given_id: str = "") -> 
 async def saved_sessions(workspace: Path | None) -> list[SessionInfo]:
     """The newest first, of one folder or of all."""
     database = Database(astrid_home())
+    if workspace:
+        await asyncio.to_thread(follow, database.home, workspace)
     try:
         return await list_sessions(database, workspace)
     finally:

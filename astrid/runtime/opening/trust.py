@@ -8,6 +8,7 @@ from astrid.config.home import astrid_home
 from astrid.config.trust import Project
 from astrid.core.errors import AstridError
 from astrid.runtime.options import Options
+from astrid.runtime.relocation.follow import follow
 
 
 class Untrusted(Struct, frozen=True):
@@ -29,5 +30,6 @@ class Untrusted(Struct, frozen=True):
 
 
 async def untrusted(options: Options) -> Untrusted | None:
+    await asyncio.to_thread(lambda: follow(astrid_home(), options.workspace))
     project = await asyncio.to_thread(lambda: Project(options.workspace, astrid_home(), trust=options.trust))
     return None if project.trusted else Untrusted(project)

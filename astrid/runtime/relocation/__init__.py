@@ -1,0 +1,1 @@
+"""Keeps what astrid knows about a project with that project, wherever its folder goes."""
