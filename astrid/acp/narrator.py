@@ -10,6 +10,7 @@ from astrid.acp.line import Line
 from astrid.core.events import MAIN, Delta, Entry, Event, Outcome, Remark, Retrying, Rewound
 from astrid.core.messages import INTERRUPTION, Notice, Reply, Todo, Todos, ToolCall, ToolResult, UserMessage
 from astrid.core.messages import Text as Said
+from astrid.core.text import valid
 from astrid.runtime.markdown import literal
 
 
@@ -39,7 +40,7 @@ class Narrator:
 
     def say(self, markdown: str) -> None:
         """A paragraph of astrid's own."""
-        self._write("text", f"\n\n{markdown}" if self._streamed else markdown)
+        self._write("text", valid(f"\n\n{markdown}" if self._streamed else markdown))
         self._gap = "\n\n"
 
     def note(self, text: str) -> None:

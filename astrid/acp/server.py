@@ -17,6 +17,7 @@ from astrid.acp.prompts import Prompt
 from astrid.acp.selectors import modes, selectors
 from astrid.acp.thread import INTERNAL_ERROR, Thread
 from astrid.core.errors import AstridError, MissingKeyError, UsageError
+from astrid.core.text import valid
 from astrid.runtime.opening.opening import saved_sessions
 from astrid.runtime.options import Options
 from astrid.runtime.session import Session
@@ -97,7 +98,7 @@ class Server:
         sessions = [
             schema.SessionInfo(
                 session_id=info.id,
-                cwd=cwd or info.workspace,
+                cwd=cwd or valid(info.workspace),
                 title=info.title,
                 updated_at=datetime.fromtimestamp(info.updated, UTC).isoformat(),
             )
@@ -176,6 +177,8 @@ def _as_request_errors() -> Iterator[None]:
     try:
         yield
     except MissingKeyError as error:
-        raise RequestError(AUTH_REQUIRED, str(error)) from error
+        raise RequestError(AUTH_REQUIRED, valid(str(error))) from error
     except AstridError as error:
-        raise RequestError(INVALID_PARAMS if isinstance(error, UsageError) else INTERNAL_ERROR, str(error)) from error
+        raise RequestError(
+            INVALID_PARAMS if isinstance(error, UsageError) else INTERNAL_ERROR, valid(str(error))
+        ) from error

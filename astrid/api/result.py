@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from astrid.core.events import MAIN, Entry, Outcome, Receipt, Spent, Stop
 from astrid.core.messages import Plan, Reply, ToolResult, Usage
+from astrid.core.text import valid_throughout
 from astrid.runtime.session import Session
 
 if TYPE_CHECKING:
@@ -63,6 +64,7 @@ class Tally:
         return outcome
 
     def result(self, outcome: Outcome, session_id: str | None) -> Result:
+        outcome = valid_throughout(outcome)
         return Result(
             session_id=session_id,
             text=self.answer,

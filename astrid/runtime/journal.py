@@ -1,11 +1,14 @@
-"""Where a session's events go: to the disk first, and only then to whoever listens."""
+"""Where a session's events go: to the disk first, and only then to whoever listens.
+
+Each is made valid text here, whatever the names of the files in it, so that any front end can write it out.
+"""
 
 import asyncio
 from collections.abc import Callable, Coroutine
 from typing import TypeVar
 
 from astrid.core.events import MAIN, Entry, Event, Remark, Stored
-from astrid.core.text import valid
+from astrid.core.text import valid_throughout
 from astrid.store.log import Log
 
 Listener = Callable[[Entry], None]
@@ -56,12 +59,12 @@ class Journal:
 
     def show(self, agent: str, event: Event) -> None:
         """Tell the listeners without storing."""
-        self._tell(Entry(event, agent))
+        self._tell(Entry(valid_throughout(event), agent))
 
     def warn_once(self, *texts: str) -> None:
         for text in texts:
             if text not in self._warnings:
-                self._warnings[text] = Entry(Remark(valid(text), "warning"), MAIN)
+                self._warnings[text] = Entry(Remark(valid_throughout(text), "warning"), MAIN)
                 self._tell(self._warnings[text])
 
     async def in_thread(self, work: Callable[[Callable[[str], None]], T]) -> T:
@@ -75,7 +78,7 @@ class Journal:
         self, agent: str, events: tuple[Stored, ...], heads: dict[str, int | None], at: float | None
     ) -> None:
         async with self._writing:
-            entries = await self.log.append(agent, heads.get(agent), events, self.branch, at)
+            entries = await self.log.append(agent, heads.get(agent), valid_throughout(events), self.branch, at)
             self.resume(entries)
             for entry in entries:
                 self.build(entry)

@@ -53,7 +53,8 @@ class Shell:
     async def run(self, command: str, cwd: Path) -> AsyncIterator[Process]:
         with self._files:
             async with self._processes.attend(self.process):
-                self._length = self._exchange.write(bytes(cwd) + b"\0" + command.encode() + b"\0")
+                # With a closing slash, as bash's `read` loses a NUL that follows a byte that is not UTF-8.
+                self._length = self._exchange.write(os.path.join(bytes(cwd), b"") + b"\0" + command.encode() + b"\0")
                 self._exchange.seek(0)
                 with contextlib.suppress(BrokenPipeError):  # its output says why it ended
                     os.write(self._go, b"\n")

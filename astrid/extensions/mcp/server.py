@@ -20,7 +20,7 @@ from astrid.config.home import workspace_folder
 from astrid.core.breaker import Attempt, Breaker
 from astrid.core.errors import ToolError
 from astrid.core.limits import BreakerSettings
-from astrid.core.text import printable
+from astrid.core.text import printable, valid_throughout
 from astrid.core.tools import Output
 from astrid.extensions.mcp.catalogue import Catalogue
 from astrid.extensions.mcp.forms import Ask, Filled, fill
@@ -59,7 +59,7 @@ class Server:
     def __init__(self, source: Source, host: Host) -> None:
         """Blocks."""
         self.source, self.name, self.settings, self.host = source, source.name, source.settings, host
-        identity = hashlib.sha256(msgspec.json.encode([self.name, self.settings])).hexdigest()[:24]
+        identity = hashlib.sha256(msgspec.json.encode(valid_throughout([self.name, self.settings]))).hexdigest()[:24]
         self._memory = workspace_folder(host.home, host.workspace) / "mcp" / f"{identity}.json"
         self.catalogue = Catalogue.recall(self._memory)
         self.state: Literal["not started", "connecting", "connected", "failed"] = "not started"

@@ -156,7 +156,7 @@ class Agent:
         match event:
             case ToolResult(details=details):
                 self._unread += event.seen
-                if isinstance(details, Exit) and details.folder:
+                if isinstance(details, Exit) and details.folder not in ("", valid(str(self.desk.cwd))):
                     self.desk.cwd = Path(details.folder)
             case Reply():  # only now has the model seen what its earlier calls read
                 self.desk.seen.update((version.path, version.stamp) for version in self._unread)

@@ -18,7 +18,7 @@ from astrid.core.errors import UsageError
 from astrid.core.events import Granted, Revoked
 from astrid.core.files import write_atomically
 from astrid.core.locks import Lock
-from astrid.core.text import readable
+from astrid.core.text import readable, valid
 from astrid.guard.policy import Decision, Policy
 from astrid.guard.rules import Rule
 
@@ -129,6 +129,8 @@ class Grants:
             grants = {rule: Grant(rule, expires, once) for rule in texts}
         except ValueError as error:
             raise UsageError(str(error)) from error
+        if any(valid(rule) != rule for rule in grants):
+            raise UsageError("A grant cannot hold a byte that is not UTF-8. Write ? in its place.")
         if scope == "session":
             await self._record(Granted(tuple(grants), expires, once))
         await asyncio.to_thread(self._change, scope, grants, grants.values())

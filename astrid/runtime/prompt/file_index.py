@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import re
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -102,7 +101,7 @@ async def _list_files(root: Path) -> bytes:
 
 
 def _batches(listing: bytes) -> list[_Batch]:
-    files = [path for path in os.fsdecode(listing).split("\n")[:-1] if path.isprintable()]
+    files = [path for path in listing.decode(errors="replace").split("\n")[:-1] if path.isprintable()]
     parents = {path.rpartition("/")[0] for path in files}
     folders = {parent[: slash.start()] + "/" for parent in parents if parent for slash in re.finditer("/|$", parent)}
     paths = sorted([*files, *folders], key=len)
