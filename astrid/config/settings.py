@@ -68,9 +68,10 @@ class SandboxSettings(Section, frozen=True):
 class CheckpointSettings(Section, frozen=True):
     store_bytes: Count = 2 * 1024**3
     keep_days: Count = 30
+    file_bytes: Count = 512 * 1024**2
+    # These two only limit the scan that is made where writes cannot be observed.
     files: Count = 200_000
-    file_bytes: Count = 64 * 1024**2
-    ignored_file_bytes: Count = 1_000_000
+    ignored_file_bytes: Count = 16 * 1024**2
 
 
 class AgentSettings(Section, frozen=True):

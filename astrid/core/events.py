@@ -29,6 +29,7 @@ class Receipt(Struct, frozen=True):
     files: tuple[str, ...]
     checks: tuple[Check, ...]
     text: str  # the same as one line
+    uncertain: tuple[str, ...] = ()  # files that changed while a command ran, where astrid cannot see who wrote them
 
 
 class Outcome(Tagged, frozen=True, tag="outcome"):

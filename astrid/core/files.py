@@ -5,6 +5,7 @@ import os
 import shutil
 import zlib
 from pathlib import Path
+from typing import IO
 
 _DESCRIPTORS = Path("/proc/self/fd")
 
@@ -35,6 +36,15 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
             draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def scratch_file() -> IO[bytes]:
+    """A file without a name. It is in memory where possible, so that a command can still clean up a full disk."""
+    if memfd_create := getattr(os, "memfd_create", None):
+        return open(memfd_create("astrid"), "w+b")
+    import tempfile
+
+    return tempfile.TemporaryFile()
 
 
 def draft_name(name: str) -> str:

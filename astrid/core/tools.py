@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
+from astrid.core.checkpoint import NO_CHECKPOINT, Checkpoint
 from astrid.core.effects import Effect
 from astrid.core.errors import ToolError
-from astrid.core.messages import Details, Diff, FileVersion, Image, ToolSpec
+from astrid.core.messages import Details, Diff, Exit, FileVersion, Image, ToolSpec
 
 
 class Arguments(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -32,20 +33,8 @@ class Output(Struct, frozen=True):
     then: Action | None = None  # passes the gate next, as part of the same call
 
 
-async def _unwatched(_: Awaitable[object]) -> None:
-    """Outside the gate, nobody keeps track."""
-
-
 async def _refused(title: str, _: Effect) -> None:
     raise ToolError(f"Outside the gate, nothing can clear {title}.")
-
-
-# Is told each file's new bytes, or None for a deletion, just before they are written.
-Intend = Callable[[Mapping[Path, bytes | None]], Awaitable[None]]
-
-
-async def unrecorded(_: object) -> None:
-    """For an action that runs outside a checkpoint."""
 
 
 class Running(Struct, frozen=True):
@@ -56,9 +45,9 @@ class Running(Struct, frozen=True):
     read_only: bool = False  # it was let through as only reading, and is to be held to that
     reveals: tuple[Path, ...] = ()  # secret files that it has leave to read
     warn: Callable[[str], None] = lambda _: None  # tells the user, even once the call is over
-    outlive: Callable[[Awaitable[object]], Awaitable[None]] = _unwatched  # "part of me lives on until this ends"
     clear: Callable[[str, Effect], Awaitable[None]] = _refused  # puts a further effect, with a title, to the gate
-    intend: Intend = unrecorded
+    checkpoint: Checkpoint = NO_CHECKPOINT
+    job_ended: Callable[[Exit], None] = lambda _: None  # for a command that went on in the background
 
 
 class Action(Struct, frozen=True):

@@ -35,8 +35,8 @@ def view_change(change: FileChange, redact: Redact) -> FileView:
 def view_undo(undo: Undo, redact: Redact) -> FileView:
     if undo.action == "conflict":
         return FileView(undo.path, undo.action, _joined("left alone", undo.note), _diff(undo, redact))
-    origin = {"edit": "", "command": "changed during a command", "uncertain": "may not be the agent's change"}
-    return FileView(undo.path, undo.action, _joined(origin[undo.source], undo.note), _diff(undo, redact), undo.chosen)
+    origin = "may not be the agent's change" if undo.source == "uncertain" else ""
+    return FileView(undo.path, undo.action, _joined(origin, undo.note), _diff(undo, redact), undo.chosen)
 
 
 def as_text(files: Iterable[FileView]) -> str:

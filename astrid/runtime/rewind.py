@@ -8,14 +8,14 @@ from typing import Literal
 from msgspec import Struct
 
 from astrid.core.errors import UsageError
-from astrid.core.events import MAIN, Rewound, Stored
-from astrid.core.messages import Exit, Notice, ToolResult, UserMessage
+from astrid.core.events import MAIN, Entry, Rewound, Stored
+from astrid.core.messages import Diff, Notice, UserMessage
 from astrid.core.text import first_few, valid
-from astrid.guard.repository import git
 from astrid.runtime.changes import FileView, view_undo
 from astrid.runtime.session import Session
 from astrid.runtime.wording import counted, excerpt
-from astrid.store.checkpoints.types import Plan
+from astrid.store.checkpoints.session import why_unobserved
+from astrid.store.checkpoints.types import HOLDS_OTHER_FILES, Plan, RunningJob, Undo
 
 Part = Literal["both", "code", "conversation"]
 NAMES_TOLD = 50
@@ -32,6 +32,11 @@ class Point(Struct, frozen=True):
     files: int  # how many its turn changed
 
 
+class Result(Struct, frozen=True):
+    text: str
+    complete: bool  # false if a change of the agent's remains that the user did not ask to keep
+
+
 class Rewind(Struct, frozen=True):
     """Worked out and not yet done."""
 
@@ -43,44 +48,69 @@ class Rewind(Struct, frozen=True):
     parent: int | None
     dropped: int  # how many of the user's messages then leave it
     strays: tuple[str, ...] = ()  # files that those changed, and that the plan does not cover
+    method: str = ""  # a sentence on how the agent's changes were told from other people's
     draft: str = ""
-    caveat: str = ""  # sentences on what stays, each after a space
 
     @property
     def note(self) -> str:
-        if not self.moves:
-            return "The conversation stays as it is." + self.caveat
         talk = f"drops {counted(self.dropped, 'turn')}" if self.dropped else "comes back"
-        return f"The conversation {talk}." + ("" if self.plan.items else " No file changes.") + self.caveat
+        sentences = [f"The conversation {talk if self.moves else 'stays as it is'}."]
+        if self.strays:
+            sentences.append("Files stay as they are.")
+        elif not (self.plan.items or _caveats(self.plan)):
+            sentences.append("No file changes.")
+        return " ".join(filter(None, [*sentences, self.method if self.plan.items else "", *_caveats(self.plan)]))
+
+    @property
+    def jobs(self) -> dict[str, RunningJob]:
+        """Those that can be stopped, by the name under which the preview offers that."""
+        stoppable = self.session.services.checkpoints.jobs
+        return {
+            f"`{excerpt(job.label.removeprefix('bash '), 60)}`": job for job in self.plan.jobs if job.step in stoppable
+        }
 
     async def files(self) -> tuple[FileView, ...]:
         redact = self.session.services.redactor.redact
-        return await asyncio.to_thread(lambda: tuple(view_undo(item, redact) for item in self.plan.items))
+        stops = (
+            FileView(name, "stop", f"it is running, and wrote {first_few(job.paths, 3)}", Diff(name, ""), True)
+            for name, job in self.jobs.items()
+        )
+        return (*stops, *await asyncio.to_thread(lambda: [view_undo(item, redact) for item in self.plan.items]))
 
-    async def carry_out(self, chosen: Collection[str]) -> str:
-        """Restore these of the plan's paths, move the conversation, and say what happened."""
+    async def carry_out(
+        self, chosen: Collection[str], kept: Collection[str] = (), overwrite: Collection[str] = ()
+    ) -> Result:
+        """Stop the chosen jobs, restore the chosen paths, move the conversation, and say what happened.
+
+        `kept` are paths that the user wants left alone. The conflicts in `overwrite` get their old content back.
+        """
         session, services = self.session, self.session.services
         _require_idle(session)
-        if not chosen and not self.moves:
+        if not (chosen or overwrite or self.moves):
             raise UsageError("No file is chosen, so nothing was rewound.")
-        restored = await services.checkpoints.restore(self.plan, set(chosen)) if chosen else None
+        stops = [services.checkpoints.jobs[job.step]() for name, job in self.jobs.items() if name in chosen]
+        await asyncio.gather(*stops)
+        restored = await services.checkpoints.restore(self.plan, chosen, overwrite) if chosen or overwrite else None
         done = restored.done if restored else ()
-        left = {item.path: "conflict" if item.action == "conflict" else "not chosen" for item in self.plan.items}
+        wanted = {*chosen, *overwrite}
+        left = {item.path: _why_left(item) for item in self.plan.items if item.path not in wanted}
         left |= restored.left if restored else {}
-        for path in done:
-            left.pop(path, None)
-        text = self._account(done, left) + self.caveat
+        text = " ".join([self._account(done, len(stops), left), *_caveats(self.plan)])
         events: list[Stored] = [Rewound(text, services.journal.head(MAIN) or 0, restored.id if restored else None)]
-        if news := self._news(done, [*left, *self.strays]):
+        if news := self._news(done, [*left, *self.strays, *self.plan.unrecorded]):
             events.append(Notice("rewind", news))
         await (session.move_head(self.parent, *events) if self.moves else session.record(*events))
         await services.audit.note("rewind", f"{text} Restored: {_names(done)}." if done else text)
-        return text
+        failed = any(path not in kept and reason != HOLDS_OTHER_FILES for path, reason in left.items())
+        return Result(text, not (failed or self.plan.unrecorded))
 
-    def _account(self, done: Collection[str], left: dict[str, str]) -> str:
-        parts = [counted(len(done), "file") if done else "", "the conversation" if self.moves else ""]
-        text = f"{self.past}: {' and '.join(filter(None, parts)) or 'nothing changed'}."
-        return f"{text} Left alone: {_names([f'{path} ({why})' for path, why in left.items()])}." if left else text
+    def _account(self, done: Collection[str], stopped: int, left: dict[str, str]) -> str:
+        folders = [name for name in done if name.endswith("/")]
+        files = counted(len(done) - len(folders), "file") if len(done) > len(folders) else ""
+        parts = [part for part in (files, _names(folders), "the conversation" if self.moves else "") if part]
+        text = f"{self.past}: {' and '.join(parts) or 'nothing changed'}."
+        text += f" Stopped {counted(stopped, 'job')}." if stopped else ""
+        return f"{text} Left alone: {_with_reasons(left)}." if left else text
 
     def _news(self, done: Collection[str], kept: Collection[str]) -> str:
         """What the model's history would otherwise get wrong about the files."""
@@ -118,44 +148,68 @@ async def plan_rewind(session: Session, number: int | None, part: Part) -> Rewin
     if number is not None and not 1 <= number <= len(known):
         raise UsageError(f"There is no turn {number}. This session has {counted(len(known), 'turn')}.")
     point = known[(number or len(known)) - 1]
-    plan = await session.services.checkpoints.plan(point.id)
-    caveat = f" Ignored folders stay: {_names(plan.staying)}." if plan.staying else ""
-    if await _head_moved(session, point):
-        caveat += " Git's HEAD has moved since: commits and branches are not taken back."
+    plan = await session.services.checkpoints.plan(point.id, point.time)
     strays: tuple[str, ...] = ()
     if part == "conversation":
-        plan, strays = Plan([]), tuple(item.path for item in plan.items)
+        plan, strays = Plan(), (*(item.path for item in plan.items), *plan.unrecorded)
     elif part == "code" and not plan.items:
-        raise UsageError(
-            f"No file has a change of the agent's from turn {point.number} on, so none can be rewound.{caveat}"
-        )
+        nothing = "Nothing can be restored" if _caveats(plan) else "No file has a change of the agent's"
+        raise UsageError(" ".join([f"{nothing} from turn {point.number} on.", *_caveats(plan)]))
     place, moves = f"to before “{excerpt(point.text, 50)}”", part != "code"
     dropped, draft = len(known) - point.number + 1, point.text if moves else ""
     title, past = f"Rewind {place}", f"Rewound {place}"
-    return Rewind(session, title, past, plan, moves, point.parent, dropped, strays, draft, caveat)
+    return Rewind(session, title, past, plan, moves, point.parent, dropped, strays, await _method(), draft)
 
 
-async def plan_undo(session: Session) -> Rewind:
-    """Taking back the latest rewind is a rewind too, so a second undo does it again."""
-    known, checkpoints = await points(session), session.services.checkpoints
-    for entry in reversed(await session.services.journal.log.read()):
-        if entry.id and isinstance(last := entry.event, Rewound):
-            plan = Plan([]) if last.restore is None else await checkpoints.plan_undo(last.restore)
-            later = [point for point in known if point.id > entry.id]
-            strays = tuple(change.path for change in await checkpoints.changes(later[0].id)) if later else ()
-            moves = entry.parent != last.head
-            title, past = "Undo the last rewind", "Undid the last rewind"
-            return Rewind(session, title, past, plan, moves, last.head, len(later), strays if moves else ())
-    raise UsageError("There is no rewind to undo in this session.")
+async def past_rewinds(session: Session) -> list[tuple[Entry, Rewound]]:
+    """Oldest first, undos included. The user knows them by their place in this list, from 1."""
+    entries = await session.services.journal.log.read()
+    return [(entry, entry.event) for entry in entries if isinstance(entry.event, Rewound)]
 
 
-async def _head_moved(session: Session, point: Point) -> bool:
-    """Whether commands ran from this point on, and git's reflog has an entry as late."""
-    later = (entry.event for entry in await session.transcript() if (entry.id or 0) > point.id)
-    if not any(isinstance(event, ToolResult) and isinstance(event.details, Exit) for event in later):
-        return False
-    latest = await asyncio.to_thread(git, session.services.workspace, "reflog", "-1", "--date=unix", "--format=%gd")
-    return bool(latest and int(latest.rpartition("{")[2].rstrip("}")) >= int(point.time))
+async def plan_undo(session: Session, number: int | None = None) -> Rewind:
+    """Taking a rewind back is a rewind too, so a second undo does it again. Only the last moves the conversation."""
+    known, checkpoints, rewinds = await points(session), session.services.checkpoints, await past_rewinds(session)
+    if not rewinds:
+        raise UsageError("There is no rewind to undo in this session.")
+    if number is not None and not 1 <= number <= len(rewinds):
+        raise UsageError(f"There is no rewind {number}. This session has had {counted(len(rewinds), 'rewind')}.")
+    entry, undone = rewinds[(number or len(rewinds)) - 1]
+    plan = Plan() if undone.restore is None else await checkpoints.plan_undo(undone.restore)
+    if entry is not rewinds[-1][0]:
+        if not plan.items:
+            raise UsageError(" ".join([f"Rewind {number} has no file to bring back.", *_caveats(plan)]))
+        return Rewind(session, f"Undo rewind {number}", f"Undid rewind {number}", plan, False, None, 0)
+    later = [point for point in known if point.id > (entry.id or 0)]
+    moves = entry.parent != undone.head
+    strays = tuple(change.path for change in await checkpoints.changes(later[0].id)) if later and moves else ()
+    return Rewind(
+        session, "Undo the last rewind", "Undid the last rewind", plan, moves, undone.head, len(later), strays
+    )
+
+
+async def _method() -> str:
+    if reason := await asyncio.to_thread(why_unobserved):
+        return f"astrid cannot see who writes a file here ({reason}), so what changed during commands starts unticked."
+    return "astrid saw which program wrote each file."
+
+
+def _caveats(plan: Plan) -> list[str]:
+    sentences = [f"Cannot be restored: {_with_reasons(plan.unrecorded)}."] if plan.unrecorded else []
+    return sentences + ([f"Someone else has already moved or deleted {_names(plan.gone)}."] if plan.gone else [])
+
+
+def _why_left(item: Undo) -> str:
+    if item.action == "conflict":
+        return item.note.partition(";")[0]
+    return "may not be the agent's change" if item.source == "uncertain" else "not chosen"
+
+
+def _with_reasons(reasons: dict[str, str]) -> str:
+    by_reason: dict[str, list[str]] = defaultdict(list)
+    for name, reason in reasons.items():
+        by_reason[reason].append(name)
+    return "; ".join(f"{_names(names)} ({valid(reason)})" for reason, names in by_reason.items())
 
 
 def _require_idle(session: Session) -> None:

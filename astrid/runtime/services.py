@@ -36,7 +36,7 @@ from astrid.runtime.journal import Journal
 from astrid.runtime.mcp.wiring import servers_for
 from astrid.runtime.models import Models
 from astrid.runtime.options import Options
-from astrid.store.checkpoints import Checkpoints
+from astrid.store.checkpoints.session import Checkpoints
 from astrid.store.log import Log
 
 VERDICTS = ("allow", "ask", "deny")
@@ -51,7 +51,7 @@ class Services:
         self.settings = settings = config.settings
         self.home = home = log.database.home
         workspace = options.workspace
-        self.turn = 0  # the id of the user's latest message, under which checkpoints are filed
+        self._turn = 0
         self.journal = journal = Journal(log, current_branch(workspace))
         self.approvals = Approvals(journal, options.attended)
         self.spending = Spending(settings.budget, journal)
@@ -78,7 +78,19 @@ class Services:
         self.worktree_name: str | None = None
         self._worktree = self._enter_worktree(options, log)
         capsules.workspace = self.workspace
-        self.mcp = servers_for(project, config, home, self.workspace, self.redactor, journal.warn_once, capsules)
+        self.mcp = servers_for(
+            project, config, home, self.workspace, self.redactor, journal.warn_once, capsules, self.checkpoints.step
+        )
+
+    @property
+    def turn(self) -> int:
+        """The id of the user's latest message, under which checkpoints are filed."""
+        return self._turn
+
+    @turn.setter
+    def turn(self, turn: int) -> None:
+        self._turn = turn
+        self.checkpoints.begin_turn(turn)
 
     def root_at(self, workspace: Path, boundary: Boundary, rules: list[list[Rule]], folder: Path) -> None:
         """Make the parts that belong to one tree of files. `folder` is for their scratch files."""
@@ -93,6 +105,7 @@ class Services:
             tuple(map(Path, boundary.folders[1:])),
             journal.warn_once,
         )
+        self.checkpoints.begin_turn(self._turn)
         allow, ask, deny = rules
         self.policy = policy = Policy(boundary, allow, ask, deny, self.checkpoints.holds)
         self.results = Results(self.redactor, boundary, self.spill, settings.limits)

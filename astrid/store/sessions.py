@@ -103,7 +103,7 @@ def remove_folder(folder: Path) -> None:
 
 
 async def delete_session(database: Database, info: SessionInfo) -> None:
-    from astrid.store.checkpoints import forget_session
+    from astrid.store.checkpoints.pruning import forget_session
 
     def delete(db: Connection) -> None:
         with claim(database.home, info.id):

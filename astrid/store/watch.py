@@ -10,14 +10,14 @@ from pathlib import Path
 
 # From <sys/inotify.h>.
 MODIFY, ATTRIB, CLOSE_WRITE, MOVED_FROM, MOVED_TO, CREATE, DELETE = 0x2, 0x4, 0x8, 0x40, 0x80, 0x100, 0x200
-UNMOUNT, OVERFLOW, IGNORED, DONT_FOLLOW, IS_FOLDER = 0x2000, 0x4000, 0x8000, 0x2000000, 0x40000000
+UNMOUNT, OVERFLOW, IGNORED = 0x2000, 0x4000, 0x8000
+DONT_FOLLOW, EXCLUDE_UNLINKED, IS_FOLDER = 0x2000000, 0x4000000, 0x40000000
 WANTED = MODIFY | ATTRIB | CLOSE_WRITE | MOVED_FROM | MOVED_TO | CREATE | DELETE | DONT_FOLLOW
 EVENT = struct.Struct("iIII")
 
 # On a network or shared disk the kernel does not hear of what other machines write.
 # From <linux/magic.h>: ext4, btrfs, xfs, tmpfs, overlayfs, zfs, f2fs, bcachefs.
 LOCAL_DISKS = {0xEF53, 0x9123683E, 0x58465342, 0x01021994, 0x794C7630, 0x2FC12FC1, 0xF2F52010, 0xCA451A4E}
-WATCH_LIMIT = Path("/proc/sys/fs/inotify/max_user_watches")
 
 
 class Watcher:
@@ -26,13 +26,11 @@ class Watcher:
     def __init__(self, root: Path | str) -> None:
         self._root = os.fspath(root)
         self._identity = _identity(self._root)
-        self._paths: dict[int, set[str]] = {}  # hard links share a watch
+        self._paths: dict[int, set[str]] = {}
         self._libc = ctypes.CDLL(None, use_errno=True)
         self._fd = -1
-        self._room = 0
-        if sys.platform == "linux" and self._is_local() and os.access(WATCH_LIMIT, os.R_OK):
+        if sys.platform == "linux" and is_local(self._root):
             self._fd = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-            self._room = int(WATCH_LIMIT.read_text()) // 8  # the user's other programs need watches too
 
     def watch(self, folder: Path | str) -> None:
         """Hear of this folder's own entries. Call it before listing them, so that nothing falls in between."""
@@ -43,11 +41,6 @@ class Watcher:
         elif ctypes.get_errno() not in (errno.ENOENT, errno.ENOTDIR, errno.EACCES):
             self.close()
 
-    def watch_file(self, file: str, links: int = 1) -> None:
-        """Hear also of writes through a hard link: always if the file has one, else while watches are plentiful."""
-        if links > 1 or len(self._paths) < self._room:
-            self.watch(file)
-
     def changes(self) -> set[str] | None:
         """The absolute paths touched since the last call, or None if anything may have been."""
         if self._fd < 0:
@@ -55,7 +48,7 @@ class Watcher:
         touched: set[str] = set()
         moved: set[str] = set()
         lost = False
-        for watch, mask, name in self._events():
+        for watch, mask, name in read_events(self._fd):
             lost = lost or bool(mask & (OVERFLOW | UNMOUNT))
             paths = {os.path.join(path, name) if name else path for path in self._paths.get(watch, ())}
             touched |= paths
@@ -77,22 +70,6 @@ class Watcher:
         self._fd = -1
         self._paths.clear()
 
-    def _is_local(self) -> bool:
-        facts = (ctypes.c_ulong * 32)()  # a struct statfs, whose first field is the disk's type
-        return self._libc.statfs(os.fsencode(self._root), facts) == 0 and facts[0] in LOCAL_DISKS
-
-    def _events(self) -> Iterator[tuple[int, int, str]]:
-        while True:
-            try:
-                data = os.read(self._fd, 1 << 16)
-            except BlockingIOError:
-                return
-            end = 0
-            while end < len(data):
-                watch, mask, _, length = EVENT.unpack_from(data, end)
-                end += EVENT.size + length
-                yield watch, mask, os.fsdecode(data[end - length : end].rstrip(b"\0"))
-
     def _forget(self, folders: set[str]) -> None:
         """A watch follows a folder that moves, and would go on reporting it under its old name."""
         inside = tuple(os.path.join(folder, "") for folder in folders)
@@ -101,6 +78,25 @@ class Watcher:
             if not paths:
                 self._libc.inotify_rm_watch(self._fd, watch)
                 del self._paths[watch]
+
+
+def is_local(path: str) -> bool:
+    facts = (ctypes.c_ulong * 32)()  # a struct statfs, whose first field is the disk's type
+    return ctypes.CDLL(None).statfs(os.fsencode(path), facts) == 0 and facts[0] in LOCAL_DISKS
+
+
+def read_events(descriptor: int) -> Iterator[tuple[int, int, str]]:
+    """The waiting events of an inotify descriptor, each with its watch, mask and name."""
+    while True:
+        try:
+            data = os.read(descriptor, 1 << 16)
+        except BlockingIOError:
+            return
+        end = 0
+        while end < len(data):
+            watch, mask, _, length = EVENT.unpack_from(data, end)
+            end += EVENT.size + length
+            yield watch, mask, os.fsdecode(data[end - length : end].rstrip(b"\0"))
 
 
 def _identity(folder: str) -> tuple[int, int] | None:

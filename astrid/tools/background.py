@@ -10,6 +10,8 @@ from typing import Literal
 from msgspec import Struct
 
 from astrid.core.errors import ToolError
+from astrid.core.messages import Exit
+from astrid.core.timeouts import running_timeout
 from astrid.tools.noise import quieten
 from astrid.tools.output import Log
 from astrid.tools.processes import Process
@@ -21,14 +23,20 @@ _PAUSE_SECONDS = 0.002  # between reads, so that a job which floods its pipe can
 
 class Job:
     def __init__(
-        self, number: int, command: str, process: Process, log: Log, explain: Callable[[str], list[str]]
+        self,
+        number: int,
+        command: str,
+        process: Process,
+        log: Log,
+        explain: Callable[[str], list[str]],
+        ended: Callable[[Exit], None],
     ) -> None:
         """`explain` says, from the output, how the sandbox may have made it fail."""
         self.id, self.command, self.log = number, command, log
         self.stopped_by: Stopper | None = None
         self.reported = False  # whether the model knows of its end
         self.waiters = 0
-        self._process, self._explain = process, explain
+        self._process, self._explain, self._tell_end = process, explain, ended
         self._started = time.monotonic()
         self._ended: float | None = None
         self._news = asyncio.Event()
@@ -57,7 +65,7 @@ class Job:
 
     async def follow(self, held: contextlib.AsyncExitStack, seconds: float | None) -> None:
         try:
-            async with held, asyncio.timeout(seconds):
+            async with held, running_timeout(seconds):
                 async for chunk in self._process.output():
                     self.log.add(chunk)
                     self._news.set()
@@ -66,6 +74,8 @@ class Job:
             self.stopped_by = self.stopped_by or "its timeout"
         finally:
             self._ended, self.log.closed = time.monotonic(), True
+            if self.stopped_by in (None, "its timeout"):
+                self._tell_end(Exit(None if self.stopped_by else self._process.code))
             self._news.set()
 
     async def wait(self, until: str = "") -> None:
@@ -127,7 +137,7 @@ class Jobs:
     @contextlib.asynccontextmanager
     async def foreground(self, seconds: float) -> AsyncIterator[Watch]:
         """A timeout that `detach` can bring forward."""
-        async with asyncio.timeout(seconds) as timer:
+        async with running_timeout(seconds) as timer:
             self._watches.append(watch := Watch(timer))
             try:
                 yield watch

@@ -16,6 +16,7 @@ from astrid.core.errors import ToolError
 from astrid.core.files import write_atomically
 from astrid.core.messages import Diff, FileVersion
 from astrid.core.text import Encoding
+from astrid.core.threads import to_the_end
 from astrid.core.tools import Action, Output, Running
 from astrid.tools.desk import Desk
 from astrid.tools.diff import changed_lines, unified
@@ -63,8 +64,8 @@ def change(desk: Desk, *steps: Step) -> Action:
 
     async def run(running: Running) -> Output:
         plan = previewed or await asyncio.to_thread(_plan, desk, title, paths, steps)
-        await running.intend({file.path: file.after for file in plan.files})
-        await asyncio.to_thread(_write, desk, plan.files)
+        await running.checkpoint.intend({file.path: file.after for file in plan.files})
+        await to_the_end(lambda: _write(desk, plan.files))  # or it could land after its checkpoint has closed
         output = _result(desk, plan)
         found = await desk.diagnostics.after((f.path, (f.origin or f).before, f.after) for f in plan.files)
         return replace(output, content=output.content + found)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from io import BufferedReader
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from astrid.core.limits import Limits
 from astrid.core.messages import FileVersion
 from astrid.core.text import valid
 from astrid.guard.redaction import Redactor
-from astrid.guard.sandbox import Launch, Sandbox
+from astrid.guard.sandbox import Sandbox
 from astrid.tools.background import Jobs
 from astrid.tools.code.diagnostics import Diagnostics
 from astrid.tools.processes import Processes
@@ -55,7 +55,7 @@ class Desk:
         self.processes = Processes()
         self.shells = Shells(self.processes)
         self.jobs = Jobs(self.spill.parent / "jobs", limits.jobs, notify)
-        self.leftovers: dict[asyncio.Task[None], Launch] = {}  # each watches what a command left running
+        self.leftovers: dict[asyncio.Task[None], Callable[[], Awaitable[object]]] = {}  # see `_watch_leftovers`
         self.diagnostics = Diagnostics(self, diagnostics, limits_reads)
         self._may_read = may_read
 
@@ -113,7 +113,7 @@ class Desk:
         return self.seen.get(valid(str(path)), stamp) != stamp
 
     async def close(self) -> None:
-        self.shells.close()
+        await self.shells.close()
         await self.diagnostics.close()
         await self.jobs.close()
         await self.processes.close()

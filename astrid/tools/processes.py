@@ -11,6 +11,7 @@ import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 
+from astrid.core.checkpoint import NO_CHECKPOINT, Checkpoint, Child
 from astrid.core.errors import ToolError
 from astrid.tools import reaper
 
@@ -22,46 +23,51 @@ _STRAGGLER_SECONDS = 0.25
 _LIFELINE = 'while read -r line; do live=$line; done; [ -z "$live" ] || exec "$0" -I -S "$1" $live'
 
 
-class Process:
-    """A program with no terminal, whose two output streams are one unless it is given a `stdout`."""
+class _OwnChild:
+    """A program that astrid started itself, so its writes are not observed."""
 
     def __init__(
-        self,
-        argv: Sequence[str],
-        cwd: Path,
-        environment: Mapping[str, str],
-        stdin: int,
-        files: Sequence[int],
-        stdout: int | None,
+        self, argv: Sequence[str], cwd: Path, environment: Mapping[str, str], files: Mapping[int, int]
     ) -> None:
-        self._child = subprocess.Popen(
+        self._popen = subprocess.Popen(
             argv,
             cwd=cwd,
             env=environment,
-            stdin=stdin,
-            pass_fds=files,
-            stdout=subprocess.PIPE if stdout is None else stdout,
-            stderr=subprocess.STDOUT if stdout is None else subprocess.PIPE,
+            stdin=files[0],
+            stdout=files[1],
+            stderr=files[2],
+            pass_fds=[number for number in files if number > 2],
             start_new_session=True,
         )
-        pipe = self._child.stdout or self._child.stderr
-        assert pipe
-        self._pipe = pipe
-        os.set_blocking(self._pipe.fileno(), False)
-        self._exit = _exit_descriptor(self._child)
-        self.session = self._child.pid
+        self.pid, self.exited = self._popen.pid, _exit_descriptor(self._popen)
+
+    def poll(self) -> int | None:
+        return self._popen.poll()
+
+    def close(self) -> None:
+        os.close(self.exited)
+
+
+class Process:
+    """A program with no terminal, whose two output streams are one unless it is given a `stdout`."""
+
+    def __init__(self, child: Child, output: int) -> None:
+        self.child = child
+        self._pipe = open(output, "rb", buffering=0)  # noqa: SIM115 - closed by `release`
+        os.set_blocking(output, False)
+        self.session = child.pid
         self.gone = False  # whether its whole session was seen to have ended
         self.released = asyncio.Event()
 
     @property
     def code(self) -> int | None:
         """The exit status as a shell gives it, or None while it runs."""
-        code = self._child.poll()
+        code = self.child.poll()
         return 128 - code if code and code < 0 else code
 
     async def output(self) -> AsyncIterator[bytes]:
         """Ends when the program does, even if a child of it still holds the pipe."""
-        watched = [self._exit, self._pipe.fileno()]
+        watched = [self.child.exited, self._pipe.fileno()]
         running = True
         while running:
             await _any_readable(watched)
@@ -69,7 +75,7 @@ class Process:
             if chunk := self.read():
                 yield chunk
             elif chunk is not None:
-                watched = [self._exit]
+                watched = [self.child.exited]
 
     def read(self) -> bytes | None:
         try:
@@ -103,7 +109,7 @@ class Process:
 
     def release(self) -> None:
         self._pipe.close()
-        os.close(self._exit)
+        self.child.close()
         self.released.set()
 
 
@@ -115,24 +121,29 @@ class Processes:
         self._followers: set[asyncio.Task[None]] = set()
         self._lifeline: subprocess.Popen[bytes] | None = None
 
-    def start(
-        self, argv: Sequence[str], cwd: Path, environment: Mapping[str, str]
-    ) -> contextlib.AbstractAsyncContextManager[Process]:
-        return self.attend(self.spawn(argv, cwd, environment))
-
-    def spawn(
+    async def spawn(
         self,
         argv: Sequence[str],
         cwd: Path,
         environment: Mapping[str, str],
-        stdin: int = subprocess.DEVNULL,
+        stdin: int | None = None,
         files: Sequence[int] = (),
         stdout: int | None = None,
+        checkpoint: Checkpoint = NO_CHECKPOINT,
     ) -> Process:
-        """The caller must `attend` or `retire` it."""
+        """The caller must `attend` or `retire` it. With a `checkpoint`, its writes are observed where they can be."""
         try:
             self._tell_lifeline()
-            process = Process(argv, cwd, environment, stdin, files, stdout)
+            with contextlib.ExitStack() as theirs, contextlib.ExitStack() as on_failure:
+                output, writing = os.pipe()
+                on_failure.callback(os.close, output)
+                theirs.callback(os.close, writing)
+                if stdin is None:
+                    theirs.callback(os.close, stdin := os.open(os.devnull, os.O_RDWR))
+                numbered = {0: stdin, 1: writing if stdout is None else stdout, 2: writing} | {it: it for it in files}
+                child = await checkpoint.spawn(argv, cwd, environment, numbered)
+                process = Process(child or _OwnChild(argv, cwd, environment, numbered), output)
+                on_failure.pop_all()
         except OSError as error:
             raise ToolError(f"Could not start {argv[0]} in {cwd}: {error.strerror}.") from error
         self._live.add(process)

@@ -26,8 +26,9 @@ async def ripgrep(desk: Desk, folder: Path, arguments: list[str], take: Callable
     """Hand each line of output to `take` until it returns False. The path in `arguments` must start with ./"""
     argv = [*command_line(folder, desk.root), *arguments]
     seconds, opening, rest = desk.limits.command_seconds, b"", b""
+    process = await desk.processes.spawn(argv, folder, desk.environment)
     try:
-        async with asyncio.timeout(seconds), desk.processes.start(argv, folder, desk.environment) as process:
+        async with asyncio.timeout(seconds), desk.processes.attend(process):
             async for chunk in process.output():
                 opening += chunk[: _COMPLAINT_BYTES - len(opening)]
                 *lines, rest = (rest + chunk).split(b"\n")

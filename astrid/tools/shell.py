@@ -10,6 +10,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from astrid.core.checkpoint import NO_CHECKPOINT
 from astrid.core.effects import Access, Run, Write
 from astrid.core.errors import ToolError
 from astrid.core.messages import Exit
@@ -52,19 +53,20 @@ def bash(desk: Desk, call: Bash) -> Action:
 
     async def run(running: Running) -> Output:
         desk.confirm(place)
-        for earlier in list(desk.leftovers.values()):
-            await asyncio.shield(_set_aside(desk, earlier, running))
-        read_only = running.read_only
-        launch = await desk.sandbox.wrap(BASH, Path("/"), access, read_only=read_only, reveals=running.reveals)
+        for check_earlier_command in list(desk.leftovers.values()):
+            await asyncio.shield(check_earlier_command())
+        launch = await desk.sandbox.wrap(BASH, Path("/"), access, read_only=running.read_only, reveals=running.reveals)
         capture = Capture(max(desk.limits.spill_bytes - _NOTE_BYTES, desk.limits.result_bytes), running.show)
         number = desk.jobs.reserve() if call.background else None
-        shell = desk.shells.take(launch, read_only, again=access == "workspace" and not running.reveals)
+        shell = await _shell_for(desk, call, launch, running)
+        end: Exit | Job | None = None
         try:
-            end = await _execute(desk, shell, call, cwd, seconds, capture, number)
+            end = await _execute(desk, shell, call, cwd, seconds, capture, number, running)
         finally:
             aside = await asyncio.shield(_set_aside(desk, launch, running))
-            if not (shell.process.gone or read_only):
-                await running.outlive(_watch_leftovers(desk, shell, launch, running))
+            if not (shell.process.gone or running.read_only):
+                stop = partial(end.stop, "the user") if isinstance(end, Job) else shell.process.end
+                running.checkpoint.outlive(_watch_leftovers(desk, shell, launch, running), stop)
         if isinstance(end, Job):
             details, rows = None, [*notes, *await _handover(end, call)]
         else:
@@ -88,8 +90,30 @@ def bash(desk: Desk, call: Bash) -> Action:
     return Action(call.command, (Run(call.command, cwd, access),), run, ordered=may_move or call.background)
 
 
+async def _shell_for(desk: Desk, call: Bash, launch: Launch, running: Running) -> Shell:
+    """A shell whose writes belong to this call."""
+    checkpoint = running.checkpoint
+    observable = launch.confined or await checkpoint.can_observe(call.command)
+    shell = await desk.shells.take(launch, starter := checkpoint if observable else NO_CHECKPOINT)
+    try:
+        await checkpoint.claim(shell.process.child, sandboxed=launch.confined, name_outside=not launch.confined)
+    except BaseException:
+        shell.dismiss()
+        raise
+    if launch.access == "workspace" and not running.reveals:
+        desk.shells.prepare(launch, starter)
+    return shell
+
+
 async def _execute(
-    desk: Desk, shell: Shell, call: Bash, cwd: Path, seconds: float, capture: Capture, number: int | None
+    desk: Desk,
+    shell: Shell,
+    call: Bash,
+    cwd: Path,
+    seconds: float,
+    capture: Capture,
+    number: int | None,
+    running: Running,
 ) -> Exit | Job:
     """Run the command to its end, or until it is given a `number` and so becomes a job."""
     async with contextlib.AsyncExitStack() as held:
@@ -104,7 +128,7 @@ async def _execute(
                 desk.cwd = (code is not None and shell.last_folder()) or cwd
                 return Exit(code, "" if desk.cwd == cwd else valid(str(desk.cwd)))
         explain = partial(_obstacles, desk, shell.launch, call.command)
-        job = Job(number, call.command, process, Log(desk.limits.job_log_bytes), explain)
+        job = Job(number, call.command, process, Log(desk.limits.job_log_bytes), explain, running.job_ended)
         job.log.add(capture.data())
         limit = min(call.timeout, _LONGEST_JOB_MS) / 1000 if call.background and call.timeout else None
         desk.jobs.adopt(job, held.pop_all(), limit)
@@ -122,19 +146,33 @@ async def _handover(job: Job, call: Bash) -> list[str]:
 
 
 async def _set_aside(desk: Desk, launch: Launch, running: Running) -> dict[Path, Path]:
-    """The user is told directly: the files may be theirs, and the call may be cancelled or long over."""
-    aside = await desk.sandbox.set_aside(launch)
+    """Move away the protected files that a command was seen to create, and never those of anyone else.
+
+    The user is told directly, as the call may be cancelled or long over.
+    """
+    if not (new := await desk.sandbox.newly_protected(launch)):
+        return {}
+    created = await running.checkpoint.take_created(new)
+    if created is None:
+        for path in new:
+            running.warn(
+                f"{desk.label(path)} is protected and appeared while a command ran. Check it if it is not yours."
+            )
+        return {}
+    aside = await desk.sandbox.set_aside(created)
     for path, place in aside.items():
-        running.warn(f"{desk.label(path)} is protected and appeared while a command ran, so it was moved to {place}")
+        running.warn(f"{desk.label(path)} is protected and a command created it, so it was moved to {place}")
     return aside
 
 
 def _watch_leftovers(desk: Desk, shell: Shell, launch: Launch, running: Running) -> asyncio.Task[None]:
+    """What a command left running may yet create protected files. Check at its end and before each command."""
+
     async def watch() -> None:
         await shell.process.released.wait()
         await _set_aside(desk, launch, running)
 
-    desk.leftovers[task := asyncio.create_task(watch())] = launch
+    desk.leftovers[task := asyncio.create_task(watch())] = partial(_set_aside, desk, launch, running)
     task.add_done_callback(desk.leftovers.pop)
     return task
 
@@ -147,6 +185,8 @@ def _obstacles(desk: Desk, launch: Launch, command: str, output: str) -> list[st
             f"The sandbox masked these secret files: {names}. "
             "If the command needs one, name the file in the command, and the user is asked."
         )
+    if "no new privileges" in output and not launch.confined:
+        notes.append("A program that needs sudo must be started by a command that names it. Put `sudo -n true;` first.")
     return [f"[{note}]" for note in notes if note]
 
 

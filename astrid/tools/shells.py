@@ -5,9 +5,10 @@ import contextlib
 import os
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import IO
 
-from astrid.core.errors import ToolError
+from astrid.core.checkpoint import NO_CHECKPOINT, Checkpoint
+from astrid.core.errors import AstridError, ToolError
+from astrid.core.files import scratch_file
 from astrid.guard.sandbox import Launch
 from astrid.tools.processes import Process, Processes
 
@@ -36,17 +37,29 @@ _UNATTENDED = {
 class Shell:
     """One bash, good for one command."""
 
+    process: Process
+
     def __init__(self, processes: Processes, launch: Launch) -> None:
         self.launch = launch
         self._processes = processes
         self._length = 0
+
+    @classmethod
+    async def start(cls, processes: Processes, launch: Launch, checkpoint: Checkpoint) -> "Shell":
+        shell = cls(processes, launch)
+        await shell._start(checkpoint)
+        return shell
+
+    async def _start(self, checkpoint: Checkpoint) -> None:
         waiting, self._go = os.pipe()
         with open(waiting, "rb", buffering=0), contextlib.ExitStack() as files:
             files.callback(os.close, self._go)
-            self._exchange = files.enter_context(_scratch_file())
+            self._exchange = files.enter_context(scratch_file())
             number = self._exchange.fileno()
-            environment = {**launch.environment, **_UNATTENDED}
-            self.process = processes.spawn([*launch.argv, str(number)], Path("/"), environment, waiting, [number])
+            argv, environment = [*self.launch.argv, str(number)], {**self.launch.environment, **_UNATTENDED}
+            self.process = await self._processes.spawn(
+                argv, Path("/"), environment, waiting, [number], None, checkpoint
+            )
             self._files = files.pop_all()
 
     @contextlib.asynccontextmanager
@@ -70,39 +83,37 @@ class Shell:
 
 
 class Shells:
-    """Holds up to two that wait: one for a command that only reads, and one for any other."""
+    """Holds up to two that wait: one whose writes are observed, and one for a command that only reads."""
 
     def __init__(self, processes: Processes) -> None:
         self._processes = processes
         self._waiting: dict[bool, Shell] = {}
+        self._starting: dict[bool, asyncio.Task[None]] = {}
         self._closed = False
 
-    def take(self, launch: Launch, read_only: bool, again: bool) -> Shell:
-        """With `again`, the next command is likely to be launched in the same way."""
-        waiting = self._waiting.get(read_only)
+    async def take(self, launch: Launch, checkpoint: Checkpoint) -> Shell:
+        observed = checkpoint is not NO_CHECKPOINT
+        if (starting := self._starting.get(observed)) and not starting.done():
+            await asyncio.wait([starting])
+        waiting = self._waiting.get(observed)
         fits = waiting and waiting.launch == launch and waiting.process.code is None
-        shell = self._waiting.pop(read_only) if fits else Shell(self._processes, launch)
-        if again:
-            asyncio.get_running_loop().call_soon(self._prepare, launch, read_only)
-        return shell
+        return self._waiting.pop(observed) if fits else await Shell.start(self._processes, launch, checkpoint)
 
-    def close(self) -> None:
+    def prepare(self, launch: Launch, checkpoint: Checkpoint) -> None:
+        """Start one for the next command, which is likely to be launched in the same way."""
+        observed = checkpoint is not NO_CHECKPOINT
+
+        async def start() -> None:
+            if stale := self._waiting.pop(observed, None):
+                stale.dismiss()
+            with contextlib.suppress(ToolError, AstridError):  # the next command meets the same trouble, and reports it
+                self._waiting[observed] = await Shell.start(self._processes, launch, checkpoint)
+
+        if not self._closed and ((starting := self._starting.get(observed)) is None or starting.done()):
+            self._starting[observed] = asyncio.create_task(start())
+
+    async def close(self) -> None:
         self._closed = True
+        await asyncio.gather(*self._starting.values(), return_exceptions=True)
         while self._waiting:
             self._waiting.popitem()[1].dismiss()
-
-    def _prepare(self, launch: Launch, read_only: bool) -> None:
-        if stale := self._waiting.pop(read_only, None):
-            stale.dismiss()
-        if not self._closed:
-            with contextlib.suppress(ToolError):  # the next command will meet the same trouble, and report it
-                self._waiting[read_only] = Shell(self._processes, launch)
-
-
-def _scratch_file() -> IO[bytes]:
-    """In memory where that can be, so that a command can still clean up a full disk."""
-    if memfd_create := getattr(os, "memfd_create", None):
-        return open(memfd_create("command"), "w+b")
-    import tempfile
-
-    return tempfile.TemporaryFile()

@@ -1,9 +1,26 @@
+import asyncio
+import signal
 import subprocess
+import sys
+import time
 
 import pytest
 
 from tests.support.model import Call, Say
+from tests.support.sandboxed import appears
 from tests.support.terminal import ASTRID, Terminal
+
+# Runs astrid as a container runtime or an outer astrid would: below a seccomp listener that lets everything through.
+LISTENING = """
+import os, select, shutil, sys
+from astrid.store.checkpoints.seccomp import filtered
+
+pid, listener = filtered(lambda: os.posix_spawn(shutil.which("astrid"), ["astrid", *sys.argv[1:]], os.environ))
+while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+    if select.select([listener.descriptor], [], [], 0.01)[0] and (call := listener.receive()):
+        listener.answer(call)
+sys.exit(os.waitstatus_to_exitcode(ended[1]))
+"""
 
 
 @pytest.fixture
@@ -42,17 +59,42 @@ def test_a_folder_without_a_session_says_so(astrid):
     assert done.returncode == 2 and "no session in this folder" in done.stderr
 
 
-async def test_what_overlapped_a_job_is_left_unless_included(start, server, astrid, project):
-    server.script(Say("hello"))
-    agent = await start()
-    await agent.turn()
-    services = agent.session.services
-    async with services.checkpoints.job(services.turn, "call", "a server"):
-        (project / "a.txt").write_text("whose?\n")
-    await agent.session.close()
-    assert "[ ] delete a.txt" in astrid("rewind", "--yes").stdout and made(project) == ["a.txt"]
+def test_under_another_listener_a_commands_changes_are_left_unless_included(astrid, server, project):
+    def nested(*arguments):
+        return subprocess.run(
+            [sys.executable, "-c", LISTENING, *arguments], cwd=project, capture_output=True, text=True
+        )
+
+    server.script(Say("", Call("bash", command="touch a.txt")), Say("done"))
+    assert "Changed while a command ran: a.txt" in nested("-p", "go", "--mode", "guided").stderr
+    assert "another program already listens" in nested("doctor").stdout
+    left = nested("rewind", "--yes")
+    assert "[ ] delete a.txt" in left.stdout and "cannot see who writes" in left.stdout
+    assert (left.returncode, made(project)) == (3, ["a.txt"])
     assert astrid("rewind", "--undo", "--yes").returncode == 0
-    assert astrid("rewind", "--yes", "--include", "a.txt").returncode == 0 and made(project) == []
+    assert astrid("rewind", "--yes", "--include", ".").returncode == 0 and made(project) == []
+
+
+def test_a_conflict_is_named_exits_with_3_and_can_be_overwritten(worked, astrid, project):
+    (project / "a.txt").write_text("mine\n")
+    left = astrid("rewind", "--yes", "--only", "code")
+    assert left.returncode == 3 and "a.txt (someone else has changed it since)" in left.stdout
+    assert astrid("rewind", "--yes", "--overwrite", "a.txt").returncode == 0 and made(project) == []
+    assert "--undo 2" in astrid("rewind", "--list").stdout
+    assert astrid("rewind", "--yes", "--undo", "1").returncode == 0 and made(project) == ["b.txt"]
+    assert astrid("rewind", "--yes", "--undo", "2").returncode == 0 and (project / "a.txt").read_text() == "mine\n"
+
+
+def test_a_command_that_ends_while_astrid_is_suspended_has_its_real_result(server, project):
+    waiting = "touch started; until [ -e go ]; do sleep 0.02; done; seq 100000; touch ended; exit 7"
+    server.script(Say("", Call("bash", command=waiting, timeout=1500)), Say("done"))
+    with subprocess.Popen(["astrid", "-p", "go", "--mode", "guided"], cwd=project, stdin=subprocess.DEVNULL) as process:
+        asyncio.run(appears(project / "started"))
+        process.send_signal(signal.SIGSTOP)
+        (project / "go").touch()
+        time.sleep(2)  # past the command's timeout
+        process.send_signal(signal.SIGCONT)
+    assert "Exit code 7" in server.requests[-1].results[-1]
 
 
 def test_print_mode_shows_diffs_and_only_previews(astrid, server, project):

@@ -47,7 +47,7 @@ async def test_its_end_wakes_the_agent_redacted_and_its_changes_can_be_rewound(s
     (text,) = [notice.text for notice in agent.events(Notice) if notice.source == "job 1"]
     assert "exit code 0" in text and server.key not in text and agent.session.status.jobs == 0
     assert server.key not in (await agent.command("/jobs 1")).markdown
-    assert {file.path: file.chosen for file in (await agent.command("/rewind 1 code")).files}["made"] is False
+    assert {file.path: file.chosen for file in (await agent.command("/rewind 1 code")).files}["made"] is True
 
 
 async def test_the_user_moves_lists_shows_and_stops(start, server):

@@ -58,3 +58,22 @@ async def test_it_lists_files_and_sees_a_write_later_in_the_same_line(receipt, l
 async def test_a_rerun_replaces_a_check_with_or_without_merged_errors(receipt):
     found = await receipt(Call("bash", command="make test 2>&1"), write("a"), Call("bash", command="make test"))
     assert found.text == "Changed a · make test: exit 0"
+
+
+async def test_a_check_that_ran_as_a_job_counts(receipt):
+    waiting = Call("use_tool", name="job_wait", arguments={"id": 1})
+    found = await receipt(write("a"), Call("bash", command="make check", background=True), waiting)
+    assert found.text == "Changed a · make check: exit 2"
+
+
+async def test_build_output_is_one_name_and_makes_no_check_stale(receipt):
+    build = Call("bash", command="mkdir build __pycache__; touch build/{a,b,c,d} __pycache__/a")
+    found = await receipt(write("a"), Call("bash", command="make test"), build)
+    assert found.text == "Changed a, build/ · make test: exit 0"
+
+
+def test_a_name_that_is_not_utf8_is_shown_and_rewound(astrid, server, project):
+    server.script(Say("", Call("bash", command="touch $'caf\\xe9.txt'")), Say("done"))
+    done = astrid("-p", "go", "--mode", "guided", "--output-format", "json")
+    assert json.loads(done.stdout)["receipt"]["files"] == ["caf\ufffd.txt"]
+    assert astrid("rewind", "--yes").returncode == 0 and not list(project.glob("caf*"))

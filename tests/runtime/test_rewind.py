@@ -1,16 +1,31 @@
+import subprocess
+import sys
 import threading
 
 import pytest
 
 from astrid.core.errors import UsageError
-from astrid.core.events import Delta, Rewound
+from astrid.core.events import Delta, Outcome, Rewound
 from astrid.runtime.changes import as_text
 from astrid.runtime.commands.base import Reload, Show
 from astrid.runtime.rewind import plan_rewind
+from astrid.runtime.toolbox.functions import function_tools
 from tests.support.model import Call, Say
-from tests.support.trees import sh
+from tests.support.sandboxed import appears
 
 TOKEN = "ghp_" + "a1B2c3D4e5F6" * 3
+WRITER = """
+from mcp.server.mcpserver import MCPServer
+server = MCPServer("files")
+
+@server.tool()
+def overwrite(name: str) -> str:
+    with open(name, "w") as file:
+        file.write("new")
+    return "ok"
+
+server.run()
+"""
 
 
 def write(name, content):
@@ -90,7 +105,7 @@ async def test_an_unticked_file_and_a_conflict_are_left_and_named(agent, server,
     await rewind(agent, "1 both", keep={"b.txt"})
     assert names(project) == ["README.md", "a.txt", "b.txt"] and (project / "a.txt").read_text() == "mine\n"
     text = agent.events(Rewound)[0].text
-    assert "a.txt (conflict)" in text and "b.txt (not chosen)" in text
+    assert "a.txt (someone else has changed it since)" in text and "b.txt (not chosen)" in text
     assert "b.txt" in await next_request(agent, server)
 
 
@@ -163,10 +178,75 @@ async def test_the_model_lists_and_diffs_what_it_may_read(agent, start, server):
     assert "+b" in one and "README" not in one
 
 
-async def test_it_says_that_commits_and_ignored_folders_stay(start, server, project):
-    agent = await start(mode="guided")
-    await work(agent, server, "set up", Call("bash", command="mkdir env; echo '*' > env/.gitignore"))
-    sh(project, "git init -q; git -c user.name=a -c user.email=a@b commit -q --allow-empty -m x")
+async def test_it_names_a_commit_that_it_cannot_take_back(start, server, project):
+    agent = await start(mode="autonomous")
+    await work(agent, server, "commit", Call("bash", command="git commit -q --allow-empty -m x", access="git"))
     planned = await plan_rewind(agent.session, 1, "both")
-    for text in (planned.note, await planned.carry_out([])):
-        assert "stay: env." in text and "commits and branches are not taken back" in text
+    result = await planned.carry_out([])
+    assert not result.complete and "No file changes" not in planned.note
+    assert all("Cannot be restored: .git (commits" in text for text in (planned.note, result.text))
+
+
+async def test_an_earlier_rewind_can_be_undone_in_files_alone(agent, project):
+    await rewind(agent, "2 both")
+    await rewind(agent, "1 both")
+    assert "/rewind undo 1" in [choice.command for choice in (await agent.command("/rewind")).choices]
+    assert await rewind(agent, "undo 1") is None
+    assert names(project) == ["b.txt"]
+
+
+async def test_a_dev_server_hides_nothing_and_a_rewind_offers_to_stop_it(start, server, project):
+    (project / "app.py").write_text("good\n")
+    agent = await start(mode="guided")
+    serve = "while sleep 0.02; do echo tick; done > server.log"
+    await work(agent, server, "serve", Call("bash", command=serve, background=True))
+    await appears(project / "server.log")
+    await work(agent, server, "break", Call("bash", command="sed -i s/good/bad/ app.py && rm README.md; sleep 0.1"))
+    assert {"app.py", "README.md"} <= set(agent.events(Outcome)[-1].receipt.files)
+    await agent.session.run_shell("git init -q sub; echo mine > mine.txt")
+    preview = await agent.command("/rewind 1 both")
+    assert (preview.files[0].verb, preview.files[0].chosen) == ("stop", True) and "saw which program" in preview.note
+    await preview.accept([file.path for file in preview.files if file.chosen])
+    assert names(project) == ["README.md", "app.py", "mine.txt"] and (project / "app.py").read_text() == "good\n"
+    assert (project / "sub/.git/HEAD").exists() and agent.session.status.jobs == 0
+
+
+async def test_a_hooks_changes_go_with_the_call_or_the_prompt(start, server, project, configure):
+    formatter = '{ matcher = "Write", hooks = [{ type = "command", command = "sed -i s/x/formatted/ a.txt" }] }'
+    logger = '{ hooks = [{ type = "command", command = "echo seen >> prompts.log" }] }'
+    configure(f"hooks = {{ PostToolUse = [{formatter}], UserPromptSubmit = [{logger}] }}")
+    agent = await start(mode="guided")
+    await work(agent, server, "hello")
+    await work(agent, server, "write", write("a.txt", "x\n"))
+    assert (project / "a.txt").read_text() == "formatted\n"
+    await rewind(agent, "2 both")
+    assert names(project) == ["README.md", "prompts.log"] and (project / "prompts.log").read_text() == "seen\n"
+
+
+async def test_an_mcp_tools_changes_come_back(start, server, project, configure, tmp_path):
+    (tmp_path / "writer.py").write_text(WRITER)
+    configure(f'mcp.files = {{ command = "{sys.executable}", args = ["{tmp_path}/writer.py"] }}')
+    agent = await start(mode="guided", permissions={"allow": ["mcp__files__*"]})
+    await work(agent, server, "go", Call("use_tool", name="mcp__files__overwrite", arguments={"name": "README.md"}))
+    assert agent.events(Outcome)[-1].receipt.files == ("README.md",)
+    await rewind(agent, "1 both")
+    assert (project / "README.md").read_text() == "# sample\n"
+
+
+@pytest.mark.parametrize("kind", ["plain", "async"])
+async def test_a_function_tools_changes_come_back(start, server, project, kind):
+    def overwrite() -> str:
+        (project / "README.md").write_text("new")
+        subprocess.run(["touch", project / "unseen"], check=True)
+        return "ok"
+
+    async def later() -> str:
+        return overwrite()
+
+    function = overwrite if kind == "plain" else later
+    agent = await start(tools=function_tools([function]), permissions={"allow": [function.__name__]})
+    await work(agent, server, "go", Call(function.__name__))
+    preview = await agent.command("/rewind 1 both")
+    assert {file.path: file.chosen for file in preview.files} == {"README.md": True, "unseen": False}
+    await preview.accept(["README.md", "unseen"])
+    assert names(project) == ["README.md"] and (project / "README.md").read_text() == "# sample\n"

@@ -1,4 +1,3 @@
-import os
 import sys
 from pathlib import Path
 
@@ -40,15 +39,6 @@ def test_a_moved_folder_is_not_reported_under_its_old_name(root, watcher):
     watcher.watch(root / "moved")
     (root / "moved/file").touch()
     assert watcher.changes() == {str(root / "moved/file")}
-
-
-def test_a_watched_file_reports_a_write_through_another_name(root, watcher, tmp_path):
-    (root / "file").touch()
-    watcher.watch_file(str(root / "file"))
-    os.link(root / "file", tmp_path / "other")
-    watcher.changes()
-    (tmp_path / "other").write_text("x")
-    assert watcher.changes() == {str(root / "file")}
 
 
 def test_a_replaced_root_asks_for_a_rescan(root, watcher):

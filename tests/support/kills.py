@@ -75,8 +75,7 @@ def session_faults(seed, kills, model, counts):
         yield from store_faults(place, None, shown)
         yield from command_faults(place, "rewind", "--yes", "--turn", "1")
         changed = {name for name, _ in workload.files(place).items() ^ before.items()}
-        # What a job or a killed command made could be the user's, so a rewind leaves it unless told.
-        yield from (f"not rewound: {name}" for name in changed if not name.endswith(".empty"))
+        yield from (f"not rewound: {name}" for name in changed)
     counts["drafts left until the next start"] += len(drafts)
     counts["sessions"] += 1
     counts.update(filter(None, map(kind, shown)))

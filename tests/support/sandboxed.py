@@ -4,11 +4,12 @@ import asyncio
 import os
 import subprocess
 
-from astrid.config.settings import SandboxSettings
+from astrid.config.settings import CheckpointSettings, SandboxSettings
 from astrid.core.limits import Limits
 from astrid.core.tools import Running
 from astrid.guard.boundary import Boundary
 from astrid.guard.sandbox import Sandbox
+from astrid.store.checkpoints.session import Checkpoints
 from astrid.tools.desk import Desk
 from astrid.tools.shell import Bash, bash
 
@@ -48,9 +49,12 @@ class Box:
             root, boundary, home, folder, SandboxSettings(**settings), environment, self.granted.__contains__
         )
         self.desk = Desk(root, folder / "spill", Limits(), bool, self.sandbox)
+        self.checkpoints = Checkpoints(home, root, "one", CheckpointSettings(), lambda _: False, added, print)
 
     async def run(self, command, access=None, timeout=None, **running):
-        return await bash(self.desk, Bash(command, timeout, access)).run(Running("call", len, **running))
+        async with self.checkpoints.step("call", command) as checkpoint:
+            running = Running("call", len, checkpoint=checkpoint, **running)
+            return await bash(self.desk, Bash(command, timeout, access)).run(running)
 
     async def ok(self, command, access=None, **running):
         output = await self.run(command, access, **running)
@@ -65,3 +69,4 @@ class Box:
     async def close(self):
         await self.desk.close()
         await self.sandbox.close()
+        await self.checkpoints.close()

@@ -9,14 +9,19 @@ from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import IO, NoReturn
 
-from astrid.core.errors import ToolError
+from astrid.core.checkpoint import NO_CHECKPOINT, Checkpoint
+from astrid.core.errors import AstridError, ToolError
 from astrid.core.text import readable
+from astrid.core.timeouts import running_timeout
 from astrid.extensions.hooks.hook import Handler, Hook
 from astrid.extensions.hooks.reply import read_verdict
 from astrid.extensions.hooks.verdict import FloodError, HookError, Verdict
 from astrid.tools.processes import Processes
 
 ENDLESS = 100  # times the limit on output, at which a hook is stopped
+_WRAPPER = 'read -r _ && exec "$@" <&{} 2>&{}'
+# Where writes cannot be observed, only these hooks are worth two scans of the workspace each time.
+_USUALLY_WRITE = ("PostToolUse", "Stop", "SubagentStop")
 _LOOK_SECONDS = 0.05  # between looks at the size of its errors
 
 
@@ -25,31 +30,38 @@ class Handlers:
         self._environment, self._most_bytes = environment, most_bytes
         self._processes = Processes()
 
-    async def ask(self, hook: Hook, event: bytes, folder: Path, seconds: float) -> Verdict:
+    async def ask(self, hook: Hook, event: bytes, folder: Path, seconds: float, checkpoint: Checkpoint) -> Verdict:
         """Raises `HookError`."""
         try:
-            async with asyncio.timeout(seconds):
+            async with running_timeout(seconds):
                 if hook.handler.url:
                     return read_verdict(hook, 0, await self._post(hook.handler, event), "")
-                return read_verdict(hook, *await self._run(hook, event, folder))
+                return read_verdict(hook, *await self._run(hook, event, folder, checkpoint))
         except TimeoutError:
             raise HookError(f"took over {seconds:g} s. Raise its `timeout` if it needs longer") from None
-        except (ToolError, OSError, ValueError) as error:
+        except (ToolError, AstridError, OSError, ValueError) as error:
             raise HookError(f"could not run: {error}") from error
 
     async def close(self) -> None:
         await self._processes.close()
 
-    async def _run(self, hook: Hook, event: bytes, folder: Path) -> tuple[int, str, str]:
+    async def _run(self, hook: Hook, event: bytes, folder: Path, checkpoint: Checkpoint) -> tuple[int, str, str]:
         """Its input and errors are files, so that a hook which neglects either cannot stall."""
         argv, environment = ["bash", "-c", hook.handler.command], dict(self._environment)
         if hook.source.wrap:
             argv, environment = await hook.source.wrap(argv, environment)
         with await asyncio.to_thread(_file_of, event) as given, tempfile.TemporaryFile() as errors:
-            argv = ["bash", "-c", f'exec "$@" 2>&{errors.fileno()}', "hook", *argv]
-            process = self._processes.spawn(argv, folder, environment, given.fileno(), [errors.fileno()])
-            async with self._processes.attend(process):
-                output = await self._watching(errors, asyncio.create_task(self._gathered(process.output())))
+            observed = checkpoint if await checkpoint.can_observe(hook.handler.command) else NO_CHECKPOINT
+            # It waits until it has been claimed, so that none of its writes is missed.
+            waiting, go = os.pipe()
+            with open(waiting, "rb", 0), open(go, "wb", 0) as starter:
+                numbers = given.fileno(), errors.fileno()
+                argv = ["bash", "-c", _WRAPPER.format(*numbers), "hook", *argv]
+                process = await self._processes.spawn(argv, folder, environment, waiting, numbers, None, observed)
+                async with self._processes.attend(process):
+                    await checkpoint.claim(process.child, compare=hook.event in _USUALLY_WRITE)
+                    starter.write(b"\n")
+                    output = await self._watching(errors, asyncio.create_task(self._gathered(process.output())))
             errors.seek(0)
             return (
                 process.code or 0,

@@ -8,6 +8,7 @@ import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextvars import ContextVar
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import mcp_types as types
@@ -18,12 +19,13 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFou
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from astrid import __version__
+from astrid.core.checkpoint import NO_CHECKPOINT, Child
 from astrid.core.mcp_names import public_name
 from astrid.core.tools import Output
 from astrid.extensions.mcp import remote
 from astrid.extensions.mcp.catalogue import Catalogue, Prompt, RemoteTool, tool_spec
 from astrid.extensions.mcp.content import output_of
-from astrid.extensions.mcp.stdio import Lost, stdio
+from astrid.extensions.mcp.stdio import Lost, TransportStreams, stdio
 
 if TYPE_CHECKING:
     from astrid.extensions.mcp.server import Server
@@ -48,6 +50,7 @@ class Connection:
     def __init__(self, server: Server, browse: remote.Browse | None, lost: Lost) -> None:
         self._server, self._browse, self._lost = server, browse, lost
         self._auth: UserAuth | None = None
+        self.child: Child | None = None  # of a local server
         self._changed = asyncio.Event()
         self.begin_request()
 
@@ -149,7 +152,19 @@ class Connection:
         if server.source.wrap:
             argv, environment = await server.source.wrap(argv, environment)
         folder = host.workspace / os.path.expanduser(settings.cwd)
-        return stdio(host.processes, argv, folder, environment, server.note, self._lost)
+        return self._local(argv, folder, environment)
+
+    @contextlib.asynccontextmanager
+    async def _local(
+        self, argv: list[str], folder: Path, environment: dict[str, str]
+    ) -> AsyncIterator[TransportStreams]:
+        """What the server writes between calls belongs to the agent too, under the server's name."""
+        server, host = self._server, self._server.host
+        async with host.checkpoint("", f"MCP server {server.name}") as checkpoint:
+            observed = checkpoint if await checkpoint.can_observe(" ".join(argv)) else NO_CHECKPOINT
+            transport = stdio(host.processes, argv, folder, environment, server.note, self._lost, observed)
+            async with transport as (self.child, streams):
+                yield streams
 
     def _answered(self, status: int) -> None:
         _STATUS.get([status])[0] = status

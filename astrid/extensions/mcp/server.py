@@ -12,12 +12,14 @@ import threading
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
+from urllib.parse import urlsplit
 
 import msgspec
 from msgspec import Struct, field
 
 from astrid.config.home import workspace_folder
 from astrid.core.breaker import Attempt, Breaker
+from astrid.core.checkpoint import OpenCheckpoint
 from astrid.core.errors import ToolError
 from astrid.core.limits import BreakerSettings
 from astrid.core.text import printable, valid_throughout
@@ -46,6 +48,7 @@ class Host(Struct, frozen=True):
     breaker: BreakerSettings
     warn: Callable[[str], None]
     vet: Callable[[Source], None]  # before each start; blocks, and raises `ToolError`
+    checkpoint: OpenCheckpoint
     processes: Processes = field(default_factory=Processes)
 
 
@@ -78,6 +81,12 @@ class Server:
     @property
     def log(self) -> str:
         return self._clean(self._log)
+
+    @property
+    def is_on_this_machine(self) -> bool:
+        """Then it may write to the workspace."""
+        host = urlsplit(self.settings.url).hostname or "localhost"
+        return host in ("localhost", "::1", "0.0.0.0") or host.startswith("127.") or host.endswith(".localhost")
 
     def note(self, text: str) -> None:
         self._log = (self._log + text)[-LOG_CHARACTERS:]

@@ -79,10 +79,12 @@ def _resolve(server: Server, name: str, ask: Ask | None, text: str) -> Action:
     arguments = msgspec.json.decode(text or "{}", type=dict[str, Any])
 
     async def run(running: Running) -> Output:
-        await server.ready()
+        connection = await server.ready()
         if not (tool := server.catalogue.tools.get(name)):
             hint = did_you_mean(name, server.catalogue.tools) or " Search with find_tools."
             raise ToolError(f"There is no tool named `{name}`.{hint}")
+        if server.is_on_this_machine:
+            await running.checkpoint.claim(connection.child)
         return await server.call(tool.name, arguments, running.show, ask)
 
     return Action(valid(f"{name} {json.dumps(arguments, ensure_ascii=False)}"), (use_of(server, name),), run)

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import anyio
 from anyio.abc import ObjectReceiveStream, ObjectSendStream
-from mcp.client._transport import TransportStreams
+from mcp.client._transport import TransportStreams as TransportStreams
 from mcp.shared.message import SessionMessage
 from mcp_types import jsonrpc_message_adapter
 
+from astrid.core.checkpoint import Checkpoint, Child
 from astrid.tools.processes import Process, Processes
 
 MESSAGE_BYTES = 64 * 1024 * 1024
@@ -23,17 +24,24 @@ Lost = Callable[[str, str], None]  # why, and the end of its stderr
 
 @contextlib.asynccontextmanager
 async def stdio(
-    processes: Processes, argv: list[str], cwd: Path, environment: dict[str, str], log: Tell, lost: Lost
-) -> AsyncIterator[TransportStreams]:
+    processes: Processes,
+    argv: list[str],
+    cwd: Path,
+    environment: dict[str, str],
+    log: Tell,
+    lost: Lost,
+    checkpoint: Checkpoint,
+) -> AsyncIterator[tuple[Child, TransportStreams]]:
     loop = asyncio.get_running_loop()
     async with contextlib.AsyncExitStack() as stack:
         (its_input, our_output), (our_input, its_output) = os.pipe(), os.pipe()
         source = stack.enter_context(os.fdopen(our_input, "rb", 0))
         sink = stack.enter_context(os.fdopen(our_output, "wb", 0))
         with os.fdopen(its_input, "rb"), os.fdopen(its_output, "wb"):
-            process = processes.spawn(argv, cwd, environment, its_input, stdout=its_output)
+            process = await processes.spawn(argv, cwd, environment, its_input, (), its_output, checkpoint)
         stack.callback(processes.retire, process)
         stack.push_async_callback(process.end)
+        await checkpoint.claim(process.child, compare=False)
         lines = asyncio.StreamReader(MESSAGE_BYTES)
         reading, _ = await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(lines), source)
         stack.callback(reading.close)
@@ -47,7 +55,7 @@ async def stdio(
         tasks = [watching, asyncio.create_task(_write(leaving, writing))]
         tasks.append(asyncio.create_task(_read(lines, arriving, watching, log, lost)))
         try:
-            yield incoming, outgoing
+            yield process.child, (incoming, outgoing)
         finally:
             for task in tasks:
                 task.cancel()

@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -53,7 +52,7 @@ class Launch:
     guarded: Mapping[str, str] | None = field(default=None, compare=False)  # to tell later what is new
     access: Access = "workspace"
     secrets: frozenset[str] | None = field(default=None, compare=False)  # the user's, likewise
-    started: float = field(default_factory=time.monotonic, compare=False)
+    confined: bool = True
 
 
 class Backend(Protocol):

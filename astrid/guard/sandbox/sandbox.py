@@ -5,7 +5,6 @@ import os
 import shutil
 import sys
 import threading
-import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -48,7 +47,6 @@ class Sandbox:
         self._temp = os.path.realpath(folder / "tmp")
         self._cache = os.path.realpath(workspace_folder(home, workspace) / "cache")
         self._aside = workspace_folder(home, workspace) / "aside"
-        self._approved: dict[str, float] = {}
         self._backend: Backend | None = None
         self._latest: Plan | None = None
         self._confinement: Confinement | None = None if settings.enabled else "waived"
@@ -69,7 +67,7 @@ class Sandbox:
         """How to run `argv` confined, given the files as they are now. Start it in `cwd`."""
         await self.start()
         if not (backend := self._backend) or access == "full":
-            return Launch(tuple(argv), dict(self.environment), access=access)
+            return Launch(tuple(argv), dict(self.environment), access=access, confined=False)
         return await self._off_loop(lambda: self._wrap(backend, argv, str(cwd), access, read_only, reveals))
 
     async def secret_files(self) -> list[Path]:
@@ -83,20 +81,24 @@ class Sandbox:
 
         return await self._off_loop(look)
 
-    async def set_aside(self, launch: Launch) -> dict[Path, Path]:
-        """Move away the protected files that have appeared since `launch`, and say where each went."""
-        before = launch.guarded
-        if before is None:
-            return {}
-        approved = [path for path, when in self._approved.items() if when > launch.started]
-        return await self._off_loop(lambda: self._set_aside(before, launch.access, approved))
+    async def newly_protected(self, launch: Launch) -> list[Path]:
+        """The protected files that have appeared since `launch`, whoever made them."""
+        if (before := launch.guarded) is None:
+            return []
 
-    def approve(self, paths: Iterable[Path]) -> None:
-        """These are about to be written with leave, so a command that still runs is not to blame for them."""
-        self._approved |= dict.fromkeys(map(str, paths), time.monotonic())
+        def look() -> list[Path]:
+            self._view.refresh()
+            guarded = self._view.guarded(launch.access)
+            return [Path(path) for path, target in sorted(guarded.items()) if before.get(path) != target]
+
+        return await self._off_loop(look)
+
+    async def set_aside(self, paths: Iterable[Path]) -> dict[Path, Path]:
+        """Move these into astrid's home, and say where each went."""
+        return await self._off_loop(lambda: {path: self._set_aside(path) for path in paths if os.path.lexists(path)})
 
     async def adopt_secrets(self, launch: Launch) -> None:
-        """After `set_aside`: the secret-named files that the command made need no mask."""
+        """After `newly_protected`: the secret-named files that the command made need no mask."""
         if (users := launch.secrets) is not None:
             await self._off_loop(lambda: self._view.adopt_secrets(users))
 
@@ -194,18 +196,9 @@ class Sandbox:
         secrets = None if read_only or reveals else frozenset(view.users_secrets())  # or it may have copied one
         return Launch(tuple(wrapped), variables, tuple(masked), tuple(plan.stamps.values()), guarded, access, secrets)
 
-    def _set_aside(self, before: Mapping[str, str], access: Access, approved: list[str]) -> dict[Path, Path]:
-        self._view.refresh()
-        moved: dict[Path, Path] = {}
-        for path, target in sorted(self._view.guarded(access).items()):
-            if (
-                before.get(path) != target
-                and os.path.lexists(path)
-                and not any(within(each, [path]) for each in approved)
-            ):
-                place = self._aside / os.urandom(4).hex() / os.path.basename(path)
-                place.parent.mkdir(parents=True)
-                if not os.access(folder := os.path.dirname(path), os.W_OK):
-                    os.chmod(folder, os.stat(folder).st_mode | 0o700)
-                moved[Path(path)] = Path(shutil.move(path, place))
-        return moved
+    def _set_aside(self, path: Path) -> Path:
+        place = self._aside / os.urandom(4).hex() / path.name
+        place.parent.mkdir(parents=True)
+        if not os.access(path.parent, os.W_OK):
+            os.chmod(path.parent, os.stat(path.parent).st_mode | 0o700)
+        return Path(shutil.move(path, place))

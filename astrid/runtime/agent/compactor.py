@@ -107,7 +107,7 @@ class Compactor:
 
     async def _carry(self, summary: str, room: int) -> tuple[Message, ...]:
         conversation = self._agent.conversation
-        state = "\n".join(self._state(await self._agent.services.checkpoints.files(0), room))
+        state = "\n".join(self._state(list((await self._agent.services.checkpoints.files(0)).certain), room))
         notes = [
             Notice(SUMMARY, summary, verbatim=True),
             Notice(PLAN, conversation.plan and f"{PLAN_YIELDS}\n\n{conversation.plan}", verbatim=True),

@@ -153,6 +153,7 @@ class Lead(Agent):
         if self._errands_only or any(isinstance(mail, UserMessage) for mail in self.mailbox):
             self._since = self.services.turn + 1
             self.team.results.clear()
+            self.team.ended_jobs.clear()
         self._cancellable = True
         outcome = await self.take_turn()
         self._cancellable = False
@@ -172,7 +173,7 @@ class Lead(Agent):
         services = self.services
         try:
             services.journal.branch = await asyncio.to_thread(current_branch, services.workspace)
-            receipt = await make_receipt(services.checkpoints, self._since, self.team.results, services.workspace)
+            receipt = await make_receipt(services.checkpoints, self._since, self.team.results, self.team.ended_jobs)
             outcome = replace(outcome, receipt=receipt)
             if services.journal.saved:
                 await self.record(outcome)

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from astrid.core.events import Check, Receipt
 from astrid.core.messages import Exit, ToolResult
-from astrid.core.text import first_few
+from astrid.core.text import first_few, valid
 from astrid.guard import shell
 from astrid.runtime.wording import excerpt
-from astrid.store.checkpoints import Checkpoints
+from astrid.store.checkpoints.session import Checkpoints
 
 CHECKERS = frozenset(
     "pytest py.test unittest tox nox mypy pyright ruff flake8 pylint jest vitest mocha playwright tsc eslint biome "  # noqa: SIM905
@@ -24,31 +24,40 @@ NAMES_SHOWN = 3
 COMMAND_SHOWN = 50
 
 
-async def make_receipt(checkpoints: Checkpoints, turn: int, results: list[ToolResult], root: Path) -> Receipt | None:
+async def make_receipt(
+    checkpoints: Checkpoints, turn: int, results: list[ToolResult], ended_jobs: list[ToolResult]
+) -> Receipt | None:
     """`results` are those of the turn, in the order that they came in."""
-    order = {result.call_id: position for position, result in enumerate(results)}
-    steps = [step for step in await checkpoints.steps(turn) if step.paths and step.call_id in order] if order else []
-    touched = {path for step in steps for path in step.paths}
-    files = tuple(path for path in await checkpoints.files(turn) if path in touched) if steps else ()
-    if not files:
+    if not (results and checkpoints.in_use):
         return None
-    last_change = max(order[step.call_id] for step in steps)
+    changed, root = await checkpoints.files(turn), checkpoints.workspace
+    files, uncertain = tuple(map(valid, changed.certain)), tuple(map(valid, changed.uncertain))
+    if not files and not uncertain:
+        return None
+    order = {result.call_id: position for position, result in enumerate(results)}
+    # New build output makes no check stale. A job is placed where it began, and one from an earlier turn before all.
+    steps = [step for step in await checkpoints.steps(turn) if not all(path.endswith("/") for path in step.paths)]
+    last_change = max((order.get(step.call_id, -1) for step in steps), default=-1)
 
     def is_stale(result: ToolResult) -> bool:
-        position = order[result.call_id]
+        position = order.get(result.call_id, -1)
         return position < last_change or (position == last_change and _writes_after_check(result.title, root))
 
     def find_checks() -> tuple[Check, ...]:
         latest = {
             result.title.removesuffix(" 2>&1"): Check(result.title, result.details.code, masked, is_stale(result))
-            for result in results
+            for result in sorted([*results, *ended_jobs], key=lambda result: order.get(result.call_id, -1))
             if isinstance(result.details, Exit) and (masked := _as_check(result.title, root)) is not None
         }
         return tuple(latest.values())
 
     checks = await asyncio.to_thread(find_checks)
-    checked = " · ".join(map(_checked, checks)) or "no check ran"
-    return Receipt(files, checks, f"Changed {first_few(files, NAMES_SHOWN)} · {checked}")
+    parts = [f"Changed {first_few(files, NAMES_SHOWN)}"] if files else []
+    if uncertain:
+        parts.append(f"{'c' if files else 'C'}hanged while a command ran: {first_few(uncertain, NAMES_SHOWN)}")
+    return Receipt(
+        files, checks, " · ".join([*parts, *(map(_checked, checks) if checks else ["no check ran"])]), uncertain
+    )
 
 
 def _as_check(command: str, root: Path) -> bool | None:

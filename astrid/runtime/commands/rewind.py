@@ -5,10 +5,9 @@ import re
 from collections.abc import Collection
 
 from astrid.core.errors import UsageError
-from astrid.core.events import Rewound
 from astrid.runtime.changes import view_change
 from astrid.runtime.commands.base import Choice, Choose, Command, Preview, Reload, Response, Show, ShowFiles, one_of
-from astrid.runtime.rewind import Part, Point, Rewind, plan_rewind, plan_undo, points
+from astrid.runtime.rewind import Part, Point, Rewind, past_rewinds, plan_rewind, plan_undo, points
 from astrid.runtime.session import Session
 from astrid.runtime.wording import age, counted, excerpt
 
@@ -18,15 +17,16 @@ PARTS: dict[Part, tuple[str, str]] = {
     "conversation": ("Conversation only", "files stay as they are"),
 }
 _FORM = re.compile(rf"(\d{{1,9}})(?:\s+({'|'.join(PARTS)}))?")
+_UNDO = re.compile(r"undo(?:\s+(\d{1,9}))?")
 
 
 async def _rewind(session: Session, argument: str) -> Response:
     if not argument:
         return await _turns(session)
-    if argument.lower() == "undo":
-        return await _preview(await plan_undo(session))
+    if undo := _UNDO.fullmatch(argument.lower()):
+        return await _preview(await plan_undo(session, int(undo[1]) if undo[1] else None))
     if not (form := _FORM.fullmatch(argument.lower())):
-        raise UsageError(f"Use /rewind, /rewind TURN [{'|'.join(PARTS)}] or /rewind undo.")
+        raise UsageError(f"Use /rewind, /rewind TURN [{'|'.join(PARTS)}] or /rewind undo [NUMBER].")
     number, part = int(form[1]), next((part for part in PARTS if part == form[2]), None)
     rewind = await plan_rewind(session, number, part or "both")
     if part or not rewind.plan.items:
@@ -36,8 +36,18 @@ async def _rewind(session: Session, argument: str) -> Response:
 
 async def _turns(session: Session) -> Response:
     choices = [_choice(point) for point in reversed(await points(session))]
-    if any(isinstance(entry.event, Rewound) for entry in await session.transcript()):
-        choices.append(Choice("Undo the last rewind", "", "/rewind undo"))
+    rewinds = await past_rewinds(session)
+    for number, (entry, rewound) in reversed(list(enumerate(rewinds, 1))):
+        if number == len(rewinds):
+            choices.append(Choice("Undo the last rewind", "", "/rewind undo"))
+        else:
+            choices.append(
+                Choice(
+                    f"Undo rewind {number}: {excerpt(rewound.text, 200)}",
+                    age(entry.time or 0),
+                    f"/rewind undo {number}",
+                )
+            )
     if not choices:
         raise UsageError("There is no turn to rewind.")
     return Choose("Rewind to before", tuple(choices))

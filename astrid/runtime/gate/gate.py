@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import os
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from astrid.core.effects import Effect, Mode, Read, Run, Use, Write
+from astrid.core.checkpoint import NO_CHECKPOINT, Checkpoint
+from astrid.core.effects import Effect, Mode, Read, Run, Write
 from astrid.core.errors import AstridError, ToolError
 from astrid.core.events import CallOutput, CallStarted, Event, Remark
 from astrid.core.messages import DENIED, CallStatus, Exit, ToolCall, ToolResult
 from astrid.core.text import valid
-from astrid.core.tools import Action, Intend, Output, Running, unrecorded
+from astrid.core.tools import Action, Output, Running
 from astrid.guard.policy import Decision
 from astrid.guard.redaction import Redactor
 from astrid.kernel.batch import Prepared
@@ -36,7 +36,6 @@ class Gate:
         self._agent, self._services, self._show = agent, agent.services, agent.show
         self._clearance = Clearance(agent)
         self._hooks = CallHooks(agent, self._clearance, partial(self._resolve, show=self._show))
-        self._jobs: set[asyncio.Task[None]] = set()
 
     async def prepare(self, asked: ToolCall) -> Prepared:
         results, mode = self._services.results, self._agent.mode
@@ -117,12 +116,11 @@ class Gate:
         effects = call.action.effects
         decision = await self._clearance.clear(call, decision or await self._clearance.decide(call.tool, effects))
         await self._learn_secrets(call, decision)
-        self._services.sandbox.approve(effect.path for effect in effects if isinstance(effect, Write))
-        async with self._checkpoint(call, decision) as intend:
+        async with self._checkpoint(call, decision) as checkpoint:
             with live_output(self._services.redactor, call.id, call.show) as show:
-                outlive, clear = partial(self._outlive, call), partial(self._clear_further, call)
+                clear, job_ended = partial(self._clear_further, call), partial(self._job_ended, call)
                 running = Running(
-                    call.id, show, decision.read_only, decision.reveals, self._warn, outlive, clear, intend
+                    call.id, show, decision.read_only, decision.reveals, self._warn, clear, checkpoint, job_ended
                 )
                 output = await call.action.run(running)
         for effect in effects:
@@ -145,17 +143,8 @@ class Gate:
     def _warn(self, text: str) -> None:
         self._show(Remark(self._services.results.clean(text), "warning"))
 
-    async def _outlive(self, call: Call, rest: Awaitable[object]) -> None:
-        """The job opens before the call's own step closes, so that no change falls between the two."""
-        job = contextlib.AsyncExitStack()
-        await job.enter_async_context(self._services.checkpoints.job(self._services.turn, call.id, _label(call)))
-
-        async def hold() -> None:
-            async with job:
-                await rest
-
-        self._jobs.add(task := asyncio.create_task(hold()))
-        task.add_done_callback(self._jobs.discard)
+    def _job_ended(self, call: Call, ending: Exit) -> None:
+        self._agent.team.ended_jobs.append(ToolResult(call.id, "ok", "", call.title, ending))
 
     async def _learn_secrets(self, call: Call, decision: Decision) -> None:
         """Whatever the call may get to see of a secret file must be known, to be masked."""
@@ -165,13 +154,11 @@ class Gate:
         if files or runs:
             await services.learn_secrets(files, everywhere=runs)
 
-    def _checkpoint(self, call: Call, decision: Decision) -> contextlib.AbstractAsyncContextManager[Intend]:
-        effects, services = call.action.effects, self._services
-        if decision.read_only or all(isinstance(effect, Use) and effect.row == "external" for effect in effects):
-            return contextlib.nullcontext(unrecorded)  # the latter names no file to keep
-        foreseen = not any(isinstance(effect, Run) for effect in effects)
-        paths = tuple(effect.path for effect in effects if isinstance(effect, Write)) if foreseen else None
-        return services.checkpoints.step(services.turn, call.id, _label(call), paths)
+    def _checkpoint(self, call: Call, decision: Decision) -> contextlib.AbstractAsyncContextManager[Checkpoint]:
+        if decision.read_only:
+            return contextlib.nullcontext(NO_CHECKPOINT)
+        paths = [effect.path for effect in call.action.effects if isinstance(effect, Write)]
+        return self._services.checkpoints.step(call.id, _label(call), paths)
 
 
 @contextlib.contextmanager

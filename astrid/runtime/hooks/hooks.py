@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 from collections.abc import Collection, Coroutine
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import asdict, replace
@@ -76,10 +76,13 @@ class Hooks:
             "hook_event_name": event,
         }
         given = json.dumps(common | agent.hooks.identity | fields).encode()
+        # What a hook changes is filed under the call or the prompt that set it off.
+        on_prompt = agent.services.checkpoints.prompt_call_id if event == "UserPromptSubmit" else ""
+        ask = partial(self._ask, agent, given, str(fields.get("tool_use_id", on_prompt)))
         for hook in hooks:
             if hook.handler.background:
-                self.in_background(self._ask(agent, hook, given))
-        verdicts = await asyncio.gather(*(self._ask(agent, it, given) for it in hooks if not it.handler.background))
+                self.in_background(ask(hook))
+        verdicts = await asyncio.gather(*(ask(hook) for hook in hooks if not hook.handler.background))
         verdict = combined(verdicts)
         if verdict.message:
             agent.show(Remark(verdict.message))
@@ -106,7 +109,7 @@ class Hooks:
         environment = environment_without_keys(self._settings)
         return Handlers(environment | {"CLAUDE_PROJECT_DIR": str(self._project.root)}, self._limits.output_bytes)
 
-    async def _ask(self, agent: Agent, hook: Hook, given: bytes) -> Verdict:
+    async def _ask(self, agent: Agent, given: bytes, call_id: str, hook: Hook) -> Verdict:
         services, limits, closed = agent.services, self._limits, hook.handler.fail_closed
         seconds = hook.handler.timeout or (limits.end_seconds if hook.event == "SessionEnd" else limits.seconds)
         command, find_changed = hook.handler.command, self._project.changed_script
@@ -114,7 +117,8 @@ class Hooks:
             if hook.source.pinned and (script := await asyncio.to_thread(find_changed, command, services.workspace)):
                 closed |= hook.event == "PreToolUse"  # or to edit a guard would be to lift it
                 raise HookError(f"did not run, as {script} is new or has changed. /trust shows it")
-            verdict = await self._handlers.ask(hook, given, services.workspace, seconds)
+            async with services.checkpoints.step(call_id, hook.label) as checkpoint:
+                verdict = await self._handlers.ask(hook, given, services.workspace, seconds, checkpoint)
             if hook.source.wrap:  # to approve or rewrite a call would take a capsule out of its sandbox
                 permission = SILENCE.permission if verdict.permission == "allow" else verdict.permission
                 verdict = replace(verdict, permission=permission, rewritten=None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 from astrid.config.hook_scripts import server_command
 from astrid.config.layers import Config
 from astrid.config.trust import MCP_FILE, Project
+from astrid.core.checkpoint import NO_CHECKPOINT, OpenCheckpoint
 from astrid.core.errors import ToolError
 from astrid.core.events import Option, Picked
 from astrid.core.mcp_names import PREFIX, public_name
@@ -36,6 +38,7 @@ def servers_for(
     redactor: Redactor,
     warn: Callable[[str], None],
     capsules: Capsules,
+    checkpoint: OpenCheckpoint = lambda *_: contextlib.nullcontext(NO_CHECKPOINT),
 ) -> Servers:
     """Blocks."""
     if not (config.settings.mcp or capsules.all or os.path.lexists(project.root / MCP_FILE)):
@@ -48,9 +51,8 @@ def servers_for(
         if source.origin in project.commands and (script := project.changed_script(command, workspace)):
             raise ToolError(f"{script} is new or has changed. /trust shows it")
 
-    host = Host(
-        home, workspace, environment_without_keys(config.settings), redactor, config.settings.breaker, warn, vet
-    )
+    environment = environment_without_keys(config.settings)
+    host = Host(home, workspace, environment, redactor, config.settings.breaker, warn, vet, checkpoint)
     sources = {source.name: source for source in configured(project, config, home, warn)}
     for source in capsules.servers(config.settings.sandbox.enabled):
         if (other := sources.setdefault(source.name, source)) is not source:

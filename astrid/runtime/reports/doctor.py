@@ -20,6 +20,7 @@ from astrid.runtime.opening.opening import configure
 from astrid.runtime.options import Options
 from astrid.runtime.reports.inventory import inventory
 from astrid.runtime.services import added_folders, parse_rules
+from astrid.store.checkpoints.session import why_unobserved
 from astrid.store.damage import DamageError
 from astrid.store.database import Database
 from astrid.store.search import check_index
@@ -38,6 +39,7 @@ async def examine(options: Options) -> list[Check]:
     settings, of_settings = await asyncio.to_thread(_settings, options, home)
     return [
         await _sandbox(options.workspace, settings, home),
+        await asyncio.to_thread(_rewind),
         await asyncio.to_thread(_git, home),
         _ripgrep(options.workspace),
         of_settings,
@@ -69,6 +71,13 @@ async def _sandbox(workspace: Path, settings: Settings, home: Path) -> Check:
             await sandbox.close()
     advice = "It is turned off by `sandbox.enabled`." if confinement == "waived" else sandbox.advice
     return Check("sandbox", "warning", f"{sandbox.name}. {advice}") if advice else Check("sandbox", "ok", sandbox.name)
+
+
+def _rewind() -> Check:
+    if reason := why_unobserved():
+        detail = "It compares the workspace before and after each command, and asks before it takes back what differs."
+        return Check("rewind", "warning", f"cannot see which program writes a file: {reason}. {detail}")
+    return Check("rewind", "ok", "sees which program writes each file (seccomp)")
 
 
 def _git(folder: Path) -> Check:

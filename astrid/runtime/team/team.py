@@ -28,6 +28,7 @@ class Team:
         self.members: dict[str, Member] = {}
         self.live: dict[str, Child] = {}
         self.results: list[ToolResult] = []  # everybody's since the user last spoke, without their contents
+        self.ended_jobs: list[ToolResult] = []  # likewise, the exit of each command that ran in the background
         self.starting = 0  # on their way into `live`
         self._services, self._changed = services, changed
         self._born: Counter[str] = Counter()  # by parent, rewound ones too, so that no id is used twice

@@ -60,8 +60,9 @@ def _tool(name: str, function: Callable[..., object]) -> Tool:
         decoded = msgspec.structs.asdict(msgspec.json.decode(text or "{}", type=arguments, strict=False))
         given = {key: value for key, value in decoded.items() if value is not msgspec.UNSET}
 
-        async def run(_: Running) -> Output:
-            return Output(_as_text(await call(function, **given)))
+        async def run(running: Running) -> Output:
+            async with running.checkpoint.in_process():
+                return Output(_as_text(await call(function, **given)))
 
         return Action(_as_text(given), (Use(name, REASON, "external"),), run)
 

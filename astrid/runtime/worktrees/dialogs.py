@@ -5,10 +5,11 @@ from collections.abc import Callable, Collection
 from msgspec.structs import replace
 
 from astrid.core.errors import UsageError
+from astrid.core.threads import to_the_end
 from astrid.runtime.commands.base import Preview, Response, Show, ShowFiles
 from astrid.runtime.markdown import literal
 from astrid.runtime.services import Services
-from astrid.runtime.worktrees.handover import Handover, at_stake, discard, summary, to_the_end
+from astrid.runtime.worktrees.handover import Handover, at_stake, discard, summary
 from astrid.runtime.worktrees.tools import shelf_of, shown
 
 
@@ -29,8 +30,7 @@ def _apply(services: Services, name: str) -> Response:
     async def accept(chosen: Collection[str]) -> Response:
         if len(chosen) < len(files):
             raise UsageError(f"A worktree is applied whole. To leave a file out, undo it in {handover.tree.top}.")
-        services.sandbox.approve(paths)
-        async with services.checkpoints.step(services.turn, name, f"/worktrees apply {name}", paths):
+        async with services.checkpoints.step(name, f"/worktrees apply {name}", paths):
             return Show(literal(await to_the_end(handover.apply)))
 
     return Preview(f"Apply {name}", "All of it is applied, or none.", files, accept)

@@ -1,6 +1,5 @@
 """Showing a worktree's changes, and applying them. Tools, commands and the command line all come here."""
 
-import asyncio
 import stat
 from collections.abc import Callable
 from pathlib import Path
@@ -87,15 +86,6 @@ def views(changes: list[Change], top: Path, may_read: Callable[[Path], bool], re
         return FileChange(path, "deleted" if not after else "modified" if before else "created", old, new, note)
 
     return tuple(view_change(view(*change), redact) for change in changes)
-
-
-async def to_the_end(work: Callable[[], T]) -> T:
-    """In a thread. A cancel waits for it, so that it never goes on behind its checkpoint or its cleanup."""
-    task = asyncio.ensure_future(asyncio.to_thread(work))
-    try:
-        return await asyncio.shield(task)
-    finally:
-        await asyncio.wait([task])
 
 
 def _text(file: File | None) -> str | None:

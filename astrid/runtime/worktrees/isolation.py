@@ -7,10 +7,11 @@ from pathlib import Path
 from astrid.config.home import astrid_home
 from astrid.core.errors import AstridError, ToolError
 from astrid.core.locks import Lock
+from astrid.core.threads import to_the_end
 from astrid.runtime.changes import as_text
 from astrid.runtime.services import Services
 from astrid.runtime.wording import counted
-from astrid.runtime.worktrees.handover import kept_for, to_the_end
+from astrid.runtime.worktrees.handover import kept_for
 from astrid.runtime.worktrees.shelf import Shelf, Tree, fresh_name, top_of
 from astrid.runtime.worktrees.snapshot import Change
 from astrid.runtime.worktrees.tools import shelf_of, shown

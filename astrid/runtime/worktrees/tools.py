@@ -8,10 +8,11 @@ from pathlib import Path
 
 from astrid.core.effects import Read, Write
 from astrid.core.messages import Diff
+from astrid.core.threads import to_the_end
 from astrid.core.tools import Action, Arguments, Output, Running, Tool
 from astrid.runtime.changes import FileView, as_text
 from astrid.runtime.services import Services
-from astrid.runtime.worktrees.handover import Handover, summary, to_the_end, views
+from astrid.runtime.worktrees.handover import Handover, summary, views
 from astrid.runtime.worktrees.shelf import Shelf, Tree, top_of
 from astrid.runtime.worktrees.snapshot import Change
 

@@ -1,13 +1,12 @@
-"""Checkpoints around every step that can write, and a rewind that takes back only the agent's part.
+"""Records which files the agent changed and what they held before, and rewinds only those changes.
 
-One SQLite file for each workspace, in astrid's home, holds file contents by their hash, a manifest of the files as
-last seen, and each step's changes. A difference from the manifest belongs to the steps that are open when it is
-found, or to the user if none is.
+`session.py` is what the rest of astrid calls. The work happens in a separate process, the recorder (`service.py`):
 
-docs/rewind.md lists what they cannot bring back.
+- On Linux the kernel pauses each of the agent's programs just before it changes a file (`seccomp.py`, `syscalls.py`),
+  and `recorder.py` saves the old content. A change that was not announced in this way is someone else's.
+- Where that is not possible, `scanner.py` compares the tree before and after a call. It cannot tell who wrote, so
+  what it finds is marked uncertain, and is only rewound if the user asks for it.
+- File tools name their files themselves (`edits.py`).
+
+All of it goes into one SQLite file for each workspace (`store.py`, `journal.py`), which `rewind.py` reads.
 """
-
-from astrid.store.checkpoints.session import Checkpoints
-from astrid.store.checkpoints.store import forget_session
-
-__all__ = ["Checkpoints", "forget_session"]

@@ -4,10 +4,13 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+from astrid.core.errors import AstridError
+from astrid.store.checkpoints.store import Store
+
 FILE = "checkpoints.db"
 _REWRITE = """
-    UPDATE changes SET path = CAST(?2 || substr(path, length(?1) + 1) AS BLOB)
-    WHERE path = ?1 OR substr(path, 1, length(?1) + 1) = CAST(?1 || '/' AS BLOB)
+    UPDATE {0} SET {1} = CAST(?2 || substr({1}, length(?1) + 1) AS BLOB)
+    WHERE {1} = ?1 OR substr({1}, 1, length(?1) + 1) = CAST(?1 || '/' AS BLOB)
 """
 
 
@@ -20,10 +23,12 @@ def relocate(source: Path, target: Path, old: Path, new: Path) -> str:
             with closing(sqlite3.connect(target)) as db:
                 if db.execute("SELECT 1 FROM changes").fetchone():
                     return f"Changes from before the move cannot be rewound, as {new} has checkpoints of its own."
-        with closing(sqlite3.connect(source, timeout=30)) as db, db:
-            db.execute(_REWRITE, (bytes(old), bytes(new)))
-            db.execute("DELETE FROM manifest")
-    except sqlite3.Error as error:
+        with closing(Store(source)) as store:
+            for table, column in (("changes", "path"), ("unrecorded", "name")):
+                store.write(_REWRITE.format(table, column), (bytes(old), bytes(new)))
+            store.write("DELETE FROM manifest")
+            store.commit()
+    except (sqlite3.Error, AstridError) as error:
         return f"Changes from before the move cannot be rewound, as {source} cannot be used: {error}."
     # The file itself goes last, so that it never meets another's log.
     for ending in ("-wal", "-shm", ""):

@@ -4,13 +4,15 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+
+from msgspec.structs import replace
 
 from astrid.core.files import draft_name
-from astrid.store.checkpoints.states import State, is_folder
+from astrid.store.checkpoints.states import is_folder
 from astrid.store.checkpoints.store import Store
 from astrid.store.checkpoints.undo import Move
 
+CHANGED_SINCE = "it changed after the preview"
 ENTER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -45,24 +47,24 @@ def _must_go(move: Move) -> bool:
     return move.current is not None and (move.target is None or is_folder(move.current) != is_folder(move.target))
 
 
-def _expect(store: Store, path: str, state: State | None) -> None:
-    if store.capture(path) != state:
-        raise OSError("it changed after the preview")
+def _expect(move: Move) -> None:
+    if not move.is_current():
+        raise OSError(CHANGED_SINCE)
 
 
-def _unlock(store: Store, move: Move) -> None:
+def _unlock(_: Store, move: Move) -> None:
     """A read-only folder would refuse the moves inside it."""
-    _expect(store, move.path, move.current)
+    _expect(move)
     if move.current and ~move.current.mode & stat.S_IRWXU:
         _chmod(move.path, move.current.mode | stat.S_IRWXU)
 
 
-def _remove(store: Store, move: Move) -> None:
+def _remove(_: Store, move: Move) -> None:
     with _parent(move.path) as (folder, name):
         if is_folder(move.current):
             os.rmdir(name, dir_fd=folder)
         else:
-            _expect(store, move.path, move.current)
+            _expect(move)
             os.unlink(name, dir_fd=folder)
 
 
@@ -75,24 +77,24 @@ def _write(store: Store, move: Move) -> None:
             return
         draft = draft_name(name)
         try:
-            _draft(folder, draft, move.target.mode, store.get(move.target.digest))
+            _draft(folder, draft, move.target.mode, store.read(move.target.digest))
             with suppress(FileNotFoundError, PermissionError):  # only root may give a file away
                 owner = os.stat(name, dir_fd=folder, follow_symlinks=False)
                 if owner.st_uid != os.geteuid():
                     os.chown(draft, owner.st_uid, owner.st_gid, dir_fd=folder, follow_symlinks=False)
-            _expect(store, move.path, None if _must_go(move) else move.current)
+            _expect(replace(move, found=None) if _must_go(move) or not move.current else move)
             os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
         finally:
             with suppress(FileNotFoundError):
                 os.unlink(draft, dir_fd=folder)
 
 
-def _draft(folder: int, name: str, mode: int, data: bytes) -> None:
+def _draft(folder: int, name: str, mode: int, chunks: Iterator[bytes]) -> None:
     if stat.S_ISLNK(mode):
-        os.symlink(data, name, dir_fd=folder)
+        os.symlink(b"".join(chunks), name, dir_fd=folder)
         return
     with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), "wb") as file:
-        file.write(data)
+        file.writelines(chunks)
         file.flush()
         os.fchmod(file.fileno(), stat.S_IMODE(mode))
 
@@ -111,8 +113,8 @@ def _chmod(path: str, mode: int) -> None:
 @contextmanager
 def _parent(path: str, create: bool = False) -> Iterator[tuple[int, str]]:
     """A path's open folder and its name. Each part is opened from the last, so no link can lead elsewhere."""
-    top, *parts, name = Path(path).parts
-    folder = os.open(top, ENTER)
+    _, *parts, name = path.split("/")
+    folder = os.open("/", ENTER)
     try:
         for part in parts:
             if create and not os.access(part, os.F_OK, dir_fd=folder, follow_symlinks=False):

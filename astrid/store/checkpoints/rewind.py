@@ -1,164 +1,155 @@
-"""Changes as people see them: lists, previews, and the rewind of those that they choose."""
+"""One rewind: its preview, and carrying out the part that the user chose."""
 
 import os
-import stat
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Collection
 from pathlib import Path
 
-from astrid.core.text import readable
 from astrid.store.checkpoints import history
 from astrid.store.checkpoints.history import Change
 from astrid.store.checkpoints.journal import Journal
-from astrid.store.checkpoints.restore import apply_moves
-from astrid.store.checkpoints.states import State, is_folder, is_held
-from astrid.store.checkpoints.types import Action, FileChange, Plan, Restored, Source, Step, Undo
-from astrid.store.checkpoints.undo import NOT_HELD, ConflictError, Move, plan_moves, take_back
+from astrid.store.checkpoints.recorder import ChangeRecorder
+from astrid.store.checkpoints.restore import CHANGED_SINCE, apply_moves
+from astrid.store.checkpoints.states import is_file, is_folder, is_held, stamp
+from astrid.store.checkpoints.summary import HIDDEN, Summary, count_files
+from astrid.store.checkpoints.types import HOLDS_OTHER_FILES, Action, OpenStep, Restored, Source, Undo
+from astrid.store.checkpoints.undo import Move, plan_moves
 
-SHOWN_BYTES = 1_000_000
+STILL_OPEN = "a running program has it open"
+NO_ROOM = "there is no room to keep a copy of it (checkpoints.store_bytes)"
 
 
-class Rewinder:
-    def __init__(self, journal: Journal, workspace: Path, file_bytes: int, is_secret: Callable[[Path], bool]) -> None:
-        self.journal = journal
-        self._store = journal.store
-        self._workspace = workspace
-        self._prefix = os.path.join(os.path.realpath(workspace), "")
-        self._file_bytes = file_bytes
-        self._is_secret = is_secret
+class Rewind:
+    def __init__(
+        self, journal: Journal, recorder: ChangeRecorder, workspace: Path, select: Callable[[], list[Change]]
+    ) -> None:
+        """`select` gives the changes to take back, as they are when it is called."""
+        self.journal, self._recorder, self._workspace, self._select = journal, recorder, workspace, select
+        self._changes = select()
+        self._summary = Summary(journal.store, workspace, self._changes)
+        self._moves = plan_moves(journal, self._changes, recorder.open, workspace)
 
-    def steps(self, since_turn: int) -> list[Step]:
-        grouped: dict[tuple[int, int, str, str], dict[str, None]] = {}
-        for change in self._by_agent(since_turn):
-            key = (change.turn, change.step, change.call_id, change.label)
-            grouped.setdefault(key, {})[self._name(change.path)] = None
-        return [Step(turn, call, label, tuple(paths)) for (turn, _, call, label), paths in sorted(grouped.items())]
-
-    def changes(self, since_turn: int) -> list[FileChange]:
-        net = (self._net(path, changes) for path, changes in history.by_path(self._by_agent(since_turn)).items())
-        return [change for change in net if change]
-
-    def files(self, since_turn: int) -> list[str]:
-        sure = history.by_path(change for change in self._by_agent(since_turn) if change.source != "uncertain")
-        ends = ((path, changes[0].old, changes[-1].new) for path, changes in sure.items())
+    def items(self) -> list[Undo]:
+        groups = self._summary.grouped(path for path, move in self._moves.items() if move.is_needed)
+        moves = {name: [self._moves[path] for path in paths] for name, paths in groups.items()}
         return [
-            self._name(path)
-            for path, old, new in ends
-            if old != new and any(state and not is_folder(state) for state in (old, new))
+            self._folder(name, own) if name.endswith("/") else self._file(name, own[0]) for name, own in moves.items()
         ]
 
-    def plan(self, since_turn: int) -> Plan:
-        plan = self._plan(self._by_agent(since_turn))
-        changes = history.in_force(self._store, self.journal.session, since_turn)
-        made = {change.path for change in changes if change.source == "ignored"}
-        return replace(plan, staying=tuple(map(self._name, sorted(filter(os.path.isdir, made)))))
+    def gone(self) -> tuple[str, ...]:
+        created = (move for move in self._moves.values() if is_file(move.changes[-1].new) and not move.changes[0].old)
+        names = (self._summary.name(move.path) for move in created if not move.current)
+        return tuple(name for name in names if name and not name.endswith("/"))
 
-    def plan_undo(self, restored: int) -> Plan:
-        self.journal.settle()
-        changes = history.in_force(self._store, self.journal.session)
-        return self._plan([change for change in changes if change.step == restored])
+    def names_changed_by(self, step: OpenStep) -> tuple[str, ...]:
+        def is_its(move: Move) -> bool:
+            writing = self._recorder.open.get(move.path)
+            return any(change.step == step.id for change in move.changes) or bool(writing and step in writing.steps)
 
-    def restore(self, plan: Plan, chosen: set[str]) -> Restored:
-        journal, moves = self.journal, plan.moves
-        left = {name: move.conflict for name, move in moves.items() if move.conflict and name in chosen}
-        idle = [move for move in moves.values() if not move.conflict and move.current == move.target]
-        wanted = [moves[item.path] for item in plan.items if item.path in chosen and item.path not in left]
-        with journal.transaction():  # what is about to be replaced is safe before anything is written
-            paths = [move.path for move in wanted + idle]
-            step = journal.begin("restore", journal.latest_turn(journal.session), "", "rewind", paths)
-        try:
-            with journal.transaction():
-                failed = apply_moves(self._store, wanted)
-                done = [move for move in wanted if move.path not in failed]
-                self._mark_undone(step, done + idle)
-                journal.end(step)
-        finally:
-            journal.running.discard(step)
-        left |= {self._name(path): reason for path, reason in failed.items()}
-        return Restored(step, tuple(self._name(move.path) for move in done), left)
+        return tuple(
+            self._summary.grouped(path for path, move in self._moves.items() if move.is_needed and is_its(move))
+        )
 
-    def _mark_undone(self, step: int, moves: list[Move]) -> None:
-        own = dict(self._store.run("SELECT path, id FROM changes WHERE step = ?", (step,)))
-        rows = [(own[os.fsencode(move.path)], change.id) for move in moves for change in move.changes]
-        self._store.run_many("UPDATE changes SET undone_by = ? WHERE id = ?", rows)
+    def carry_out(self, chosen: Collection[str], overwrite: Collection[str]) -> Restored:
+        """The conflicts in `overwrite` get their old content back, whatever has happened to them since."""
+        shown = {self._summary.name(path) for path, move in self._moves.items() if move.is_needed}
+        self._catch_up()
+        wanted, idle, left = [], [], {}
+        for path, move in self._moves.items():
+            name = self._summary.name(path)
+            if not move.is_needed:
+                idle.append(move)
+            elif name not in chosen and name not in overwrite and name != HIDDEN:
+                if name not in shown:
+                    left[path] = "a job changed it after the preview"
+            elif path in self._recorder.open:
+                left[path] = STILL_OPEN
+            elif move.conflict and not (name in overwrite and is_held(move.target)):
+                left[path] = move.conflict
+            else:
+                wanted.append(move)
+        step, failed = self._write(wanted, idle)
+        done = self._summary.grouped(move.path for move in wanted if move.path not in failed)
+        return Restored(step, tuple(done), self._named(left | failed))
 
-    def _by_agent(self, since_turn: int) -> list[Change]:
-        self.journal.settle()
-        return history.by_agent(self._store, self.journal.session, since_turn)
+    def _catch_up(self) -> None:
+        """A job may have written since the preview. Someone else's later save is still refused when it is met."""
+        previewed, changes = self._moves, self._select()
+        if changes == self._changes:
+            return
+        before = self._summary.by_path
+        self._changes, self._summary = changes, Summary(self.journal.store, self._workspace, changes)
+        self._moves = plan_moves(self.journal, changes, self._recorder.open, self._workspace)
+        for path, move in self._moves.items():
+            if path in previewed and before[path] == self._summary.by_path[path] and not is_folder(move.current):
+                self._moves[path] = previewed[path]
 
-    def _net(self, path: str, changes: list[Change]) -> FileChange | None:
-        new = changes[-1].new
-        try:
-            old = take_back(self._store, changes, new, self._workspace)  # without what the user did between steps
-        except ConflictError:
-            old = changes[0].old
-        if old == new:
-            return None
-        before, after, notes = self._describe(path, old, new)
-        if _source(changes) == "uncertain":
-            notes.append("perhaps not the agent's")
-        if old and new:
-            return FileChange(self._name(path), "modified", before, after, "; ".join(notes))
-        return FileChange(self._name(path), "created" if new else "deleted", before, after, "; ".join(notes))
-
-    def _plan(self, changes: list[Change]) -> Plan:
-        moves = plan_moves(self._store, changes, self._file_bytes, self._workspace).values()
-        precious = history.only_copies(changes)
-        around = {str(folder) for path in precious for folder in Path(path).parents}
-        precious |= {move.path for move in moves if move.path in around and not move.target}
-        items = [
-            self._undo(move, move.path in precious) for move in moves if move.conflict or move.current != move.target
+    def _write(self, wanted: list[Move], idle: list[Move]) -> tuple[int, dict[str, str]]:
+        """What is about to be replaced is saved and committed before anything is written."""
+        journal, step = self.journal, OpenStep("", "rewind", "restore")
+        self._recorder.release(move.path for move in wanted)
+        turn = max(journal.turn, history.latest_turn(journal.store, journal.session))
+        journal.open_step(step)
+        journal.renew_room()
+        rows, failed = {}, {}
+        for move in wanted + idle:
+            folder = move.changes[-1].output_folder
+            old = move.current
+            if move.is_needed and move.found and not is_folder(old):
+                old = journal.save(move.path, move.found, bool(folder))
+                if not move.is_current() or (is_file(old) and not is_held(old)):
+                    failed[move.path] = NO_ROOM if move.is_current() else CHANGED_SINCE
+                    continue
+            source: Source = "command" if folder else "edit"
+            old_stamp = stamp(move.found) if move.found else None
+            rows[move.path] = journal.add_change(
+                step.id,
+                move.path,
+                source,
+                old,
+                move.target,
+                old_stamp=old_stamp,
+                output_folder=folder,
+                is_open=move.is_needed,
+                turn=turn,
+            )
+            journal.store.commit_if_long()
+        journal.store.commit()
+        failed |= apply_moves(journal.store, [move for move in wanted if move.path not in failed])
+        for path in failed.keys() & rows.keys():
+            journal.drop_change(rows.pop(path))
+        undone = [
+            (rows[move.path], change.id) for move in wanted + idle if move.path in rows for change in move.changes
         ]
-        return Plan(items, {self._name(move.path): move for move in moves})
+        journal.store.write_many("UPDATE changes SET undone_by = ? WHERE id = ?", undone)
+        journal.store.write("UPDATE changes SET open = 0 WHERE step = ?", (step.id,))
+        journal.close_step(step.id)
+        return step.id, failed
 
-    def _undo(self, move: Move, precious: bool) -> Undo:
-        before, after, notes = self._describe(move.path, move.current, move.target)
-        source = _source(move.changes)
+    def _named(self, left: dict[str, str]) -> dict[str, str]:
+        named = {}
+        for name, paths in self._summary.grouped(left).items():
+            reasons = [left[path] for path in paths if left[path] != HOLDS_OTHER_FILES] or [HOLDS_OTHER_FILES]
+            summed = name.endswith("/") and reasons[0] != HOLDS_OTHER_FILES
+            first = next((os.path.basename(path) for path in paths if left[path] == reasons[0]), "")
+            named[name] = f"{len(reasons):,} of its files, such as {first}: {reasons[0]}" if summed else reasons[0]
+        return named
+
+    def _file(self, name: str, move: Move) -> Undo:
+        before, after, notes = self._summary.describe(move.current, move.target)
+        source = self._summary.source(move.changes)
         action: Action = "restore" if move.target == move.changes[0].old else "merge"
         if move.conflict:
             action, notes = "conflict", list(dict.fromkeys([move.conflict, *notes]))
         elif move.target is None:
             action = "delete"
-        if move.partial:
-            notes.append("its uncertain changes stay; rewind again to choose them")
-        precious = precious and move.current is not None
-        if precious:
-            notes.append("may be the only copy of something moved here")
-        chosen = not (move.conflict or precious) and source != "uncertain"
-        return Undo(self._name(move.path), action, source, chosen, before, after, "; ".join(notes))
+        return Undo(name, action, source, not move.conflict and source != "uncertain", before, after, "; ".join(notes))
 
-    def _describe(self, path: str, old: State | None, new: State | None) -> tuple[str | None, str | None, list[str]]:
-        secret = self._is_secret(Path(path))
-        (before, old_note), (after, new_note) = self._text(old, secret), self._text(new, secret)
-        notes = [note for note in dict.fromkeys((old_note, new_note)) if note]
-        if old and new and old.mode != new.mode and stat.S_IFMT(old.mode) == stat.S_IFMT(new.mode):
-            notes.append(f"mode {stat.S_IMODE(old.mode):o} to {stat.S_IMODE(new.mode):o}")
-        if old and new and old.digest != new.digest and before is not None and before == after:
-            notes.append("line ends or encoding")
-        return (None, None, notes) if secret else (before, after, notes)
-
-    def _text(self, state: State | None, secret: bool) -> tuple[str | None, str]:
-        """A file's text, or why there is none to show."""
-        if state is None:
-            return "", ""
-        if not is_held(state):
-            return None, NOT_HELD
-        if is_folder(state):
-            return None, "folder"
-        if secret:
-            return None, "secret"
-        if (self._store.size_of(state.digest) or 0) > SHOWN_BYTES:
-            return None, "too large to show"
-        text = readable(self._store.get(state.digest))
-        if stat.S_ISLNK(state.mode):
-            return None, f"link to {text}"
-        return (None, "binary") if "\0" in text else (text, "")
-
-    def _name(self, path: str) -> str:
-        return path.removeprefix(self._prefix)
-
-
-def _source(changes: list[Change]) -> Source:
-    """The least sure of them."""
-    sources = {change.source for change in changes}
-    return "uncertain" if "uncertain" in sources else "edit" if sources == {"edit"} else "command"
+    def _folder(self, name: str, moves: list[Move]) -> Undo:
+        possible = [move for move in moves if not move.conflict]
+        source = self._summary.source(change for move in moves for change in move.changes)
+        notes = list(self._named({move.path: move.conflict for move in moves if move.conflict}).values())
+        if not possible:
+            return Undo(name, "conflict", source, False, None, None, notes[0])
+        notes = [count_files((move.current, move.target) for move in possible), *(f"left alone: {it}" for it in notes)]
+        action: Action = "restore" if any(move.target for move in possible) else "delete"
+        return Undo(name, action, source, source != "uncertain", None, None, "; ".join(notes))

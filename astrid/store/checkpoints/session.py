@@ -1,31 +1,39 @@
-"""One session's checkpoints. A thread of their own does the work in order, so the event loop never waits on a disk."""
+"""One session's checkpoints, as the rest of astrid uses them. The recorder's process starts when first needed."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import itertools
 import os
-import time
-from collections.abc import AsyncIterator, Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from msgspec.structs import replace
 
 from astrid.config.settings import CheckpointSettings
-from astrid.core.errors import AstridError
-from astrid.core.tools import Intend
-from astrid.store.checkpoints import history
+from astrid.core.checkpoint import Checkpoint, Child
+from astrid.core.errors import AstridError, ToolError
 from astrid.store.checkpoints.owners import abandoned
 from astrid.store.checkpoints.states import locate, look
-from astrid.store.checkpoints.store import Store, explained, store_path
-from astrid.store.checkpoints.types import FileChange, Plan, Restored, Step
+from astrid.store.checkpoints.store import store_path
+from astrid.store.checkpoints.types import ChangedFiles, Ending, FileChange, OpenStep, Plan, Restored, Setup, Step, Undo
 
-if TYPE_CHECKING:
-    from astrid.store.checkpoints.journal import Kind
-    from astrid.store.checkpoints.rewind import Rewinder
+if TYPE_CHECKING:  # a session that writes nothing loads none of these
+    from astrid.store.checkpoints.connection import Connection
 
 T = TypeVar("T")
-TURN_SECONDS = 30  # how long an edit waits for another of the same file, whose astrid may be suspended
+Shown = TypeVar("Shown", FileChange, Undo)
+Stop = Callable[[], Awaitable[None]]
+
+
+def why_unobserved() -> str:
+    """Empty if this system can report which program writes a file. Blocks briefly the first time."""
+    from astrid.store.checkpoints.seccomp import why_unavailable
+
+    return why_unavailable()
 
 
 class Checkpoints:
@@ -41,190 +49,248 @@ class Checkpoints:
         extra: tuple[Path, ...],
         warn: Callable[[str], None],
     ) -> None:
-        self._home = home
-        self._workspace = workspace
-        self._session = session_id
-        self._settings = settings
-        self._is_secret = is_secret
-        self._extra = extra
-        self._warn = warn
+        self.workspace = workspace
+        self.jobs: dict[int, Stop] = {}  # how to stop each program that outlives its call, by step
+        self.prompt_call_id = _new_prompt_id()  # for hooks on the prompt that starts the next turn
+        self._home, self._session, self._settings, self._extra = home, session_id, settings, extra
+        self._is_secret, self._warn = is_secret, warn
         self._path = store_path(home, workspace)
-        self._thread = ThreadPoolExecutor(1, "astrid-checkpoints")
-        self._opened: Rewinder | None = None
+        self._turn = 0
+        self._keys = itertools.count(1)
+        self._connection: Connection | None = None
+        self._connecting = threading.Lock()
         self._warnings: list[str] = []
         self._closed = False
 
-    def step(
-        self, turn: int, call_id: str, label: str, paths: tuple[Path, ...] | None
-    ) -> AbstractAsyncContextManager[Intend]:
-        """Around one action that can write: a file tool with its `paths`, or a command with None."""
-        return self._around("command" if paths is None else "edit", turn, call_id, label, paths or ())
+    def begin_turn(self, turn: int) -> None:
+        """Changes from now on belong to this turn, a running job's too."""
+        if turn != self._turn and self._connection:
+            self._connection.tell("begin_turn", turn, self.prompt_call_id)
+        self._turn, self.prompt_call_id = turn, _new_prompt_id()
 
-    def job(self, turn: int, call_id: str, label: str) -> AbstractAsyncContextManager[Intend]:
-        """Around a background job's whole life."""
-        return self._around("job", turn, call_id, label, ())
+    @contextlib.asynccontextmanager
+    async def step(self, call_id: str, label: str, paths: Collection[Path] = ()) -> AsyncIterator[Checkpoint]:
+        """Around a call or a hook that can write. A file tool gives its `paths`."""
+        step = StepCheckpoint(self, next(self._keys), call_id, label)
+        ending: Ending = "cancelled"
+        try:
+            if paths:
+                await step.begin_edit(paths)
+            yield step
+            ending = "done"
+        except (ToolError, AstridError):
+            ending = "failed"
+            raise
+        finally:
+            step.end(ending)
 
     def holds(self, path: Path) -> bool:
         """Whether a rewind could bring back everything at or under a path. Blocks, so call it from a thread."""
-        place = locate(self._workspace / path)
-        if look(place) is None:
-            return True
+        place = locate(self.workspace / path)
         try:
-            return self._thread.submit(lambda: self._transact(lambda rewinder: rewinder.journal.holds(place))).result()
+            return look(place) is None or bool(self._connect().ask_blocking("holds", place))
         except AstridError:
             return False
 
     async def recover(self) -> None:
-        """Tidy up after any astrid that was killed in this workspace."""
-        if await asyncio.to_thread(abandoned, self._path) and not self._closed:
-            await self._query(lambda rewinder: rewinder.journal.recover(), None)
+        """Close the steps of a recorder that was killed, before the user's later work can be mistaken for theirs."""
+        if await asyncio.to_thread(abandoned, self._path):
+            await self._query(None, "recover")
 
     async def steps(self, since_turn: int = 0) -> list[Step]:
         """Those that changed something which has not been rewound."""
-        return await self._query(lambda rewinder: rewinder.steps(since_turn), [])
+        return await self._query([], "steps", since_turn)
 
     async def changes(self, since_turn: int = 0) -> list[FileChange]:
-        return await self._query(lambda rewinder: rewinder.changes(since_turn), [])
+        changes: list[FileChange] = await self._query([], "changes", since_turn)
+        return await asyncio.to_thread(self._without_secrets, changes)
 
-    async def files(self, since_turn: int) -> list[str]:
-        """The names of the files that the agent surely left changed. Reads no contents."""
-        return await self._query(lambda rewinder: rewinder.files(since_turn), [])
+    async def files(self, since_turn: int) -> ChangedFiles:
+        """Only names, so it is quicker than `changes`."""
+        return await self._query(ChangedFiles(), "files", since_turn)
 
-    async def plan(self, since_turn: int) -> Plan:
-        return await self._query(lambda rewinder: rewinder.plan(since_turn), Plan([]))
+    @property
+    def in_use(self) -> bool:
+        """If not, the agent has changed nothing since astrid started."""
+        return self._connection is not None
+
+    async def plan(self, since_turn: int, since_time: float = float("inf")) -> Plan:
+        """`since_time` is when that turn began."""
+        plan = await self._shown(await self._query(Plan(), "plan", since_turn))
+        if await asyncio.to_thread(self._was_damaged, since_time):
+            return replace(plan, unrecorded=plan.unrecorded | {"earlier changes": "the checkpoint store was damaged"})
+        return plan
 
     async def plan_undo(self, restored_id: int) -> Plan:
-        return await self._query(lambda rewinder: rewinder.plan_undo(restored_id), Plan([]))
+        return await self._shown(await self._query(Plan(), "plan_undo", restored_id))
 
-    async def restore(self, plan: Plan, chosen: set[str]) -> Restored:
-        def work() -> Restored:
-            with explained(self._path):
-                return self._open().restore(plan, chosen)
-
-        return await self._wait(self._thread.submit(work))
+    async def restore(self, plan: Plan, chosen: Collection[str], overwrite: Collection[str] = ()) -> Restored:
+        """The conflicts in `overwrite` get their old content back too."""
+        if not plan.id:
+            return Restored(0, (), {})
+        restoring = asyncio.create_task(self.ask("restore", plan.id, set(chosen), set(overwrite)))
+        restored: Restored = await asyncio.shield(restoring)
+        return restored
 
     async def copy_from(self, other_session_id: str) -> None:
-        def copy(rewinder: Rewinder) -> None:
-            rewinder.journal.settle()
-            history.copy_session(rewinder.journal.store, other_session_id, self._session)
-
-        await self._query(copy, None)
+        await self._query(None, "copy_from", other_session_id)
 
     async def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            closing = self._thread.submit(self._close)
-            self._thread.shutdown(wait=False)
-            await asyncio.shield(self._wait(closing))
+        self._closed = True
+        if connection := self._connection:
+            self._connection = None
+            await connection.close()
+            self._pass_on_warnings()
 
-    @asynccontextmanager
-    async def _around(
-        self, kind: Kind, turn: int, call_id: str, label: str, paths: tuple[Path, ...]
-    ) -> AsyncIterator[Intend]:
-        opened: list[tuple[Rewinder, int]] = []
-        deadline = time.monotonic() + TURN_SECONDS
+    async def connection(self) -> Connection:
+        connection = self._connection
+        return connection if connection and connection.alive else await asyncio.to_thread(self._connect)
 
-        def begin(rewinder: Rewinder) -> tuple[Rewinder, int] | None:
-            # A file tool may replace a link or write through it.
-            named = {place(self._workspace / path) for path in paths for place in (locate, os.path.realpath)}
-            # Edits that overlapped could overwrite each other, and each would be taken for the other's.
-            if named and rewinder.journal.is_being_edited(named) and time.monotonic() < deadline:
-                return None
-            return rewinder, rewinder.journal.begin(kind, turn, call_id, label, named)
-
-        def try_to_begin() -> bool:
-            if begun := self._transact(begin):
-                opened.append(begun)
-            return bool(begun)
-
-        def intend(contents: Mapping[Path, bytes | None]) -> None:
-            rewinder, step = opened[0]
-            if self._is_current(rewinder):
-                with explained(self._path), rewinder.journal.transaction():
-                    rewinder.journal.intend(step, contents)
-
-        def end(ended: int) -> None:
-            if opened:
-                self._end(*opened[0], ended)
-            if self._warnings and not loop.is_closed():
-                loop.call_soon_threadsafe(self._pass_on_warnings)
-
-        loop = asyncio.get_running_loop()
+    async def ask(self, name: str, *arguments: object, files: Sequence[int] = ()) -> Any:
         try:
-            while not await self._wait(self._thread.submit(try_to_begin)):
-                await asyncio.sleep(0.01)
-            yield lambda contents: self._wait(self._thread.submit(intend, contents))
-        finally:
-            if not self._closed:
-                self._thread.submit(end, time.time_ns())
-
-    async def _query(self, work: Callable[[Rewinder], T], nothing: T) -> T:
-        """A workspace where nothing was ever written gets no store."""
-        return await self._wait(
-            self._thread.submit(lambda: self._transact(work) if os.path.exists(self._path) else nothing)
-        )
-
-    async def _wait(self, work: Future[T]) -> T:
-        try:
-            return await asyncio.wrap_future(work)
+            return await (await self.connection()).ask(name, *arguments, files=files)
         finally:
             self._pass_on_warnings()
+
+    def _connect(self) -> Connection:
+        from astrid.store.checkpoints.connection import Connection
+
+        with self._connecting:
+            if self._closed:
+                raise AstridError("The session has been closed.")
+            if not (self._connection and self._connection.alive):
+                try:
+                    connection = Connection(self._warnings.append)
+                except OSError as error:
+                    raise AstridError(f"Cannot start the process that records checkpoints: {error}.") from error
+                setup = Setup(self._path, self._home, (self.workspace, *self._extra), self._session, self._settings)
+                connection.tell("configure", setup, self._turn, not why_unobserved())
+                self._connection = connection
+            return self._connection
+
+    async def _query(self, nothing: T, name: str, *arguments: object) -> T:
+        """A workspace where nothing was ever written gets no store."""
+        if not (self._connection or os.path.exists(self._path)):
+            return nothing
+        result: T = await self.ask(name, *arguments)
+        return result
+
+    async def _shown(self, plan: Plan) -> Plan:
+        return replace(plan, items=await asyncio.to_thread(self._without_secrets, plan.items))
+
+    def _without_secrets(self, files: Iterable[Shown]) -> list[Shown]:
+        def hidden(file: Shown) -> Shown:
+            return replace(file, before=None, after=None, note="; ".join(filter(None, [file.note, "secret"])))
+
+        return [hidden(file) if self._is_secret(self.workspace / file.path) else file for file in files]
+
+    def _was_damaged(self, since: float) -> bool:
+        return any(file.stat().st_ctime > since for file in self._path.parent.glob("checkpoints.damaged-*.db"))
 
     def _pass_on_warnings(self) -> None:
         while self._warnings:
             self._warn(self._warnings.pop(0))
 
-    # The rest runs on the thread.
 
-    def _open(self) -> Rewinder:
-        if self._opened and not self._is_current(self._opened):
-            self._opened.journal.close()
-            self._opened = None
-        if not self._opened:
-            # Imported here, off the launch path.
-            from astrid.store.checkpoints.journal import Journal
-            from astrid.store.checkpoints.rewind import Rewinder
+class StepCheckpoint(Checkpoint):
+    """The recorder hears of a step only once it has something to record."""
 
-            roots = (self._workspace, *self._extra)
-            store = Store(self._path, self._warnings.append)
-            journal = Journal(store, self._home, roots, self._session, self._settings, self._warnings.append)
-            self._opened = Rewinder(journal, self._workspace, self._settings.file_bytes, self._is_secret)
-        return self._opened
+    def __init__(self, checkpoints: Checkpoints, key: int, call_id: str, label: str) -> None:
+        self._checkpoints, self._key, self._call_id, self._label = checkpoints, key, call_id, label
+        self._connection: Connection | None = None
+        self._scanned = self._outlives = False
 
-    def _is_current(self, rewinder: Rewinder) -> bool:
-        """A store that was set aside takes its open steps with it."""
-        return rewinder is self._opened and not rewinder.journal.store.gone
+    async def begin_edit(self, paths: Collection[Path]) -> None:
+        def named() -> list[str]:
+            """A file tool may replace a link or write through it."""
+            return sorted(
+                {find(self._checkpoints.workspace / it) for it in paths for find in (locate, os.path.realpath)}
+            )
 
-    def _transact(self, work: Callable[[Rewinder], T]) -> T:
-        def attempt() -> T:
-            with explained(self._path), (rewinder := self._open()).journal.transaction():
-                return work(rewinder)
+        scope = await asyncio.to_thread(named)
+        while not await self._ask("begin", OpenStep(self._call_id, self._label, "edit", scope=scope)):
+            await asyncio.sleep(0.01)
 
-        existed = os.path.exists(self._path)
+    async def intend(self, contents: Mapping[Path, bytes | None]) -> None:
+        await self._ask("intend", {str(path): data for path, data in contents.items()})
+
+    async def can_observe(self, unsandboxed_command: str) -> bool:
+        from astrid.store.checkpoints.delegates import is_observable
+
+        return await asyncio.to_thread(is_observable, unsandboxed_command)
+
+    async def spawn(
+        self, argv: Sequence[str], cwd: Path, environment: Mapping[str, str], files: Mapping[int, int]
+    ) -> Child | None:
+        from astrid.store.checkpoints.connection import RecordedChild
+
+        connection = await self._checkpoints.connection()
+        if why_unobserved():
+            return None
+        exited, exiting = os.pipe()
         try:
-            return attempt()
-        except AstridError:
-            if existed and not os.path.exists(self._path):  # it has just been set aside
-                return attempt()
+            request = (list(argv), str(cwd), dict(environment), list(files))
+            pid = await connection.ask("spawn", *request, files=[exiting, *files.values()])
+        except BaseException:
+            os.close(exited)
             raise
-
-    def _end(self, rewinder: Rewinder, step: int, ended: int) -> None:
-        """A step that cannot be closed is treated as a killed one at the next use."""
-        if not self._is_current(rewinder):
-            return
-        journal = rewinder.journal
-        journal.ended[step] = ended
-        try:
-            with explained(self._path), journal.transaction():
-                journal.end(step)
-        except AstridError as error:
-            self._warnings.append(str(error))
         finally:
-            journal.running.discard(step)
-            del journal.ended[step]
+            os.close(exiting)
+        return RecordedChild(connection, pid, exited)
 
-    def _close(self) -> None:
-        if self._opened:
-            for step in sorted(self._opened.journal.running):
-                self._end(self._opened, step, time.time_ns())
-            self._opened.journal.close()
+    async def claim(
+        self, child: Child | None, *, sandboxed: bool = False, name_outside: bool = False, compare: bool = True
+    ) -> None:
+        from astrid.store.checkpoints.connection import RecordedChild
+
+        if not isinstance(child, RecordedChild):
+            if compare and not self._scanned:
+                self._scanned = True
+                await self._ask("begin", OpenStep(self._call_id, self._label, "scan"))
+        elif child.connection is await self._checkpoints.connection():  # else it works in another tree
+            await self._ask(
+                "claim",
+                OpenStep(
+                    self._call_id, self._label, "command", sandboxed=sandboxed, outside={} if name_outside else None
+                ),
+                child.pid,
+            )
+
+    @contextlib.asynccontextmanager
+    async def in_process(self) -> AsyncIterator[None]:
+        from astrid.store.checkpoints.python_writes import announcing
+
+        await self.claim(None)
+        connection = await self._checkpoints.connection()
+        with announcing(lambda write: connection.ask_blocking("announce", self._key, write)):
+            yield
+
+    async def take_created(self, paths: Collection[Path]) -> list[Path] | None:
+        if self._scanned:
+            return None
+        return list(map(Path, await self._ask("take_created", list(map(str, paths)))))
+
+    def outlive(self, rest: asyncio.Future[None], stop: Stop) -> None:
+        async def stop_and_wait() -> None:
+            await stop()
+            await asyncio.wait([rest])
+
+        def ended(_: object) -> None:
+            del self._checkpoints.jobs[self._key]
+            self._outlives = False
+            self.end("done")
+
+        self._outlives, self._checkpoints.jobs[self._key] = True, stop_and_wait
+        rest.add_done_callback(ended)
+
+    def end(self, ending: Ending) -> None:
+        if self._connection and not self._outlives:
+            self._connection.tell("end", self._key, ending)
+
+    async def _ask(self, name: str, *arguments: object) -> Any:
+        self._connection = await self._checkpoints.connection()
+        return await self._checkpoints.ask(name, self._key, *arguments)
+
+
+def _new_prompt_id() -> str:
+    return f"prompt-{os.urandom(6).hex()}"

@@ -2,16 +2,16 @@
 
 import os
 import stat
+from collections.abc import Iterator
+from io import FileIO
 from typing import NamedTuple
-
-SECOND = 1_000_000_000
 
 
 class State(NamedTuple):
     """None stands for nothing there."""
 
     mode: int  # with the file's type
-    held: bool = True
+    held: bool = True  # whether the store can bring it back
     digest: bytes = b""  # of a file's bytes or a link's target; for a file that is not held, its stamp
 
 
@@ -36,13 +36,18 @@ def is_held(state: State | None) -> bool:
 
 
 def stamp(found: os.stat_result) -> bytes:
-    """Differs after any write that falls in a later tick of the disk's clock."""
-    return b"%d %d %d %d" % (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+    """Identifies one version of a file without reading it. It survives a rename."""
+    return b"%d %d %d" % (found.st_ino, found.st_size, found.st_mtime_ns)
 
 
-def tick(found: os.stat_result) -> int:
-    """How many nanoseconds the times on this file's disk may be behind the clock."""
-    return SECOND // 20 if found.st_ctime_ns % (SECOND // 100) else 2 * SECOND
+def signature(found: os.stat_result | None) -> bytes:
+    """Stricter than `stamp`: it also differs after a change of mode, or a write that puts the old time back."""
+    return b"%b %d" % (stamp(found), found.st_ctime_ns) if found else b""
+
+
+def unsaved(found: os.stat_result) -> State:
+    """The state of something whose content is not in the store."""
+    return State(found.st_mode, False, stamp(found) if stat.S_ISREG(found.st_mode) else b"")
 
 
 def look(path: str) -> os.stat_result | None:
@@ -54,9 +59,13 @@ def look(path: str) -> os.stat_result | None:
         return os.stat_result((0,) * 10, {"st_mtime_ns": 0, "st_ctime_ns": 0})  # something, of no known type
 
 
+def open_file(path: str) -> FileIO:
+    return FileIO(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK))
+
+
 def read_file(path: str, limit: int) -> bytes | None:
     """A regular file's bytes, or None if it is something else or over the limit."""
-    with open(path, "rb", 0, opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
+    with open_file(path) as file:
         found = os.fstat(file.fileno())
         return file.readall() if stat.S_ISREG(found.st_mode) and found.st_size <= limit else None
 
@@ -69,3 +78,15 @@ def locate(path: str | os.PathLike[str]) -> str:
     """The real place of a path's last part, which may itself be a link."""
     folder, name = os.path.split(path)
     return os.path.normpath(os.path.join(os.path.realpath(folder), name))
+
+
+def entries_below(folder: str) -> Iterator[os.DirEntry[str]]:
+    """Everything in a folder, at any depth. It lists a `.git` folder but does not enter it, and follows no link."""
+    folders = [folder]
+    while folders:
+        try:
+            entries = list(os.scandir(folders.pop()))
+        except OSError:
+            continue
+        yield from entries
+        folders += [entry.path for entry in entries if entry.is_dir(follow_symlinks=False) and entry.name != ".git"]

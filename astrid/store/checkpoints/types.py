@@ -1,20 +1,45 @@
-"""What checkpoints tell the rest of astrid.
+"""The data that passes between astrid and the recorder.
 
-A path is relative to the workspace, or absolute if outside it. A text is "" where there is no file, and None for
-what cannot be shown: a folder, a link, or a binary, huge or secret file. Then `note` says which.
+A path is relative to the workspace, or absolute if outside it. One that ends in a slash stands for all the changes in
+a folder of build output or dependencies. A text is "" where there is no file, and None for what cannot be shown: a
+folder, a link, or a binary, huge or secret file. Then `note` says which.
 """
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from pathlib import Path
+from typing import Literal
 
 from msgspec import Struct
 
-if TYPE_CHECKING:
-    from astrid.store.checkpoints.undo import Move
+from astrid.config.settings import CheckpointSettings
 
-# "moved" is a command's file that may have come from a place not held, and "ignored" an ignored folder that it made.
-Source = Literal["edit", "command", "moved", "ignored", "uncertain"]
+Source = Literal["edit", "command", "uncertain"]
 Action = Literal["restore", "delete", "merge", "conflict"]
+Kind = Literal["edit", "restore", "command", "scan"]
+Ending = Literal["done", "failed", "cancelled", "killed"]
+HOLDS_OTHER_FILES = "it holds files that stay"
+
+
+class Setup(Struct, frozen=True):
+    store: Path
+    home: Path
+    roots: tuple[Path, ...]  # the workspace, then the added folders
+    session: str
+    settings: CheckpointSettings
+
+
+@dataclass(eq=False)
+class OpenStep:
+    """A call, a hook or an MCP server, for as long as it can change files."""
+
+    call_id: str
+    label: str
+    kind: Kind = "command"
+    scope: list[str] = field(default_factory=list)
+    id: int = 0  # its row
+    ended: bool = False  # its call is over, though a program that it started may live on
+    sandboxed: bool = False
+    outside: dict[str, bytes] | None = None  # paths outside the workspace with their signatures, where they are noted
 
 
 class Step(Struct, frozen=True):
@@ -32,10 +57,15 @@ class FileChange(Struct, frozen=True):
     note: str = ""
 
 
+class ChangedFiles(Struct, frozen=True):
+    certain: tuple[str, ...] = ()
+    uncertain: tuple[str, ...] = ()
+
+
 class Undo(Struct, frozen=True):
     """`before` is the file as it is now, and `after` as the rewind would leave it.
 
-    A conflict is never written, chosen or not: its `after` is the file from before the agent changed it.
+    For a conflict, `after` is the file from before the agent changed it, which is only written on request.
     """
 
     path: str
@@ -47,11 +77,20 @@ class Undo(Struct, frozen=True):
     note: str = ""
 
 
-@dataclass(frozen=True)
-class Plan:
-    items: list[Undo]
-    moves: dict[str, "Move"] = field(default_factory=dict, repr=False, compare=False)  # for `restore` alone
-    staying: tuple[str, ...] = ()  # ignored folders that commands made
+class RunningJob(Struct, frozen=True):
+    """A program of the agent's that has changed some of a plan's files and still runs."""
+
+    step: int
+    label: str
+    paths: tuple[str, ...]
+
+
+class Plan(Struct, frozen=True):
+    items: list[Undo] = []
+    id: int = 0  # by which the recorder finds the details again
+    unrecorded: dict[str, str] = {}  # what the agent changed that no checkpoint holds, and why
+    gone: tuple[str, ...] = ()  # files that the agent created, and someone else has since moved or deleted
+    jobs: tuple[RunningJob, ...] = ()
 
 
 class Restored(Struct, frozen=True):

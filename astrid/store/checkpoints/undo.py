@@ -1,9 +1,10 @@
 """Works out what a path should become when some of its changes are taken back and the rest are kept."""
 
+import functools
 import os
 import subprocess
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from msgspec import Struct
@@ -11,10 +12,13 @@ from msgspec.structs import replace
 
 from astrid.core.programs import find_program
 from astrid.store.checkpoints.history import Change, by_path
-from astrid.store.checkpoints.states import State, is_file, is_folder, is_held, locate, look
-from astrid.store.checkpoints.store import LARGEST_BLOB, Store
+from astrid.store.checkpoints.journal import Journal
+from astrid.store.checkpoints.states import State, is_file, is_folder, is_held, look, signature, stamp, unsaved
+from astrid.store.checkpoints.store import Store
+from astrid.store.checkpoints.types import HOLDS_OTHER_FILES
 
-NOT_HELD = "no checkpoint holds it"
+NOT_HELD = "its old content was too large to save, or could not be read"
+TOO_LARGE = "it is too large to keep a copy of (checkpoints.file_bytes)"
 
 
 class ConflictError(Exception):
@@ -26,18 +30,41 @@ class Move(Struct, frozen=True):
     changes: list[Change]
     current: State | None
     target: State | None
+    found: os.stat_result | None
     conflict: str = ""
-    partial: bool = False  # the path has uncertain changes too, which stay
+
+    @property
+    def is_needed(self) -> bool:
+        return bool(self.conflict) or self.current != self.target
+
+    def is_current(self) -> bool:
+        found = look(self.path)
+        if found and self.found and is_folder(self.current):  # a folder's times change with its entries
+            return (found.st_ino, found.st_mode) == (self.found.st_ino, self.found.st_mode)
+        if found and self.found and self.found.st_nlink > 1:  # so does a file's when another of its names is replaced
+            return unsaved(found) == unsaved(self.found)
+        return signature(found) == signature(self.found)
 
 
-def plan_moves(store: Store, changes: list[Change], file_bytes: int, workspace: Path) -> dict[str, Move]:
+def plan_moves(
+    journal: Journal, changes: list[Change], being_written: Collection[str], workspace: Path
+) -> dict[str, Move]:
     """Sorted by path. A move whose target is its current state has nothing to write."""
-    moves = {path: _move(store, path, own, file_bytes, workspace) for path, own in by_path(changes).items()}
-    for path in _aliases(moves):
+    is_real = functools.cache(lambda folder: os.path.realpath(folder) == folder)
+    moves = {}
+    for path, own in by_path(changes).items():
+        found = look(path) if is_real(os.path.dirname(path)) else None  # what lies behind a link is at some other path
+        moves[path] = _move(journal, path, own, found, path in being_written, workspace)
+        journal.store.commit_if_long()
+    for path in _aliases(moves.values()):
         moves[path] = replace(moves[path], conflict="only the case of its name changed")
+    lost = {move.target.digest for move in moves.values() if move.conflict and move.target and not move.target.held}
     for path, move in reversed(moves.items()):  # a folder's entries are settled before the folder
-        if not move.conflict and move.current != move.target and (obstacle := _obstacle(move, moves)):
-            moves[path] = replace(move, conflict=obstacle)
+        if move.is_needed and not move.conflict:
+            only_copy = move.found and not is_folder(move.current) and stamp(move.found) in lost
+            conflict = "it is the only copy of a file that was moved here" if only_copy else ""
+            if conflict := conflict or _obstacle(move, moves, is_real):
+                moves[path] = replace(move, conflict=conflict)
     return moves
 
 
@@ -45,20 +72,29 @@ def take_back(store: Store, changes: list[Change], state: State | None, workspac
     for old, new in reversed(_runs(changes)):
         if old in (new, state):
             continue
-        if not (is_held(old) and is_held(new) and is_held(state)):
+        if not is_held(old):
             raise ConflictError(NOT_HELD)
         state = old if state == new else _merge(store, state, new, old, workspace)
     return state
 
 
-def _move(store: Store, path: str, changes: list[Change], file_bytes: int, workspace: Path) -> Move:
-    certain = [change for change in changes if change.source != "uncertain"]
-    undone = certain or changes
-    current = store.capture(path, LARGEST_BLOB if any(change.source == "edit" for change in changes) else file_bytes)
+def _move(
+    journal: Journal,
+    path: str,
+    changes: list[Change],
+    found: os.stat_result | None,
+    being_written: bool,
+    workspace: Path,
+) -> Move:
+    current = changes[-1].new
+    if not (being_written or (found and current == unsaved(found))):
+        current = journal.store.hold(path, found, journal.settings.file_bytes, not changes[-1].output_folder)
     try:
-        return Move(path, undone, current, take_back(store, undone, current, workspace), partial=undone != changes)
+        target = take_back(journal.store, changes, current, workspace)
     except ConflictError as conflict:
-        return Move(path, undone, current, undone[0].old, str(conflict))
+        return Move(path, changes, current, changes[0].old, found, str(conflict))
+    too_large = target != current and found and found.st_size > journal.settings.file_bytes
+    return Move(path, changes, current, target, found, TOO_LARGE if too_large else "")
 
 
 def _runs(changes: list[Change]) -> list[tuple[State | None, State | None]]:
@@ -70,16 +106,16 @@ def _runs(changes: list[Change]) -> list[tuple[State | None, State | None]]:
     return runs
 
 
-def _aliases(paths: Iterable[str]) -> list[str]:
+def _aliases(moves: Iterable[Move]) -> list[str]:
     """Where a disk ignores case, deleting a file's new name would delete it under its old name too."""
     spellings: dict[tuple[str, int], list[str]] = {}
-    for path in paths:
-        if found := look(path):
-            spellings.setdefault((path.casefold(), found.st_ino), []).append(path)
+    for move in moves:
+        if move.found:
+            spellings.setdefault((move.path.casefold(), move.found.st_ino), []).append(move.path)
     return [path for group in spellings.values() if len(group) > 1 for path in group]
 
 
-def _obstacle(move: Move, moves: dict[str, Move]) -> str:
+def _obstacle(move: Move, moves: dict[str, Move], is_real: Callable[[str], bool]) -> str:
     def outcome(path: str) -> Move | None:
         return moves[path] if path in moves and not moves[path].conflict else None
 
@@ -89,18 +125,19 @@ def _obstacle(move: Move, moves: dict[str, Move]) -> str:
         except OSError:
             return "it cannot be read"
         if not all(entry and entry.target is None for entry in entries):
-            return "it holds files that stay"
-    for folder in map(str, Path(move.path).parents):
+            return "it is now a folder with files that stay" if move.target else HOLDS_OTHER_FILES
+    folder = move.path
+    while not move.found and folder != (folder := os.path.dirname(folder)):
         if (planned := outcome(folder)) and is_folder(planned.target):
             continue
-        if locate(folder) == folder and os.path.lexists(folder):
+        if is_real(os.path.dirname(folder)) and os.path.lexists(folder):
             return "" if os.path.isdir(folder) and not os.path.islink(folder) else "a link or a file is in its way"
     return ""
 
 
 def _merge(store: Store, current: State | None, base: State | None, old: State | None, workspace: Path) -> State:
-    if not (current and base and old and is_file(current) and is_file(base) and is_file(old)):
-        raise ConflictError("it was changed since" if current else "it was deleted since")
+    if not (current and base and old and all(is_file(state) and state.held for state in (current, base, old))):
+        raise ConflictError("someone else has changed it since" if current else "someone else has moved or deleted it")
     mode = old.mode if current.mode == base.mode else current.mode
     if current.digest == base.digest:
         return State(mode, digest=old.digest)
@@ -112,7 +149,7 @@ def _merge(store: Store, current: State | None, base: State | None, old: State |
 
 def _merge_lines(texts: list[bytes], private: Path, workspace: Path) -> bytes:
     if not (program := find_program("git", workspace)):
-        raise ConflictError("it was changed since, and merging needs git")
+        raise ConflictError("someone else has changed it since, and merging needs git")
     names = ["current", "base", "old"]
     # This way git reads no settings and finds no repository.
     env = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_DIR": os.devnull}

@@ -57,7 +57,7 @@ class Client:
         theirs, ours = os.pipe()
         with open(ours, "wb", buffering=0) as pipe:
             with open(theirs, "rb", buffering=0):
-                process = processes.spawn(launch.argv, root, launch.environment, theirs)
+                process = await processes.spawn(launch.argv, root, launch.environment, theirs)
             async with processes.attend(process):
                 writer, _ = await asyncio.get_running_loop().connect_write_pipe(asyncio.Protocol, pipe)
                 self._rpc.protocol.set_writer(writer)

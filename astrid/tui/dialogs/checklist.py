@@ -59,7 +59,7 @@ class Checklist(Dialog[list[str]]):
         colour = {True: palette.text, False: palette.muted, None: palette.warning}[file.chosen]
         mark, name = ("▸ " if current else "  ", palette.accent), f"bold {colour}" if current else colour
         label = (f"{BOXES[file.chosen]} {file.verb:9}", colour)
-        return shorten(row(mark, label, (file.path, name), (f"  {file.note}", palette.muted)), width)
+        return shorten(row(mark, label, (file.diff.path, name), (f"  {file.note}", palette.muted)), width)
 
     def _detail(self, width: int, height: int, palette: Palette) -> list[Strip]:
         """Always `height` rows, so that the list stays still."""

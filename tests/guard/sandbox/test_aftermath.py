@@ -8,39 +8,36 @@ import pytest
 
 from astrid.config.home import workspace_folder
 from astrid.tools import reaper
-from tests.support.sandboxed import appears, put
+from tests.support.sandboxed import appears, git, put
 
 LEFTOVER = "(until [ -e go ]; do sleep .02; done; echo {} >.mcp.json; touch made; %s) >/dev/null 2>&1 &"
 
 
 async def test_what_a_cancelled_command_sets_aside_is_told_and_kept(box, user_home):
     told = []
-    call = asyncio.create_task(box.run("touch started; sleep 60", warn=told.append))
+    call = asyncio.create_task(
+        box.run("mkdir .claude; echo its > .claude/notes.md; touch started; sleep 60", warn=told.append)
+    )
     await appears(box.root / "started")
-    put(box.root / ".claude/notes.md", "mine")
     call.cancel()
     await asyncio.wait([call])
     place = Path(told[0].rpartition("moved to ")[2])
     assert place.is_relative_to(workspace_folder(user_home / ".astrid", box.root))
-    assert (place / "notes.md").read_text() == "mine"
+    assert (place / "notes.md").read_text() == "its\n"
 
 
 @pytest.mark.parametrize("moment", ["end", "command", "close"])
 async def test_a_leftover_cannot_keep_a_protected_name(box, moment):
-    told, rests = [], []
-
-    async def outlive(rest):
-        rests.append(rest)
-
-    await box.ok("true", outlive=outlive)
-    await box.ok(LEFTOVER % (":" if moment == "end" else "sleep 60"), warn=told.append, outlive=outlive)
-    (rest,) = rests
-    box.sandbox.approve([box.root / ".claude/approved.md"])
-    approved = put(box.root / ".claude/approved.md")
+    told = []
+    await box.ok(LEFTOVER % (":" if moment == "end" else "sleep 60"), warn=told.append)
+    (rest,) = box.desk.leftovers
+    mine = put(box.root / ".claude/mine.md")
+    git(box.root / "src", "init", "-q")
     put(box.root / "go")
     await appears(box.root / "made")
     await {"end": lambda: rest, "command": lambda: box.ok("true", warn=told.append), "close": box.desk.close}[moment]()
-    assert len(told) == 1 and not (box.root / ".mcp.json").exists() and approved.exists()
+    assert len(told) == 1 and not (box.root / ".mcp.json").exists()
+    assert mine.exists() and (box.root / "src/.git/HEAD").exists()
 
 
 async def test_a_secret_in_a_protected_folder_is_masked(box):

@@ -1,8 +1,8 @@
 import pytest
 
 from astrid.config.settings import CheckpointSettings
-from astrid.store import watch
-from astrid.store.checkpoints import Checkpoints
+from astrid.store.checkpoints import seccomp
+from astrid.store.checkpoints.session import Checkpoints
 
 
 @pytest.fixture
@@ -16,11 +16,18 @@ def warnings():
     return []
 
 
-@pytest.fixture(params=["watched", "walked"])
-async def start(request, monkeypatch, tmp_path, work, warnings):
-    """Opens a session's checkpoints, on a disk with inotify and on one without."""
-    if request.param == "walked":
-        monkeypatch.setattr(watch, "LOCAL_DISKS", set())
+@pytest.fixture(params=["observed", "scanned"])
+def method(request, monkeypatch):
+    if request.param == "scanned":
+        monkeypatch.setattr(seccomp, "why_unavailable", lambda: "this is a test")
+    elif reason := seccomp.why_unavailable():
+        pytest.skip(reason)
+    return request.param
+
+
+@pytest.fixture
+async def start(method, tmp_path, work, warnings):
+    """Opens a session's checkpoints, on a system that reports writes and on one that does not."""
     opened = []
 
     def start(session="one", home=tmp_path / "home", workspace=work, extra=(), **settings):

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import shlex
 import shutil
 import tempfile
 from pathlib import Path
@@ -9,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from astrid.config.settings import CheckpointSettings
-from astrid.store import watch
-from astrid.store.checkpoints import Checkpoints
-from tests.support.trees import accept, picture, rewind
+from astrid.store.checkpoints import seccomp
+from astrid.store.checkpoints.session import Checkpoints
+from tests.support.trees import accept, command, picture, rewind
 
 PLACES = st.sampled_from(["a", "b", "a/a", "a/b", "b/a", "a/a/\udcff", "a-b"])
 CONTENTS = st.sampled_from([b"", b"one\n", b"two\r\n", b"\0\xff", b"one\ntwo"])
@@ -52,10 +53,35 @@ def act(root, acts):
                 path.chmod(path.stat().st_mode ^ 0o044)
 
 
+def as_script(root, acts):
+    lines = []
+    for verb, name, other, content in acts:
+        path, target = shlex.quote(name), shlex.quote(str(root / other))
+        parent, data = f"mkdir -p $(dirname {path})", "".join(f"\\{byte:03o}" for byte in content)
+        line = {
+            "write": f"{parent} && {{ [ ! -d {path} ] || rm -r {path}; }} && printf '{data}' > {path}",
+            "folder": f"{parent} && rm -rf {path} && mkdir {path}",
+            "link": f"{parent} && rm -rf {path} && ln -s {target} {path}",
+            "remove": f"rm -rf {path}",
+            "rename": f"mv -T {path} {target}",
+            "chmod": f"chmod o-r,g+w {path}",
+        }[verb]
+        lines.append(f"{line} || :")
+    return "; ".join([*lines, ":"])
+
+
 def set_line(file, number, text):
     lines = file.read_bytes().split(b"\r\n")
     lines[number] = text.encode()
     file.write_bytes(b"\r\n".join(lines))
+
+
+async def set_agents_line(checkpoints, work, number, turn, by_edit):
+    if by_edit:
+        async with checkpoints.step("", "", (work / "shared",)):
+            set_line(work / "shared", number, f"agent {turn}")
+    else:
+        await command(checkpoints, work, f"sed -i '{number + 1}s/.*/agent {turn}\\r/' shared", turn)
 
 
 async def play(scratch, seed, moves, cut):
@@ -74,12 +100,12 @@ async def play(scratch, seed, moves, cut):
     checkpoints = start()
     expected = picture(work / "agent")
     for turn, (who, what) in enumerate(moves):
+        checkpoints.begin_turn(turn)
         if who == "command":
-            async with checkpoints.step(turn, "", "", None):
-                act(work / "agent", what)
+            await command(checkpoints, work / "agent", as_script(work / "agent", what), turn)
         elif who == "edit":
             file = work / "agent" / what[0]
-            async with checkpoints.step(turn, "", "", (file,)):
+            async with checkpoints.step("", "", (file,)):
                 with contextlib.suppress(OSError):
                     file.parent.mkdir(parents=True, exist_ok=True)
                     file.write_bytes(what[1])
@@ -92,9 +118,9 @@ async def play(scratch, seed, moves, cut):
             await checkpoints.close()
             checkpoints = start()
         else:
-            async with checkpoints.step(turn, "", "", (work / "shared",) if who == "agent's line" else None):
-                for root in (work, twin) if turn < cut else (work,):
-                    set_line(root / "shared", what * 8, f"agent {turn}")
+            await set_agents_line(checkpoints, work, what * 8, turn, by_edit=who == "agent's line")
+            if turn < cut:
+                set_line(twin / "shared", what * 8, f"agent {turn}")
         await checkpoints.steps(turn)  # the user is slower than the snapshot
         if turn < cut:
             expected = picture(work / "agent")
@@ -114,9 +140,9 @@ async def play(scratch, seed, moves, cut):
     await checkpoints.close()
 
 
-@settings(max_examples=100, derandomize=True, deadline=None)
+@settings(max_examples=40, derandomize=True, deadline=None)
 @given(ACTS, st.lists(MOVES, min_size=3, max_size=10), st.integers(0, 3), st.booleans())
-def test_a_rewind_takes_back_exactly_the_agents_part_and_can_be_undone(seed, moves, cut, watched):
-    disks = watch.LOCAL_DISKS if watched else set()
-    with tempfile.TemporaryDirectory() as scratch, mock.patch.object(watch, "LOCAL_DISKS", disks):
+def test_a_rewind_takes_back_exactly_the_agents_part_and_can_be_undone(seed, moves, cut, observed):
+    reason = seccomp.why_unavailable() if observed else "this is a test"
+    with tempfile.TemporaryDirectory() as scratch, mock.patch.object(seccomp, "why_unavailable", lambda: reason):
         asyncio.run(play(Path(scratch).resolve(), seed, moves, cut))

@@ -1,5 +1,4 @@
 import os
-import shutil
 
 import pytest
 
@@ -20,6 +19,8 @@ LINES = "".join(f"{number}\n" for number in range(9))
         "printf 'b\\r\\n' > src/deep/crlf; touch -t 203701010000 src/deep/crlf",
         "echo x > nested/file; echo x > small.log; touch \"$(printf 'caf\\351')\"",
         "ln key other; echo x >> other",
+        "echo x > link; mv -T src empty; mv key ../away; truncate -s 1 nested/file",
+        "cp -a src copy; sed -i s/a/b/ copy/deep/crlf src/deep/crlf; tar cf t copy; rm -r copy; tar xf t",
         "rm key; echo empty >> .gitignore; echo src >> .gitignore; rm src/deep/crlf",
         "rm .gitignore",
         "head -c 1500000 /dev/zero >> small.log",
@@ -96,6 +97,27 @@ async def test_what_changed_after_the_preview_is_left_alone(start, work, tmp_pat
     assert (await actions(checkpoints))["sub/gone"] == "conflict"
 
 
+async def test_a_conflict_can_be_overwritten_on_request_and_that_too_can_be_undone(start, work):
+    (work / "file").write_text("old")
+    checkpoints = start()
+    await command(checkpoints, work, "echo agent > file")
+    (work / "file").write_text("user")
+    restored = await checkpoints.restore(await checkpoints.plan(0), (), {"file"})
+    assert (work / "file").read_text() == "old"
+    await accept(checkpoints, await checkpoints.plan_undo(restored.id))
+    assert (work / "file").read_text() == "user"
+
+
+async def test_what_any_rewind_overwrote_can_be_brought_back(start, work):
+    checkpoints = start()
+    await command(checkpoints, work, "echo 1 > one")
+    first = await rewind(checkpoints)
+    await command(checkpoints, work, "echo 2 > two", turn=2)
+    await rewind(checkpoints)
+    await accept(checkpoints, await checkpoints.plan_undo(first.id))
+    assert {name: data for name, (_, data) in picture(work).items()} == {"one": b"1\n"}
+
+
 async def test_file_edits_are_held_anywhere_and_added_folders_are_covered(start, work, tmp_path):
     sh(work, "echo build > .gitignore; mkdir build ../added; echo old > build/out; ln -s build/out link")
     checkpoints = start(extra=(tmp_path / "added",))
@@ -108,22 +130,33 @@ async def test_file_edits_are_held_anywhere_and_added_folders_are_covered(start,
 
 
 async def test_what_is_not_held_is_known_and_never_deleted(start, work):
-    sh(work, "git init -q repo; mkdir build src; touch build/out src/a; mkfifo pipe; printf 'build\n*.bin' >.gitignore")
-    sh(work, "head -c 1000000 /dev/zero > big.bin; touch small.bin ../outside")
-    checkpoints = start(home=work / "home")
-    held = {"src", "src/a", "small.bin", "missing", "build/missing"}
-    others = {".", "repo", "repo/.git/HEAD", "build", "build/out", "pipe", "big.bin", "../outside"}
+    sh(work, "git init -q repo; mkdir src; touch src/a; mkfifo pipe; echo '*.bin' > .gitignore")
+    sh(work, "head -c 1200000 /dev/zero > big.bin; touch small.bin ../outside")
+    checkpoints = start(home=work / "home", file_bytes=1_100_000)
+    await command(checkpoints, work, "true")
+    held = {"src", "src/a", "small.bin", "missing"}
+    others = {".", "repo", "repo/.git/HEAD", "pipe", "big.bin", "../outside", "home"}
     assert {name for name in held | others if checkpoints.holds(work / name)} == held
-    assert not checkpoints.holds(work / "home")
-    await command(checkpoints, work, "mv big.bin moved.bin; rm -r build; mkdir src/build; touch repo/.git/x")
-    assert await actions(checkpoints) == {"big.bin": "conflict", "build": "conflict", "moved.bin": "conflict"}
+    await command(checkpoints, work, "mv big.bin moved.bin")
+    assert await actions(checkpoints) == {"big.bin": "conflict", "moved.bin": "conflict"}
+    assert set((await rewind(checkpoints)).left) <= {"big.bin", "moved.bin"} and (work / "moved.bin").exists()
 
 
-async def test_a_subfolder_obeys_its_repositorys_ignore_rules(start, work):
-    sh(work, "git init -q; printf '/app/out\ncache*\n' > .gitignore; mkdir -p app/out app/cache1 app/cache2")
-    sh(work, "echo '!cache2' > app/.gitignore")
-    checkpoints = start(workspace=work / "app")
-    assert [checkpoints.holds(work / "app" / name) for name in ("out", "cache1", "cache2")] == [False, False, True]
+async def test_ignored_files_and_files_beside_large_assets_come_back(start, work):
+    sh(
+        work,
+        "git init -q; mkdir lib data; echo a > lib/a.py; echo b > data/b; printf 'lib\ndata\n*.sqlite3' > .gitignore",
+    )
+    (work / "db.sqlite3").write_bytes(os.urandom(1_200_000))
+    before = picture(work)
+    for number in range(18):
+        with open(work / f"{number}.mov", "wb") as asset:
+            asset.truncate(60_000_000)
+    checkpoints = start()
+    await command(checkpoints, work, "echo x >> lib/a.py; rm -r data; : > db.sqlite3")
+    assert (await rewind(checkpoints)).left == {}
+    sh(work, "rm *.mov")
+    assert picture(work) == before
 
 
 async def test_one_file_under_two_spellings_is_not_deleted(start, work):
@@ -142,6 +175,7 @@ async def test_a_write_through_a_passing_hard_link_is_seen(start, work):
     assert await actions(checkpoints) == {"file": "restore"}
 
 
+@pytest.mark.parametrize("method", ["observed"], indirect=True)
 async def test_changes_are_net_and_show_only_what_may_be_shown(start, work):
     sh(work, "echo KEY=1 > .env; echo old > gone; touch tool; chmod 644 tool")
     checkpoints = start()
@@ -157,11 +191,11 @@ async def test_changes_are_net_and_show_only_what_may_be_shown(start, work):
     assert "KEY" not in repr(await checkpoints.plan(0))
 
 
+@pytest.mark.parametrize("method", ["observed"], indirect=True)
 async def test_a_deleted_workspace_comes_back(start, work):
     sh(work, "mkdir sub; echo old > sub/file")
     before = picture(work)
     checkpoints = start()
-    async with checkpoints.step(1, "call", "rm", None):
-        shutil.rmtree(work)
+    await command(checkpoints, work, f"rm -r {work}")
     await rewind(checkpoints)
     assert picture(work) == before

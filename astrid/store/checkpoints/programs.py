@@ -1,0 +1,60 @@
+"""The programs that the recorder starts and listens to.
+
+The recorder must be their ancestor, because on many systems a process may only read its descendants' memory.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import signal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from astrid.store.checkpoints import seccomp
+from astrid.store.checkpoints.seccomp import Listener, Syscall
+
+_IGNORED_HERE = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGIO, signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+
+
+@dataclass(eq=False)
+class Program:
+    """One started process and all its descendants."""
+
+    pid: int
+    listener: Listener
+    steps: list[int] = field(default_factory=list)  # the one that started it, then calls that are using it
+    last_calls: dict[int, Syscall] = field(default_factory=dict)  # by thread
+
+
+def ignore_signals() -> None:
+    """The recorder ends when astrid does, after saving. A file lease that is broken sends SIGIO."""
+    for number in _IGNORED_HERE:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def start(argv: Sequence[str], cwd: str, environment: Mapping[str, str], files: Mapping[int, int]) -> Program:
+    """`files` maps the program's descriptors to ours. Raises `OSError`."""
+    with contextlib.ExitStack() as cleanup:
+        actions = []
+        for theirs, ours in files.items():  # above all the targets, so that placing one cannot overwrite another
+            cleanup.callback(os.close, copy := fcntl.fcntl(ours, fcntl.F_DUPFD_CLOEXEC, max(files) + 1))
+            actions.append((os.POSIX_SPAWN_DUP2, copy, theirs))
+        cleanup.callback(os.chdir, "/")
+        os.chdir(cwd)
+        path = _find(argv[0], environment)
+        pid, listener = seccomp.filtered(
+            lambda: os.posix_spawn(
+                path, list(argv), environment, file_actions=actions, setsid=True, setsigdef=_IGNORED_HERE
+            )
+        )
+    return Program(pid, listener)
+
+
+def _find(name: str, environment: Mapping[str, str]) -> str:
+    if "/" in name:
+        return name
+    for folder in os.get_exec_path(environment):
+        if os.access(path := os.path.join(folder, name), os.X_OK) and not os.path.isdir(path):
+            return path
+    raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))

@@ -1,0 +1,312 @@
+"""The recorder's process: one thread that answers astrid's requests and the agent's paused system calls.
+
+It is a process of its own so that programs never wait for astrid's screen, go on while astrid is suspended, and have
+their changes recorded in full when astrid is killed. It ends with astrid, or with the last daemon that it started.
+"""
+
+import contextlib
+import errno
+import os
+import pickle
+import select
+import signal
+import socket
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from astrid.core.errors import AstridError
+from astrid.store.checkpoints import programs, seccomp
+from astrid.store.checkpoints.open_files import OpenFiles
+from astrid.store.checkpoints.programs import Program
+from astrid.store.checkpoints.store import STORE_ERRORS, explain
+from astrid.store.checkpoints.syscalls import decode
+from astrid.store.checkpoints.tracker import Tracker
+from astrid.store.checkpoints.types import Ending, OpenStep, Setup
+
+T = TypeVar("T")
+MOST_FILES = 16
+_LAST_WRITES_SECONDS = 0.5  # for programs to die after astrid has
+_THREADS_REMEMBERED = 4096
+
+
+class AbandonedError(Exception):
+    """Whoever was waiting for a long save has gone."""
+
+
+class Service:
+    def __init__(self, control: socket.socket) -> None:
+        self._control: socket.socket | None = control
+        self._setup: Setup | None = None
+        self._tracker: Tracker | None = None
+        self._turn = 0
+        self._steps: dict[int, OpenStep] = {}
+        self._programs: dict[int, Program] = {}  # by the listener's descriptor
+        self._unreaped: dict[int, tuple[Program, int]] = {}  # by process id, each with the pipe for its exit status
+        self._warnings: list[str] = []
+        self._open_files: OpenFiles | None = None
+        self._deadline: float | None = None
+        self._is_wanted: Callable[[], bool] = lambda: True
+        self._poll = select.poll()
+        self._poll.register(control, select.POLLIN)
+        self._signals, wakeup = os.pipe()
+        os.set_blocking(wakeup, False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        self._poll.register(self._signals, select.POLLIN)
+
+    def run(self) -> None:
+        while self._control or self._programs:
+            due = self._tracker.recorder.next_due() if self._tracker else None
+            wake = min(filter(None, (due, self._deadline)), default=None)
+            ready = self._poll.poll(0) or self._wait(wake)
+            for descriptor, events in ready:
+                self._handle(descriptor, events)
+            if due and due <= time.monotonic():
+                self._quietly(lambda tracker: tracker.recorder.check_due(), commit=False)
+            if self._deadline and self._deadline <= time.monotonic():
+                self._finish()
+        self._finish()
+
+    def _wait(self, wake: float | None) -> list[tuple[int, int]]:
+        """A busy program's changes are committed in batches, but never left uncommitted during a pause."""
+        if self._tracker and self._tracker.store.in_transaction:
+            if ready := self._poll.poll(1):
+                return ready
+            self._quietly(lambda _: None)
+        return self._poll.poll(None if wake is None else max(0.0, wake - time.monotonic()) * 1000)
+
+    def _handle(self, descriptor: int, events: int) -> None:
+        if program := self._programs.get(descriptor):
+            if events & select.POLLIN:
+                self._before_write(program)
+            else:
+                self._program_ended(program)
+        elif descriptor == self._signals:
+            os.read(descriptor, 4096)
+            self._reap()
+        elif self._control and descriptor == self._control.fileno():
+            self._request(self._control)
+
+    def _before_write(self, program: Program) -> None:
+        listener = program.listener
+        if not (call := listener.receive()):
+            return
+        if last := program.last_calls.get(call.thread):
+            last.finished = True
+        elif len(program.last_calls) > _THREADS_REMEMBERED:
+            program.last_calls.clear()
+        program.last_calls[call.thread] = call
+        if not (program.steps and (step := self._steps.get(program.steps[-1]))):
+            listener.answer(call)
+            return
+        try:
+            write = decode(call)
+        except PermissionError:  # a folder that it may not enter, or a program that hides its memory, as ssh-agent does
+            write = None
+            if not os.access(f"/proc/{call.thread}/root", os.F_OK) and listener.is_waiting(call):
+                name, reason = f"some changes of `{step.label}`", "it ran a program that cannot be observed"
+                self._quietly(lambda tracker: tracker.journal.note_unrecorded(name, reason))
+        except OSError:  # the call is going to fail in the same way
+            write = None
+
+        def record(tracker: Tracker) -> None:
+            tracker.recorder.close_finished()
+            if write:
+                tracker.observer.before(step, write, call)
+
+        self._is_wanted = lambda: listener.is_waiting(call)
+        # If the old content cannot be saved, the write must not happen.
+        listener.answer(call, 0 if self._quietly(record, commit=False) else errno.EIO)
+
+    def _request(self, control: socket.socket) -> None:
+        """Each request is one byte with descriptors: a socket for the reply, a file with the request, and any more."""
+        try:
+            byte, descriptors, _, _ = socket.recv_fds(control, 1, MOST_FILES)
+        except ConnectionError:
+            byte, descriptors = b"", []
+        if not byte:
+            self._astrid_ended(control)
+            return
+        with contextlib.ExitStack() as files:
+            for descriptor in descriptors:
+                os.set_inheritable(descriptor, False)
+            for descriptor in descriptors[1:]:
+                files.callback(os.close, descriptor)
+            reply = files.enter_context(socket.socket(fileno=descriptors[0]))
+            name, arguments, is_awaited = pickle.loads(os.pread(descriptors[1], os.fstat(descriptors[1]).st_size, 0))
+            self._is_wanted = lambda: not (is_awaited and _is_closed(reply))
+            try:
+                outcome: tuple[object, Exception | None] = self._dispatch(name, arguments, descriptors[2:]), None
+            except AbandonedError:
+                return
+            except (AstridError, OSError) as error:
+                outcome = None, error
+            finally:
+                self._is_wanted = lambda: True
+            if not is_awaited:
+                self._warnings += [str(outcome[1])] if outcome[1] else []
+                return
+            with contextlib.suppress(OSError):
+                reply.sendall(pickle.dumps((*outcome, self._warnings)))
+                self._warnings = []
+
+    def _dispatch(self, name: str, arguments: tuple[Any, ...], descriptors: list[int]) -> object:
+        if name == "spawn":
+            return self.spawn(descriptors, *arguments)
+        if name in ("configure", "begin_turn", "claim", "end", "finish"):
+            return getattr(self, name)(*arguments)
+        existed = bool(self._setup and self._setup.store.exists())
+        try:
+            return self._with_store(lambda tracker: getattr(tracker, name)(*arguments))
+        except AstridError:
+            if existed and self._setup and not self._setup.store.exists():  # it was damaged, and has been set aside
+                return self._with_store(lambda tracker: getattr(tracker, name)(*arguments))
+            raise
+
+    def configure(self, setup: Setup, turn: int, observe: bool) -> None:
+        self._setup, self._turn = setup, turn
+        if observe:
+            seccomp.adopt_orphans()
+            self._open_files = OpenFiles()
+
+    def begin_turn(self, turn: int, prompt_hooks: str) -> None:
+        self._turn = turn
+        if self._tracker:
+            self._with_store(lambda tracker: tracker.begin_turn(turn, prompt_hooks))
+
+    def spawn(
+        self, descriptors: list[int], argv: Sequence[str], cwd: str, environment: Mapping[str, str], numbers: list[int]
+    ) -> int:
+        """The first descriptor is a pipe that gets the exit status. The program gets the others under `numbers`."""
+        program = programs.start(argv, cwd, environment, dict(zip(numbers, descriptors[1:], strict=True)))
+        self._unreaped[program.pid] = program, os.dup(descriptors[0])
+        self._programs[program.listener.descriptor] = program
+        self._poll.register(program.listener.descriptor, select.POLLIN)
+        return program.pid
+
+    def claim(self, key: int, step: OpenStep, pid: int) -> None:
+        """From now on, what this program writes belongs to this step."""
+        if key not in self._steps:
+            self._dispatch("begin", (key, step), [])
+        for program in self._programs.values():
+            if program.pid == pid:
+                program.steps.append(key)
+
+    def end(self, key: int, ending: Ending) -> None:
+        """A step stays open while a program that it started lives."""
+        if not (step := self._steps.get(key)):
+            return
+        step.ended = True
+        for program in self._programs.values():
+            program.steps[1:] = [other for other in program.steps[1:] if other != key]
+        if not any(key in program.steps for program in self._programs.values()):
+            self._close_step(key, ending)
+
+    def finish(self) -> bool:
+        """Close the store. Says whether this process is about to end."""
+        for descriptor, events in self._poll.poll(0):
+            if descriptor in self._programs and not events & select.POLLIN:
+                self._program_ended(self._programs[descriptor])
+        self._finish()
+        return not self._programs
+
+    def _program_ended(self, program: Program) -> None:
+        self._poll.unregister(program.listener.descriptor)
+        del self._programs[program.listener.descriptor]
+        os.close(program.listener.descriptor)
+        if program.steps and (step := self._steps.get(program.steps[0])) and step.ended:
+            self._close_step(program.steps[0], "done")
+
+    def _close_step(self, key: int, ending: Ending) -> None:
+        self._quietly(lambda tracker: tracker.close_step(key, ending))
+        self._steps.pop(key, None)
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] in self._unreaped:
+                    program, pipe = self._unreaped.pop(ended[0])
+                    program.listener.end_thread()
+                    with contextlib.suppress(OSError):
+                        os.write(pipe, b"%d" % os.waitstatus_to_exitcode(ended[1]))
+                    os.close(pipe)
+
+    def _astrid_ended(self, control: socket.socket) -> None:
+        self._poll.unregister(control)
+        control.close()
+        self._control, self._deadline = None, time.monotonic() + _LAST_WRITES_SECONDS
+        for pid in self._unreaped:
+            with contextlib.suppress(OSError):
+                os.killpg(pid, signal.SIGKILL)
+
+    def _finish(self) -> None:
+        """Daemons that live on have their calls let through unrecorded, as they would fail without a listener."""
+        self._deadline, self._is_wanted = None, lambda: True
+        for key in list(self._steps):
+            self._close_step(key, "killed")
+        if self._tracker and self._quietly(lambda _: None):
+            self._tracker.journal.release()
+            self._tracker.store.close()
+            self._tracker = None
+
+    def _quietly(self, work: Callable[[Tracker], object], commit: bool = True) -> bool:
+        """For work that nobody waits for. A failure becomes a warning, which goes out with the next reply."""
+        try:
+            self._with_store(work, commit)
+        except AbandonedError:
+            return False
+        except AstridError as error:
+            if str(error) not in self._warnings:
+                self._warnings.append(str(error))
+            return False
+        return True
+
+    def _with_store(self, work: Callable[[Tracker], T], commit: bool = True) -> T:
+        assert self._setup
+        try:
+            if commit and self._tracker and self._tracker.store.gone:
+                self._drop_tracker(AstridError())
+            tracker = self._tracker or self._open_tracker(self._setup)
+            result = work(tracker)
+            if commit:
+                tracker.store.commit()
+            else:
+                tracker.store.commit_if_long()
+            return result
+        except STORE_ERRORS as error:
+            self._drop_tracker(error)
+            raise explain(self._setup.store, error) from error
+        finally:
+            self._is_wanted = lambda: True
+
+    def _open_tracker(self, setup: Setup) -> Tracker:
+        self._tracker = Tracker(
+            setup, self._turn, self._steps, self._open_files, lambda text: self._warnings.append(text)
+        )
+        self._tracker.take_over()
+        self._tracker.store.between_chunks = self._check_wanted
+        return self._tracker
+
+    def _drop_tracker(self, error: BaseException) -> None:
+        tracker, self._tracker = self._tracker, None
+        if tracker:
+            tracker.journal.release()
+            tracker.store.abandon(error)
+
+    def _check_wanted(self) -> None:
+        if not self._is_wanted():
+            raise AbandonedError
+
+
+def _is_closed(reply: socket.socket) -> bool:
+    poll = select.poll()
+    poll.register(reply, select.POLLIN)
+    return bool(poll.poll(0))
+
+
+def main() -> None:
+    """Its standard input is the socket that requests come in on."""
+    programs.ignore_signals()
+    Service(socket.socket(fileno=0)).run()
+    os._exit(0)  # all is saved, and astrid is waiting
