@@ -34,7 +34,7 @@ CASES = {
         "cargo build -q --offline",
     ),
     "pytest": (
-        f"cp -r {Path(__file__).parents[1]}/{{astrid,tests,themes,pyproject.toml}} .",
+        f"cp -r {Path(__file__).parents[1]}/{{astrid,tests,themes,*.toml}} .",
         "find . -name __pycache__ -prune -exec rm -r {} +",
         f"{sys.executable} -m pytest -q tests/config tests/context tests/core tests/tools/test_edit.py",
     ),

@@ -63,18 +63,12 @@ class Rewind(Struct, frozen=True):
 
     @property
     def jobs(self) -> dict[str, RunningJob]:
-        """Those that can be stopped, by the name under which the preview offers that."""
-        stoppable = self.session.services.checkpoints.jobs
-        return {
-            f"`{excerpt(job.label.removeprefix('bash '), 60)}`": job for job in self.plan.jobs if job.step in stoppable
-        }
+        """Those that can be stopped, by a key that no path can have."""
+        return {f"\0{job.step}": job for job in self.plan.jobs if job.step in self.session.services.checkpoints.jobs}
 
     async def files(self) -> tuple[FileView, ...]:
         redact = self.session.services.redactor.redact
-        stops = (
-            FileView(name, "stop", f"it is running, and wrote {first_few(job.paths, 3)}", Diff(name, ""), True)
-            for name, job in self.jobs.items()
-        )
+        stops = [_view_job(key, job) for key, job in self.jobs.items()]
         return (*stops, *await asyncio.to_thread(lambda: [view_undo(item, redact) for item in self.plan.items]))
 
     async def carry_out(
@@ -194,6 +188,12 @@ async def _method() -> str:
     return "astrid saw which program wrote each file."
 
 
+def _view_job(key: str, job: RunningJob) -> FileView:
+    why = f"wrote {_names(job.paths, 3)}" if job.paths else "began in a rewound turn"
+    command = excerpt(job.label.removeprefix("bash "), 60)
+    return FileView(key, "stop", f"it is running, and {why}", Diff(f"`{command}`", ""), True)
+
+
 def _caveats(plan: Plan) -> list[str]:
     sentences = [f"Cannot be restored: {_with_reasons(plan.unrecorded)}."] if plan.unrecorded else []
     return sentences + ([f"Someone else has already moved or deleted {_names(plan.gone)}."] if plan.gone else [])
@@ -217,5 +217,5 @@ def _require_idle(session: Session) -> None:
         raise UsageError("A turn is running. Wait for it or interrupt it, and then rewind.")
 
 
-def _names(names: Collection[str]) -> str:
-    return valid(first_few(list(names), NAMES_TOLD))
+def _names(names: Collection[str], most: int = NAMES_TOLD) -> str:
+    return valid(first_few(list(names), most))

@@ -50,6 +50,7 @@ class Journal:
         self._added_before_turn = self.store.added_bytes
 
     def open_step(self, step: OpenStep) -> None:
+        step.first_turn = step.first_turn or self.turn
         row = (self.session, self.turn, valid(step.call_id), valid(step.label), step.kind, time.time())
         values = (*row, os.fsencode("\0".join(step.scope)), self._owner)
         step.id = self.store.write("INSERT INTO steps VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", values).lastrowid or 0

@@ -66,7 +66,7 @@ class Observer:
             self._journal.forget_unrecorded(path)
             for entry in (path, *(entry.path for entry in entries_below(path))):
                 if (place := self._places.of(entry)).kind in ("source", "output"):
-                    self._recorder.before_write(step, entry, place, None, Expected())
+                    self._recorder.before_write(step, entry, place, None, None)
         return outermost
 
     def note_outside(self, step: OpenStep) -> None:
@@ -88,9 +88,11 @@ class Observer:
         if stat.S_ISDIR(found.st_mode) and {"source", "output"} & {self._places.of(it).kind for it in pairs[0]}:
             pairs += [(entry.path, target + entry.path[len(source) :]) for entry in entries_below(source)]
         for old_name, new_name in pairs:
-            still_open = self._recorder.open_count(old_name)
-            self._touch(step, old_name, self._places.of(old_name), look(old_name), call, Expected(moves=1))
-            self._touch(step, new_name, self._places.of(new_name), look(new_name), call, Expected(still_open, moves=1))
+            # The watches of a folder's entries move with it, so their events cannot be matched to their names.
+            leaving, arriving = Expected(moves=1), Expected(self._recorder.open_count(old_name), moves=1)
+            is_top = old_name == source
+            self._touch(step, old_name, self._places.of(old_name), look(old_name), call, leaving if is_top else None)
+            self._touch(step, new_name, self._places.of(new_name), look(new_name), call, arriving if is_top else None)
             self._created.discard(old_name)
             if step.sandboxed and self._places.of(new_name).kind != "output":
                 self._created.add(new_name)
@@ -103,7 +105,7 @@ class Observer:
         place: Place,
         found: os.stat_result | None,
         call: Syscall | None,
-        events: Expected,
+        events: Expected | None,
     ) -> None:
         if place.kind == "output":
             # A tool's cache is not worth saving. What the agent adds to one is noted, so that its folder can go.

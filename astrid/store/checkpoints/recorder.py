@@ -47,20 +47,26 @@ class ChangeRecorder:
         self._closed: dict[str, OpenChange] = {}  # the latest of each path in this turn
         self._queues: dict[float, deque[tuple[float, OpenChange]]] = {SOON: deque(), LATER: deque(), SELDOM: deque()}
 
-    def before_write(self, step: OpenStep, path: str, place: Place, call: Syscall | None, events: Expected) -> None:
-        """Without a `call`, nothing says when the write is over, so the change stays open until its step ends."""
+    def before_write(
+        self, step: OpenStep, path: str, place: Place, call: Syscall | None, events: Expected | None
+    ) -> None:
+        """Without a `call`, nothing says when the write is over, so the change stays open until its step ends.
+
+        `events` is None if they cannot be told beforehand.
+        """
         if (change := self.open.get(path)) and step not in change.steps and change.syscalls:
             self._check(change)
             change = self.open.get(path)
-        change = change or self._begin(step, path, place, counted=call is not None)
+        change = change or self._begin(step, path, place, counted=bool(call and events))
         if step not in change.steps:
             change.steps.append(step)
         if step.ended and not step.sandboxed:  # a daemon that it left may be the user's editor, or serve the user
             change.source = "uncertain"
-        if change.count and self._open_files:
-            self._open_files.update_counts()
-            change.count.expect(events)
-            if not call:
+        if change.count:
+            self._count(change)
+            if call and events:
+                change.count.expect(events)
+            else:
                 self._stop_counting(change)
         if call:
             change.syscalls = [*(other for other in change.syscalls if not other.finished), call]

@@ -1,6 +1,7 @@
 """What the recorder's process does for its session, one method for each request that `session.py` sends."""
 
 import itertools
+import math
 import os
 import stat
 import time
@@ -174,7 +175,9 @@ class Tracker:
         rewind = Rewind(self.journal, self.recorder, self._workspace, lambda: self._by_agent(since_turn))
         prefix = os.path.join(self._places.roots[0], "")
         unrecorded = history.unrecorded(self.store, self.journal.session, since_turn)
-        return self._offer(rewind, {name.removeprefix(prefix): reason for name, reason in unrecorded.items()})
+        return self._offer(
+            rewind, {name.removeprefix(prefix): reason for name, reason in unrecorded.items()}, since_turn
+        )
 
     def plan_undo(self, restored: int) -> Plan:
         def select() -> list[Change]:
@@ -197,10 +200,15 @@ class Tracker:
         self.recover()
         history.copy_session(self.store, other_session, self.journal.session)
 
-    def _offer(self, rewind: Rewind, unrecorded: dict[str, str]) -> Plan:
+    def _offer(self, rewind: Rewind, unrecorded: dict[str, str], since_turn: float = math.inf) -> Plan:
         self._plans = {**dict(list(self._plans.items())[1 - _PLANS_KEPT :]), (number := next(_plan_ids)): rewind}
-        jobs = (RunningJob(key, step.label, rewind.names_changed_by(step)) for key, step in self._steps.items())
-        return Plan(rewind.items(), number, unrecorded, rewind.gone(), tuple(job for job in jobs if job.paths))
+        wrote = {key: rewind.names_changed_by(step) for key, step in self._steps.items()}
+        jobs = (
+            RunningJob(key, step.label, wrote[key])
+            for key, step in self._steps.items()
+            if wrote[key] or step.first_turn >= since_turn
+        )
+        return Plan(rewind.items(), number, unrecorded, rewind.gone(), tuple(jobs))
 
     def _summary(self, since_turn: int) -> Summary:
         return Summary(self.store, self._workspace, self._by_agent(since_turn))

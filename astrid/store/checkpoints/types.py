@@ -37,6 +37,7 @@ class OpenStep:
     kind: Kind = "command"
     scope: list[str] = field(default_factory=list)
     id: int = 0  # its row
+    first_turn: int = 0
     ended: bool = False  # its call is over, though a program that it started may live on
     sandboxed: bool = False
     outside: dict[str, bytes] | None = None  # paths outside the workspace with their signatures, where they are noted
@@ -78,7 +79,7 @@ class Undo(Struct, frozen=True):
 
 
 class RunningJob(Struct, frozen=True):
-    """A program of the agent's that has changed some of a plan's files and still runs."""
+    """A program of the agent's that still runs, and that has changed a plan's files or began in a rewound turn."""
 
     step: int
     label: str
