@@ -81,6 +81,14 @@ class Journal:
             self.store.write("INSERT INTO changes VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, NULL, ?, ?)", row).lastrowid or 0
         )
 
+    def add_created(self, step: int, entries: list[tuple[str, str, State | None]]) -> None:
+        """New build output in bulk: each path with its top folder and its state."""
+        rows = (
+            (step, self.turn, os.fsencode(path), pack(new), path.count("/") - top.count("/"))
+            for path, top, new in entries
+        )
+        self.store.write_many("INSERT INTO changes VALUES (NULL, ?, ?, ?, 'command', NULL, ?, NULL, NULL, 0, ?)", rows)
+
     def update_change(self, change: int, source: Source, new: State | None, is_open: bool = False) -> None:
         row = (source, pack(new), is_open, change)
         self.store.write("UPDATE changes SET source = ?, new = ?, open = ? WHERE id = ?", row)

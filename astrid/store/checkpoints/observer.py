@@ -20,7 +20,7 @@ _TEMPORARY = ("/tmp/", "/var/tmp/")
 _USER_CACHES = ("/.cache/", "/.npm/", "/__pycache__/", "/.cargo/registry/", "/.cargo/.", "/go/pkg/")
 # Git rewrites these when it only looks, as in `git status`.
 _GIT_SCRATCH = ("/index", ".lock", "/FETCH_HEAD", "/gc.pid", "/gc.log")
-_EVENTS = {"open": Expected(closes=1), "remove": Expected(moves=1), "create": Expected()}
+_EVENTS = {"open": Expected(closes=1), "remove": Expected(moves=1), "create": Expected(), "mkdir": Expected()}
 _EVENTS |= dict.fromkeys(("link", "modify"), Expected(modifies=True))
 _OUTSIDE_TRACKED, _OUTSIDE_NAMED = 2000, 20
 
@@ -44,7 +44,7 @@ class Observer:
         if place.kind == "private" or (place.kind == "outside" and path.startswith(_NOT_FILES)):
             return
         found = look(path)
-        if operation in ("create", "link") if found else operation in ("remove", "modify"):
+        if operation in ("create", "mkdir", "link") if found else operation in ("remove", "modify"):
             return  # it is going to fail
         if operation == "open" and found and not stat.S_ISREG(found.st_mode):
             return
@@ -56,6 +56,8 @@ class Observer:
         if operation == "remove":
             self._created.discard(path)
         self._touch(step, path, place, found, call, _EVENTS[operation])
+        if operation == "mkdir" and call and (inside := self._places.inside(path)).kind == "output":
+            self._recorder.new_output(step).folders[path] = inside
 
     def take_created(self, step: OpenStep, paths: Iterable[str]) -> list[str]:
         """What sandboxed commands created at or below these paths. The caller is about to remove it."""

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from astrid.store.checkpoints.journal import Journal
+from astrid.store.checkpoints.new_output import NewOutput
 from astrid.store.checkpoints.open_files import Expected, OpenFiles, WriteCount
 from astrid.store.checkpoints.places import Place, Places
 from astrid.store.checkpoints.seccomp import Syscall
@@ -44,6 +45,7 @@ class ChangeRecorder:
     def __init__(self, journal: Journal, places: Places, open_files: OpenFiles | None) -> None:
         self.open: dict[str, OpenChange] = {}
         self._journal, self._places, self._open_files = journal, places, open_files
+        self._new_output: dict[OpenStep, NewOutput] = {}
         self._closed: dict[str, OpenChange] = {}  # the latest of each path in this turn
         self._queues: dict[float, deque[tuple[float, OpenChange]]] = {SOON: deque(), LATER: deque(), SELDOM: deque()}
 
@@ -54,6 +56,8 @@ class ChangeRecorder:
 
         `events` is None if they cannot be told beforehand.
         """
+        for new in self._new_output.values():
+            new.folders.pop(path, None)  # it may be about to go. A rename announces each folder below it too
         if (change := self.open.get(path)) and step not in change.steps and change.syscalls:
             self._check(change)
             change = self.open.get(path)
@@ -72,6 +76,17 @@ class ChangeRecorder:
             change.syscalls = [*(other for other in change.syscalls if not other.finished), call]
             self._queue(change, SOON if place.kind == "source" else LATER)
 
+    def new_output(self, step: OpenStep) -> NewOutput:
+        return self._new_output.setdefault(step, NewOutput())
+
+    def take_shortcut(self, step: OpenStep, path: str, is_folder: bool) -> bool:
+        """Whether nothing more needs doing before this path is created or opened."""
+        if not (new := self._new_output.get(step)):
+            return False
+        if is_folder and path in new.folders:
+            return True  # it exists, so the call is going to fail
+        return path not in self.open and path not in self._closed and new.note(path, is_folder)
+
     def open_count(self, path: str) -> int:
         """How many times the agent has the file open. If it is renamed, they are closed under the new name."""
         if not ((change := self.open.get(path)) and change.count and self._open_files):
@@ -81,10 +96,11 @@ class ChangeRecorder:
 
     def knows(self, path: str) -> bool:
         """Whether the agent has changed it in this turn."""
-        return path in self.open or path in self._closed
+        return path in self.open or path in self._closed or any(path in new.paths for new in self._new_output.values())
 
     def next_due(self) -> float | None:
-        return min((queue[0][0] for queue in self._queues.values() if queue), default=None)
+        dues = [queue[0][0] for queue in self._queues.values() if queue]
+        return min(dues) if dues else None
 
     def check_due(self) -> None:
         now = time.monotonic()
@@ -105,14 +121,18 @@ class ChangeRecorder:
 
     def flush(self) -> None:
         """Bring every row up to date, for a reader."""
+        self._open_new_output()
         for change in list(self.open.values()):
-            if change.syscalls:
+            if change.due:
                 self._check(change)
             if change.path in self.open:
                 self._write_row(change, self._new_state(change, look(change.path)), is_open=True)
             self._journal.store.commit_if_long()
 
     def end_step(self, step: OpenStep) -> None:
+        if new := self._new_output.pop(step, None):
+            created = ((path, place.top, self._new_output_state(path)) for path, place in new.paths.items())
+            self._journal.add_created(step.id, [entry for entry in created if entry[2]])
         for change in [change for change in self.open.values() if step in change.steps]:
             if change.steps == [step]:
                 self._close(change, look(change.path))
@@ -122,6 +142,7 @@ class ChangeRecorder:
 
     def release(self, paths: Iterable[str]) -> None:
         """astrid itself is about to replace these."""
+        self._open_new_output()
         for path in paths:
             if change := self.open.get(path):
                 self._close(change, look(path))
@@ -132,6 +153,7 @@ class ChangeRecorder:
 
     def begin_turn(self, turn: int) -> None:
         """A file that a job keeps open gets one change for each turn, split at its present content."""
+        self._open_new_output()
         self.forget_closed()
         for change in self.open.values():
             found = look(change.path)
@@ -144,15 +166,20 @@ class ChangeRecorder:
         counted = counted and place.kind == "source"
         count = self._open_files.start_counting(path) if self._open_files and counted else None
         found, last = look(path), self._closed.pop(path, None)
+        is_new = False
+        for new in self._new_output.values():
+            is_new |= new.paths.pop(path, None) is not None
         # A rewind goes back by whole turns, so it never needs a version that the agent made earlier in this one.
-        if last and found and last.new == unsaved(found):
-            old: State | None = last.new
+        if is_new:
+            old: State | None = None
+        elif last and found and last.new == unsaved(found):
+            old = last.new
         else:
             old = self._journal.save(path, found, place.kind == "output")
         if last and last.new == old and last.steps == [step] and last.source == "command":
             change = last
         else:
-            change = OpenChange(path, place, [step], old, stamp(found) if found else None, old)
+            change = OpenChange(path, place, [step], old, stamp(found) if found and old else None, old)
         change.count, change.checks_while_open = count, 0
         if found is None:
             self._places.note_created(path)
@@ -164,6 +191,18 @@ class ChangeRecorder:
             self._journal.store.commit()  # so that the old content outlasts even a kill of this process
         self.open[path] = change
         return change
+
+    def _open_new_output(self) -> None:
+        """End the shortcut while its steps still run, so each of their files may still be open."""
+        outputs, self._new_output = self._new_output, {}
+        for step, new in outputs.items():
+            for path, place in new.paths.items():
+                change = self.open[path] = OpenChange(path, place, [step], None, None, None)
+                self._queue(change, LATER)
+
+    def _new_output_state(self, path: str) -> State | None:
+        found = look(path)
+        return unsaved(found) if found and stat.S_ISREG(found.st_mode) else self._journal.save(path, found)
 
     def _check(self, change: OpenChange) -> None:
         """Close the change if its writes are over, or else arrange to look again."""

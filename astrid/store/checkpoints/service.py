@@ -20,7 +20,7 @@ from astrid.store.checkpoints import programs, seccomp
 from astrid.store.checkpoints.open_files import OpenFiles
 from astrid.store.checkpoints.programs import Program
 from astrid.store.checkpoints.store import STORE_ERRORS, explain
-from astrid.store.checkpoints.syscalls import decode
+from astrid.store.checkpoints.syscalls import decode, plain_creation
 from astrid.store.checkpoints.tracker import Tracker
 from astrid.store.checkpoints.types import Ending, OpenStep, Setup
 
@@ -58,9 +58,7 @@ class Service:
     def run(self) -> None:
         while self._control or self._programs:
             due = self._tracker.recorder.next_due() if self._tracker else None
-            wake = min(filter(None, (due, self._deadline)), default=None)
-            ready = self._poll.poll(0) or self._wait(wake)
-            for descriptor, events in ready:
+            for descriptor, events in self._wait(due or self._deadline):
                 self._handle(descriptor, events)
             if due and due <= time.monotonic():
                 self._quietly(lambda tracker: tracker.recorder.check_due(), commit=False)
@@ -101,6 +99,9 @@ class Service:
             listener.answer(call)
             return
         try:
+            if self._tracker and (plain := plain_creation(call)) and self._tracker.recorder.take_shortcut(step, *plain):
+                listener.answer(call)
+                return
             write = decode(call)
         except PermissionError:  # a folder that it may not enter, or a program that hides its memory, as ssh-agent does
             write = None

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from astrid.store.checkpoints.seccomp import NAMES, WRITING_FLAGS, Syscall
 
-Operation = Literal["open", "modify", "create", "remove", "link", "rename", "exchange"]
+Operation = Literal["open", "modify", "create", "mkdir", "remove", "link", "rename", "exchange"]
 
 
 class Write(NamedTuple):
@@ -23,16 +23,28 @@ _MOST_LINKS = 40
 _OWN = {"/proc/self/": "", "/proc/thread-self/": "", "/dev/fd/": "fd/"}
 # For the calls with one path: the positions of the folder's descriptor, if any, and of the path among the arguments.
 _SIMPLE: dict[str, tuple[Operation, int | None, int]] = {
-    **dict.fromkeys(("mkdir", "mknod"), ("create", None, 0)),
-    **dict.fromkeys(("mkdirat", "mknodat"), ("create", 0, 1)),
     **dict.fromkeys(("unlink", "rmdir"), ("remove", None, 0)),
     **dict.fromkeys(("chmod", "truncate"), ("modify", None, 0)),
+    "mkdir": ("mkdir", None, 0),
+    "mkdirat": ("mkdir", 0, 1),
+    "mknod": ("create", None, 0),
+    "mknodat": ("create", 0, 1),
     "creat": ("open", None, 0),
     "unlinkat": ("remove", 0, 1),
     "symlink": ("create", None, 1),
     "symlinkat": ("create", 1, 2),
     "fchmodat": ("modify", 0, 1),
 }
+
+
+def plain_creation(call: Syscall) -> tuple[str, bool] | None:
+    """For the two commonest calls, `mkdir` and `openat`: the path as it was given, and whether it is for a folder."""
+    name = NAMES[call.number]
+    if name == "mkdir":
+        return call.read_path(call.arguments[0]), True
+    if name == "mkdirat" or (name == "openat" and not call.arguments[2] & os.O_DIRECTORY):
+        return call.read_path(call.arguments[1]), name == "mkdirat"
+    return None
 
 
 def decode(call: Syscall) -> Write | None:
