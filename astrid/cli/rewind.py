@@ -99,7 +99,8 @@ def _named(rewind: Rewind, names: list[str]) -> set[str]:
     root, paths = rewind.session.options.workspace, set()
     for name in names:
         place = Path(os.path.abspath(name))
-        if not (found := {item.path for item in rewind.plan.items if (root / item.path).is_relative_to(place)}):
+        found = {item.path for item in rewind.plan.items if (root / item.path).is_relative_to(place)}
+        if not found and place != root:
             raise UsageError(f"This rewind does not touch {name}. Run `astrid rewind` alone to see what it does.")
         paths |= found
     return paths

@@ -22,7 +22,7 @@ class FileView(Struct, frozen=True):
 
     @property
     def heading(self) -> str:
-        return f"{self.verb} {self.diff.path}" + (f" ({self.note})" if self.note else "")
+        return f"{self.verb} {self.diff.path}".replace("\n", "\\n") + (f" ({self.note})" if self.note else "")
 
     def ticked(self, chosen: bool) -> "FileView":
         return self if self.chosen is None else replace(self, chosen=chosen)

@@ -19,6 +19,7 @@ from astrid.store.checkpoints.types import HOLDS_OTHER_FILES, Plan, RunningJob, 
 
 Part = Literal["both", "code", "conversation"]
 NAMES_TOLD = 50
+_OBSERVED = "astrid saw which program wrote each file."
 
 
 class Point(Struct, frozen=True):
@@ -59,7 +60,11 @@ class Rewind(Struct, frozen=True):
             sentences.append("Files stay as they are.")
         elif not (self.plan.items or _caveats(self.plan)):
             sentences.append("No file changes.")
-        return " ".join(filter(None, [*sentences, self.method if self.plan.items else "", *_caveats(self.plan)]))
+        if self.plan.items or self.method != _OBSERVED:
+            sentences.append(self.method)
+        if self.method == _OBSERVED and any(item.source == "uncertain" for item in self.plan.items):
+            sentences.append("Where another program may have written a file too, it starts unticked.")
+        return " ".join(filter(None, [*sentences, *_caveats(self.plan)]))
 
     @property
     def jobs(self) -> dict[str, RunningJob]:
@@ -78,11 +83,16 @@ class Rewind(Struct, frozen=True):
 
         `kept` are paths that the user wants left alone. The conflicts in `overwrite` get their old content back.
         """
+        _require_idle(self.session)
+        with self.session.main.asleep():  # or a job's end could start a turn halfway through
+            return await self._carry_out(chosen, kept, overwrite)
+
+    async def _carry_out(self, chosen: Collection[str], kept: Collection[str], overwrite: Collection[str]) -> Result:
         session, services = self.session, self.session.services
-        _require_idle(session)
         if not (chosen or overwrite or self.moves):
             raise UsageError("No file is chosen, so nothing was rewound.")
-        stops = [services.checkpoints.jobs[job.step]() for name, job in self.jobs.items() if name in chosen]
+        jobs = self.jobs
+        stops = [services.checkpoints.jobs[job.step]() for key, job in jobs.items() if key in chosen]
         await asyncio.gather(*stops)
         restored = await services.checkpoints.restore(self.plan, chosen, overwrite) if chosen or overwrite else None
         done = restored.done if restored else ()
@@ -93,6 +103,8 @@ class Rewind(Struct, frozen=True):
         events: list[Stored] = [Rewound(text, services.journal.head(MAIN) or 0, restored.id if restored else None)]
         if news := self._news(done, [*left, *self.strays, *self.plan.unrecorded]):
             events.append(Notice("rewind", news))
+        if stopped := [job.label for key, job in jobs.items() if key in chosen]:
+            events.append(Notice("rewind", f"The user stopped these jobs for a rewind: {_names(stopped)}."))
         await (session.move_head(self.parent, *events) if self.moves else session.record(*events))
         await services.audit.note("rewind", f"{text} Restored: {_names(done)}." if done else text)
         failed = any(path not in kept and reason != HOLDS_OTHER_FILES for path, reason in left.items())
@@ -100,7 +112,9 @@ class Rewind(Struct, frozen=True):
 
     def _account(self, done: Collection[str], stopped: int, left: dict[str, str]) -> str:
         folders = [name for name in done if name.endswith("/")]
-        files = counted(len(done) - len(folders), "file") if len(done) > len(folders) else ""
+        plain_folders = {item.path for item in self.plan.items if item.note == "folder"}
+        count = len(set(done) - plain_folders - set(folders))
+        files = counted(count, "file") if count else counted(len(done), "folder") if done and not folders else ""
         parts = [part for part in (files, _names(folders), "the conversation" if self.moves else "") if part]
         text = f"{self.past}: {' and '.join(parts) or 'nothing changed'}."
         text += f" Stopped {counted(stopped, 'job')}." if stopped else ""
@@ -185,7 +199,7 @@ async def plan_undo(session: Session, number: int | None = None) -> Rewind:
 async def _method() -> str:
     if reason := await asyncio.to_thread(why_unobserved):
         return f"astrid cannot see who writes a file here ({reason}), so what changed during commands starts unticked."
-    return "astrid saw which program wrote each file."
+    return _OBSERVED
 
 
 def _view_job(key: str, job: RunningJob) -> FileView:

@@ -16,7 +16,7 @@ from astrid.tools.noise import quieten
 from astrid.tools.output import Log
 from astrid.tools.processes import Process
 
-Stopper = Literal["the model", "the user", "its timeout", "astrid"]
+Stopper = Literal["the model", "the user", "its timeout", "astrid", "a rewind"]
 _NOTICE_LINES, _NOTICE_COMMAND = 20, 200
 _PAUSE_SECONDS = 0.002  # between reads, so that a job which floods its pipe cannot take a whole core of astrid's
 
@@ -168,7 +168,9 @@ class Jobs:
         await asyncio.gather(*(job.stop("astrid") for job in self.all.values() if job.running))
 
     def _announce(self, job: Job) -> None:
-        if not (job.running or job.reported or job.waiters or job.stopped_by == "the model" or self._closed):
+        if not (
+            job.running or job.reported or job.waiters or job.stopped_by in ("the model", "a rewind") or self._closed
+        ):
             command = job.command if len(job.command) <= _NOTICE_COMMAND else job.command.partition(" ")[0] + " …"
             output = quieten(job.log.last(_NOTICE_LINES), job.command)
             self._notify(f"job {job.id}", f"$ {command}\n{job.report(output)}")

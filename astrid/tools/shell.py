@@ -65,7 +65,7 @@ def bash(desk: Desk, call: Bash) -> Action:
         finally:
             aside = await asyncio.shield(_set_aside(desk, launch, running))
             if not (shell.process.gone or running.read_only):
-                stop = partial(end.stop, "the user") if isinstance(end, Job) else shell.process.end
+                stop = partial(end.stop, "a rewind") if isinstance(end, Job) else shell.process.end
                 running.checkpoint.outlive(_watch_leftovers(desk, shell, launch, running), stop)
         if isinstance(end, Job):
             details, rows = None, [*notes, *await _handover(end, call)]

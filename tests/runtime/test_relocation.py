@@ -92,7 +92,8 @@ def test_a_new_folder_at_the_old_path_inherits_nothing_until_the_user_says_so(us
 
 
 @pytest.mark.parametrize(
-    ("origin", "keep_folder", "kept"), [("a", False, ALL), ("b", False, set()), ("b", True, set())]
+    ("origin", "keep_folder", "kept"),
+    [("a", False, ALL - {"trust", "grants"}), ("b", False, set()), ("b", True, set())],
 )
 def test_only_a_clone_of_the_same_origin_inherits(used, astrid, project, tmp_path, known, origin, keep_folder, kept):
     for name in "ab":
@@ -146,6 +147,6 @@ def test_a_project_that_moved_before_astrid_recorded_identities_is_adopted(home,
     lay_out("2c9c2cf", top)
     new = (top / "project").rename(top / "new")
     environment = os.environ | {"ASTRID_HOME": str(top / "home/.astrid")}
-    for words in (["sessions", "adopt", "../project"], ["rewind", "--turn", "1", "--yes"]):
+    for words in (["sessions", "adopt", "../project"], ["rewind", "--turn", "1", "--yes", "--include", "."]):
         subprocess.run(["astrid", *words], cwd=new, env=environment, check=True, capture_output=True)
     assert (new / "app.py").read_text() == 'print("helo")\n'

@@ -197,7 +197,7 @@ async def test_an_earlier_rewind_can_be_undone_in_files_alone(agent, project):
 
 async def test_a_dev_server_hides_nothing_and_a_rewind_offers_to_stop_it(start, server, project):
     (project / "app.py").write_text("good\n")
-    agent = await start(mode="guided")
+    agent = await start(mode="guided", attended=True)
     serve = "while sleep 0.02; do echo tick; done > server.log"
     await work(agent, server, "serve", Call("bash", command=serve, background=True))
     await appears(project / "server.log")
@@ -209,6 +209,7 @@ async def test_a_dev_server_hides_nothing_and_a_rewind_offers_to_stop_it(start, 
     await preview.accept([file.path for file in preview.files if file.chosen])
     assert names(project) == ["README.md", "app.py", "mine.txt"] and (project / "app.py").read_text() == "good\n"
     assert (project / "sub/.git/HEAD").exists() and agent.session.status.jobs == 0
+    assert not agent.session.status.busy and len(agent.events(Outcome)) == 2
 
 
 async def test_a_hooks_changes_go_with_the_call_or_the_prompt(start, server, project, configure):

@@ -1,7 +1,8 @@
 """The main agent, which takes a turn whenever mail wakes it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
 
 from msgspec.structs import replace
 
@@ -33,6 +34,7 @@ class Lead(Agent):
         self.busy = False
         self._turn: asyncio.Task[Outcome] | None = None
         self._cancellable = self._cancelled = self._closed = False
+        self._asleep = False
         self._links: set[str] = set()  # tried in this turn
         self._errands: list[Errand] = []
         self._errands_only = False  # the turn was started for them, and ends with them
@@ -51,6 +53,18 @@ class Lead(Agent):
             self._errands_only = False
             self._start()
         self.team.update()
+
+    @contextlib.contextmanager
+    def asleep(self) -> Iterator[None]:
+        """Mail starts no turn meanwhile, unless it is the user's, which is then read afterwards."""
+        self._asleep = True
+        try:
+            yield
+        finally:
+            self._asleep = False
+            if any(isinstance(mail, UserMessage) for mail in self.mailbox):
+                self._start()
+                self.team.update()
 
     def between_steps(self, errand: Errand) -> None:
         """Do something to the history when no call is open: now if idle, else before the next step."""
@@ -144,7 +158,7 @@ class Lead(Agent):
         return [*([] if self.choices == self.conversation.choices else [self.choices]), *super()._news(warn)]
 
     def _start(self, errands_only: bool = False) -> None:
-        if not self.busy and not self._closed:
+        if not (self.busy or self._closed or self._asleep):
             self.busy, self._cancelled, self._errands_only = True, False, errands_only
             self._turn = asyncio.create_task(self._work())
             self._turn.add_done_callback(self._rest)

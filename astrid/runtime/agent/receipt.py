@@ -31,7 +31,8 @@ async def make_receipt(
     if not (results and checkpoints.in_use):
         return None
     changed, root = await checkpoints.files(turn), checkpoints.workspace
-    files, uncertain = tuple(map(valid, changed.certain)), tuple(map(valid, changed.uncertain))
+    files = tuple(map(valid, sorted([*changed.certain, *changed.outside], key=lambda name: name.endswith("/"))))
+    uncertain = tuple(map(valid, changed.uncertain))
     if not files and not uncertain:
         return None
     order = {result.call_id: position for position, result in enumerate(results)}

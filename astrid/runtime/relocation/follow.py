@@ -79,6 +79,10 @@ def _settle(home: Path, workspace: Path) -> None:
         moved = next((other for other in gone if now.folder.born and now.is_folder_of(other.identity)), None)
         if record and (moved or not _is_new_clone(workspace, now, record.identity)):
             news = [_set_apart(home, record)]
+        elif record:  # any folder can claim that origin
+            for name in ("trusted.json", "grants.json"):
+                (workspace_folder(home, workspace) / name).unlink(missing_ok=True)
+            news = ["This is a new clone. It keeps the old one's sessions and memory, but not its trust and grants."]
         if moved:
             try:
                 news = _take(home, moved.workspace, workspace)
@@ -107,7 +111,6 @@ def _is_in_place(record: Record) -> bool:
 
 
 def _is_new_clone(workspace: Path, now: Identity, earlier: Identity) -> bool:
-    """It holds nothing that a pull could not have brought into the old one."""
     return bool(now.origin and now.origin == earlier.origin and git(workspace, "ls-tree", "--name-only", "HEAD"))
 
 

@@ -96,11 +96,11 @@ class Journal:
     def drop_change(self, change: int) -> None:
         self.store.write("DELETE FROM changes WHERE id = ?", (change,))
 
-    def note_unrecorded(self, name: str, reason: str) -> None:
-        """The agent changed this in the current turn, and no rewind can take that back."""
-        if name not in self._noted:
-            self._noted.add(name)
-            row = (self.session, self.turn, os.fsencode(name), reason)
+    def note_unrecorded(self, name: str, reason: str, step: OtherStep | None = None) -> None:
+        """The agent changed this, and no rewind can take that back. It is filed under `step`, or the current turn."""
+        if step or name not in self._noted:
+            self._noted.update(() if step else (name,))
+            row = (step.session if step else self.session, step.turn if step else self.turn, os.fsencode(name), reason)
             self.store.write("INSERT OR IGNORE INTO unrecorded VALUES (?, ?, ?, ?)", row)
 
     def forget_unrecorded(self, name: str) -> None:

@@ -1,25 +1,28 @@
 """A shortcut for installs and builds, which create tens of thousands of files while every microsecond adds up.
 
-In a folder of build output that a step has just created, there is nothing to save and no link to resolve. So only the
-names are noted, and their rows are written in one go later.
+In a folder of build output that a step has just created, a new file has nothing to save and no link to resolve. So
+only its name is noted, and the rows are written in batches.
 """
 
+import os
+
 from astrid.store.checkpoints.places import Place
+from astrid.store.checkpoints.seccomp import Syscall
 
 
 class NewOutput:
-    """One step's."""
+    """The folders of build output that one step has created, and the new entries in them that have no row yet."""
 
     def __init__(self) -> None:
         self.folders: dict[str, Place] = {}  # by real path
-        self.paths: dict[str, Place] = {}  # announced in those folders, and not yet recorded
+        self.paths: dict[str, tuple[Place, Syscall]] = {}
 
-    def note(self, path: str, is_folder: bool) -> bool:
-        """Whether the shortcut covers creating or opening this path, which is as the program wrote it."""
-        parent, _, name = path.rpartition("/")
-        if (place := self.folders.get(parent)) is None or name in ("", ".", ".."):
+    def note(self, path: str, is_folder: bool, call: Syscall) -> bool:
+        """Whether the shortcut covers creating this path, which is as the program wrote it."""
+        place = self.folders.get(path.rpartition("/")[0])
+        if place is None or path.endswith("/") or os.access(path, os.F_OK, follow_symlinks=False):
             return False
-        self.paths[path] = place
+        self.paths[path] = place, call
         if is_folder:
             self.folders[path] = place
         return True

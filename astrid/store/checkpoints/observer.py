@@ -3,23 +3,24 @@
 import os
 import stat
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
+from astrid.store.checkpoints.created import Created
 from astrid.store.checkpoints.journal import Journal
 from astrid.store.checkpoints.open_files import Expected
 from astrid.store.checkpoints.places import Place, Places
 from astrid.store.checkpoints.recorder import ChangeRecorder
 from astrid.store.checkpoints.seccomp import Syscall
-from astrid.store.checkpoints.states import entries_below, is_within, look, signature
+from astrid.store.checkpoints.states import entries_below, look, signature
 from astrid.store.checkpoints.syscalls import Write
 from astrid.store.checkpoints.types import OpenStep
 
 IN_GIT = "commits, branches and the rest of git's own data are not taken back"
-_OUTSIDE = "it is outside the workspace"
-_NOT_FILES = ("/dev/", "/proc/", "/sys/", "/run/")
+OUTSIDE = "it is outside the workspace"
+_NOT_FILES = ("/dev/", "/proc/", "/sys/", "/run/user/", "/run/lock/")
 _TEMPORARY = ("/tmp/", "/var/tmp/")
 _USER_CACHES = ("/.cache/", "/.npm/", "/__pycache__/", "/.cargo/registry/", "/.cargo/.", "/go/pkg/")
-# Git rewrites these when it only looks, as in `git status`.
-_GIT_SCRATCH = ("/index", ".lock", "/FETCH_HEAD", "/gc.pid", "/gc.log")
+_GIT_SCRATCH = (".lock", "/FETCH_HEAD", "/gc.pid", "/gc.log")
 _EVENTS = {"open": Expected(closes=1), "remove": Expected(moves=1), "create": Expected(), "mkdir": Expected()}
 _EVENTS |= dict.fromkeys(("link", "modify"), Expected(modifies=True))
 _OUTSIDE_TRACKED, _OUTSIDE_NAMED = 2000, 20
@@ -28,7 +29,7 @@ _OUTSIDE_TRACKED, _OUTSIDE_NAMED = 2000, 20
 class Observer:
     def __init__(self, journal: Journal, places: Places, recorder: ChangeRecorder) -> None:
         self._journal, self._places, self._recorder = journal, places, recorder
-        self._created: set[str] = set()  # by sandboxed commands, and not removed by them since
+        self._created = Created(journal, places)
         self._scratch: set[str] = set()  # temporary files that unsandboxed commands made
         self._links: dict[int, set[str]] = {}  # names by inode
         self._searched: OpenStep | None = None
@@ -53,23 +54,30 @@ class Observer:
         elif operation in ("open", "modify") and found and stat.S_ISREG(found.st_mode) and found.st_nlink > 1:
             for name in self._other_names(step, path, place, found):
                 self._touch(step, name, self._places.of(name), found, call, Expected(modifies=True))
-        if operation == "remove":
-            self._created.discard(path)
+        if found and stat.S_ISSOCK(found.st_mode) and not self._recorder.knows(path):
+            return  # a server removes its stale socket, which nothing could bring back
         self._touch(step, path, place, found, call, _EVENTS[operation])
+        if operation == "remove":
+            self._created.paths.discard(path)
         if operation == "mkdir" and call and (inside := self._places.inside(path)).kind == "output":
             self._recorder.new_output(step).folders[path] = inside
 
     def take_created(self, step: OpenStep, paths: Iterable[str]) -> list[str]:
         """What sandboxed commands created at or below these paths. The caller is about to remove it."""
-        inside = {made for path in paths for made in self._created if is_within(made, path)}
-        outermost = sorted(path for path in inside if os.path.dirname(path) not in inside)
-        self._created.difference_update(inside)
+        self._recorder.flush()
+        outermost = [part for path in paths for part in self._created.at(path)]
         for path in outermost:
             self._journal.forget_unrecorded(path)
             for entry in (path, *(entry.path for entry in entries_below(path))):
+                self._created.paths.discard(entry)
                 if (place := self._places.of(entry)).kind in ("source", "output"):
                     self._recorder.before_write(step, entry, place, None, None)
         return outermost
+
+    def begin_turn(self) -> None:
+        self._scratch.clear()
+        self._links.clear()
+        self._searched = None
 
     def note_outside(self, step: OpenStep) -> None:
         """Name what a command has left changed outside the workspace."""
@@ -77,7 +85,7 @@ class Observer:
         new_folders = tuple(f"{path}/" for path in changed)
         outermost = [path for path in changed if not path.startswith(new_folders)]
         for path in outermost[:_OUTSIDE_NAMED]:
-            self._journal.note_unrecorded(path, _OUTSIDE)
+            self._journal.note_unrecorded(path, OUTSIDE)
         if len(outermost) > _OUTSIDE_NAMED or len(step.outside or ()) >= _OUTSIDE_TRACKED:
             self._journal.note_unrecorded(f"more files of `{step.label}`", "they are outside the workspace")
         if step.outside:
@@ -95,9 +103,7 @@ class Observer:
             is_top = old_name == source
             self._touch(step, old_name, self._places.of(old_name), look(old_name), call, leaving if is_top else None)
             self._touch(step, new_name, self._places.of(new_name), look(new_name), call, arriving if is_top else None)
-            self._created.discard(old_name)
-            if step.sandboxed and self._places.of(new_name).kind != "output":
-                self._created.add(new_name)
+            self._created.paths.discard(old_name)
             self._journal.store.commit_if_long()
 
     def _touch(
@@ -114,17 +120,12 @@ class Observer:
             if not (found and place.is_cache and not self._recorder.knows(path)):
                 self._recorder.before_write(step, path, place, call, events)
             return
-        if (
-            not found
-            and step.sandboxed
-            and place.kind in ("source", "git")
-            and "/objects/" not in path[len(place.top) :]
-        ):
-            self._created.add(path)
+        if step.sandboxed and (place.kind == "source" or (place.kind == "git" and not found)):
+            self._created.paths.add(path)
         if place.kind == "source":
             self._recorder.before_write(step, path, place, call, events)
         elif place.kind == "git":
-            if not path.endswith(_GIT_SCRATCH):
+            if not (path.endswith(_GIT_SCRATCH) or (path.endswith("/index") and _is_only_looking(call))):
                 self._journal.note_unrecorded(place.top, IN_GIT)
         elif place.kind == "outside" and step.outside is not None and len(step.outside) < _OUTSIDE_TRACKED:
             if not found and path.startswith(_TEMPORARY):
@@ -143,3 +144,12 @@ class Observer:
                     self._links.setdefault(entry.inode(), set()).update((first, entry.path))
         names = self._links.get(found.st_ino, set()) - {path}
         return (name for name in names if (other := look(name)) and os.path.samestat(other, found))
+
+
+def _is_only_looking(call: Syscall | None) -> bool:
+    """These git commands rewrite the index only to note the files' times."""
+    try:
+        words = Path(f"/proc/{call.thread}/cmdline").read_bytes().split(b"\0") if call else []
+    except OSError:
+        return False
+    return not {b"status", b"diff", b"describe", b"--refresh"}.isdisjoint(words)

@@ -98,7 +98,10 @@ class OpenFiles:
 
     def update_counts(self) -> None:
         for number, mask, name in watch.read_events(self._inotify):
-            if count := self._counts.get(number, {}).get(name):
+            if mask & watch.OVERFLOW:  # events were lost, and anyone's may be among them
+                for each in (each for counts in self._counts.values() for each in counts.values()):
+                    each.by_others = True
+            elif count := self._counts.get(number, {}).get(name):
                 count.hear(mask)
 
 

@@ -16,7 +16,7 @@ _OUTPUT = CACHES | frozenset(
 )
 _OUTPUT_IF_NEW = frozenset("build _build dist target venv vendor htmlcov coverage".split())  # noqa: SIM905
 _OUTPUT_IF_IGNORED = _OUTPUT_IF_NEW | {"out", "obj", "bin", "deps", "Pods", ".cache"}
-_MARKERS = ("CACHEDIR.TAG", "pyvenv.cfg", "CMakeCache.txt")
+_MARKERS = ("CACHEDIR.TAG", "pyvenv.cfg")
 
 
 class Place(NamedTuple):
@@ -36,8 +36,13 @@ class Places:
 
     def __init__(self, roots: Iterable[str], private: Iterable[str]) -> None:
         self.roots = list(dict.fromkeys(roots))
-        self._known = {"/": OUTSIDE} | dict.fromkeys(private, PRIVATE) | dict.fromkeys(self.roots, SOURCE)
+        self._given = {"/": OUTSIDE} | dict.fromkeys(private, PRIVATE) | dict.fromkeys(self.roots, SOURCE)
+        self._known = dict(self._given)
         self._created: set[str] = set()
+
+    def forget(self) -> None:
+        """Look at each folder afresh, as it may have been replaced."""
+        self._known = dict(self._given)
 
     def of(self, path: str) -> Place:
         """For any entry. The top folder of build output counts as source here, since it may be a file."""
@@ -49,9 +54,12 @@ class Places:
 
     def inside(self, folder: str) -> Place:
         """For the entries of a folder."""
-        if (place := self._known.get(folder)) is None:
+        unknown = []
+        while (place := self._known.get(folder or "/")) is None:
+            unknown.append(folder)
+            folder = folder.rpartition("/")[0]
+        for folder in reversed(unknown):
             parent, _, name = folder.rpartition("/")
-            place = self.inside(parent or "/")
             if name == ".git" and (place is SOURCE or any(is_within(root, parent) for root in self.roots)):
                 place = Place("git", folder)
             elif place is SOURCE and self._is_output(folder, name):
@@ -60,8 +68,12 @@ class Places:
         return place
 
     def note_created(self, path: str) -> None:
-        if path.rpartition("/")[2] in _OUTPUT_IF_NEW:
+        folder, _, name = path.rpartition("/")
+        if name in _OUTPUT_IF_NEW:
             self._created.add(path)
+        elif name in _MARKERS and folder not in self.roots and self.inside(folder) is SOURCE:
+            self._created.add(folder)
+            self.forget()
 
     def is_ignored(self, path: str, is_folder: bool) -> bool:
         """Whether a `.gitignore` file covers it, or a folder above it."""

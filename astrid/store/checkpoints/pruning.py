@@ -10,10 +10,11 @@ from astrid.store.checkpoints.store import STORE_ERRORS, Store, explain, store_p
 DAY = 24 * 3600
 _FOR_ROOM = "the checkpoint was dropped to make room (checkpoints.store_bytes)"
 _EXPIRED = "the checkpoint has expired (checkpoints.keep_days)"
+_HAS_OLD_CONTENT = "length(old) > 3"  # a packed state is 3 bytes and then a digest
 # In the order in which they go: the saved contents of build output, then the agent's changes, and last what rewinds
 # overwrote, which may be the user's own work.
 _EXPENDABLE = (
-    ("build output or dependencies", "depth IS NOT NULL AND length(old) > 3"),
+    ("build output or dependencies", f"depth IS NOT NULL AND kind != 'restore' AND {_HAS_OLD_CONTENT}"),
     ("some files", "kind != 'restore'"),
     ("some files", "kind = 'restore'"),
 )
@@ -45,7 +46,8 @@ class Pruner:
         if store.size() <= wanted:
             return False
         latest = f"(SELECT session, changes.turn FROM {_JOINED} ORDER BY changes.id DESC LIMIT 1)"
-        condition += f" AND NOT open AND (depth IS NOT NULL OR (session, changes.turn) != {latest})"
+        is_output = "depth IS NOT NULL AND kind != 'restore'"
+        condition += f" AND NOT open AND ({is_output} OR (session, changes.turn) != {latest})"
         grouped = f"SELECT max(changes.id) FROM {_JOINED} WHERE {condition} GROUP BY session, changes.turn ORDER BY 1"
         ends = [last for (last,) in store.query(grouped)]
         batch, dropped = len(ends) // 8 + 1, 0

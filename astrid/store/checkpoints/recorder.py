@@ -46,6 +46,7 @@ class ChangeRecorder:
         self.open: dict[str, OpenChange] = {}
         self._journal, self._places, self._open_files = journal, places, open_files
         self._new_output: dict[OpenStep, NewOutput] = {}
+        self._batch_due: float | None = None  # when the rows of that new output are next written
         self._closed: dict[str, OpenChange] = {}  # the latest of each path in this turn
         self._queues: dict[float, deque[tuple[float, OpenChange]]] = {SOON: deque(), LATER: deque(), SELDOM: deque()}
 
@@ -61,14 +62,14 @@ class ChangeRecorder:
         if (change := self.open.get(path)) and step not in change.steps and change.syscalls:
             self._check(change)
             change = self.open.get(path)
-        change = change or self._begin(step, path, place, counted=bool(call and events))
+        change = change or self._begin(step, path, place, counted=events is not None)
         if step not in change.steps:
             change.steps.append(step)
         if step.ended and not step.sandboxed:  # a daemon that it left may be the user's editor, or serve the user
             change.source = "uncertain"
         if change.count:
             self._count(change)
-            if call and events:
+            if events is not None:
                 change.count.expect(events)
             else:
                 self._stop_counting(change)
@@ -79,13 +80,16 @@ class ChangeRecorder:
     def new_output(self, step: OpenStep) -> NewOutput:
         return self._new_output.setdefault(step, NewOutput())
 
-    def take_shortcut(self, step: OpenStep, path: str, is_folder: bool) -> bool:
+    def take_shortcut(self, step: OpenStep, call: Syscall, path: str, is_folder: bool) -> bool:
         """Whether nothing more needs doing before this path is created or opened."""
         if not (new := self._new_output.get(step)):
             return False
         if is_folder and path in new.folders:
             return True  # it exists, so the call is going to fail
-        return path not in self.open and path not in self._closed and new.note(path, is_folder)
+        if path in self.open or path in self._closed or not new.note(path, is_folder, call):
+            return False
+        self._batch_due = self._batch_due or time.monotonic() + LATER
+        return True
 
     def open_count(self, path: str) -> int:
         """How many times the agent has the file open. If it is renamed, they are closed under the new name."""
@@ -100,10 +104,12 @@ class ChangeRecorder:
 
     def next_due(self) -> float | None:
         dues = [queue[0][0] for queue in self._queues.values() if queue]
-        return min(dues) if dues else None
+        return min(filter(None, [*dues, self._batch_due]), default=None)
 
     def check_due(self) -> None:
         now = time.monotonic()
+        if self._batch_due and self._batch_due <= now:
+            self._record_new_output()
         for queue in self._queues.values():
             while queue and queue[0][0] <= now:
                 due, change = queue.popleft()
@@ -116,23 +122,23 @@ class ChangeRecorder:
         for _, change in self._queues[SOON]:
             if self.open.get(change.path) is change and all(call.finished for call in change.syscalls):
                 found = look(change.path)
-                if not self._has_writer(change, found):
+                if not self._has_writer(change.path, found, change.syscalls):
                     self._close(change, found)
 
     def flush(self) -> None:
         """Bring every row up to date, for a reader."""
-        self._open_new_output()
+        self._record_new_output()
         for change in list(self.open.values()):
             if change.due:
                 self._check(change)
             if change.path in self.open:
+                self._count(change)
                 self._write_row(change, self._new_state(change, look(change.path)), is_open=True)
             self._journal.store.commit_if_long()
 
     def end_step(self, step: OpenStep) -> None:
-        if new := self._new_output.pop(step, None):
-            created = ((path, place.top, self._new_output_state(path)) for path, place in new.paths.items())
-            self._journal.add_created(step.id, [entry for entry in created if entry[2]])
+        self._record_new_output()
+        self._new_output.pop(step, None)
         for change in [change for change in self.open.values() if step in change.steps]:
             if change.steps == [step]:
                 self._close(change, look(change.path))
@@ -142,7 +148,7 @@ class ChangeRecorder:
 
     def release(self, paths: Iterable[str]) -> None:
         """astrid itself is about to replace these."""
-        self._open_new_output()
+        self._record_new_output()
         for path in paths:
             if change := self.open.get(path):
                 self._close(change, look(path))
@@ -153,7 +159,7 @@ class ChangeRecorder:
 
     def begin_turn(self, turn: int) -> None:
         """A file that a job keeps open gets one change for each turn, split at its present content."""
-        self._open_new_output()
+        self._record_new_output()
         self.forget_closed()
         for change in self.open.values():
             found = look(change.path)
@@ -183,7 +189,7 @@ class ChangeRecorder:
         change.count, change.checks_while_open = count, 0
         if found is None:
             self._places.note_created(path)
-        elif place.kind == "source" and self._has_writer(change, found):
+        elif place.kind == "source" and self._has_writer(change.path, found, change.syscalls):
             change.source = "uncertain"  # someone else is writing to it too
         if place.kind == "source" or (old and not change.row):
             self._write_row(change, change.new, is_open=True)
@@ -192,17 +198,23 @@ class ChangeRecorder:
         self.open[path] = change
         return change
 
-    def _open_new_output(self) -> None:
-        """End the shortcut while its steps still run, so each of their files may still be open."""
-        outputs, self._new_output = self._new_output, {}
-        for step, new in outputs.items():
-            for path, place in new.paths.items():
-                change = self.open[path] = OpenChange(path, place, [step], None, None, None)
-                self._queue(change, LATER)
-
-    def _new_output_state(self, path: str) -> State | None:
-        found = look(path)
-        return unsaved(found) if found and stat.S_ISREG(found.st_mode) else self._journal.save(path, found)
+    def _record_new_output(self) -> None:
+        """A file that is still being written becomes an open change like any other."""
+        self._batch_due = None
+        for step, new in self._new_output.items():
+            paths, new.paths, finished = new.paths, {}, []
+            for path, (place, call) in paths.items():
+                found = look(path) if call.has_finished() else None
+                is_regular = found is not None and stat.S_ISREG(found.st_mode)
+                if not call.finished or self._has_writer(path, found, [call]):
+                    self.open[path] = change = OpenChange(path, place, [step], None, None, None, syscalls=[call])
+                    self._queue(change, LATER)
+                elif found:
+                    finished.append(
+                        (path, place.top, unsaved(found) if is_regular else self._journal.save(path, found))
+                    )
+            if finished:
+                self._journal.add_created(step.id, finished)
 
     def _check(self, change: OpenChange) -> None:
         """Close the change if its writes are over, or else arrange to look again."""
@@ -210,7 +222,7 @@ class ChangeRecorder:
             self._queue(change, SOON if change.place.kind == "source" else LATER)
             return
         found = look(change.path)
-        if not self._has_writer(change, found):
+        if not self._has_writer(change.path, found, change.syscalls):
             self._close(change, found)
             return
         if count := self._count(change):
@@ -232,10 +244,10 @@ class ChangeRecorder:
             self._open_files.stop_counting(change.count)
             change.count = None
 
-    def _has_writer(self, change: OpenChange, found: os.stat_result | None) -> bool:
+    def _has_writer(self, path: str, found: os.stat_result | None, calls: list[Syscall]) -> bool:
         if not (self._open_files and found and stat.S_ISREG(found.st_mode)):
             return False
-        return self._open_files.has_writer(change.path, found, (call.thread for call in change.syscalls))
+        return self._open_files.has_writer(path, found, (call.thread for call in calls))
 
     def _queue(self, change: OpenChange, delay: float) -> None:
         due = time.monotonic() + delay

@@ -3,7 +3,7 @@
 import os
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from msgspec.structs import replace
 
@@ -121,6 +121,10 @@ def _parent(path: str, create: bool = False) -> Iterator[tuple[int, str]]:
                 os.mkdir(part, dir_fd=folder)
             above, folder = folder, os.open(part, ENTER, dir_fd=folder)
             os.close(above)
-        yield folder, name
+        with ExitStack() as relock:
+            if not (mode := stat.S_IMODE(os.fstat(folder).st_mode)) & stat.S_IWUSR:  # a read-only folder
+                os.chmod(".", mode | stat.S_IWUSR, dir_fd=folder)
+                relock.callback(os.chmod, ".", mode, dir_fd=folder)
+            yield folder, name
     finally:
         os.close(folder)

@@ -11,7 +11,7 @@ from astrid.store.checkpoints.recorder import ChangeRecorder
 from astrid.store.checkpoints.restore import CHANGED_SINCE, apply_moves
 from astrid.store.checkpoints.states import is_file, is_folder, is_held, stamp
 from astrid.store.checkpoints.summary import HIDDEN, Summary, count_files
-from astrid.store.checkpoints.types import HOLDS_OTHER_FILES, Action, OpenStep, Restored, Source, Undo
+from astrid.store.checkpoints.types import HOLDS_OTHER_FILES, Action, OpenStep, Restored, Undo
 from astrid.store.checkpoints.undo import Move, plan_moves
 
 STILL_OPEN = "a running program has it open"
@@ -99,12 +99,11 @@ class Rewind:
                 if not move.is_current() or (is_file(old) and not is_held(old)):
                     failed[move.path] = NO_ROOM if move.is_current() else CHANGED_SINCE
                     continue
-            source: Source = "command" if folder else "edit"
             old_stamp = stamp(move.found) if move.found else None
             rows[move.path] = journal.add_change(
                 step.id,
                 move.path,
-                source,
+                "command",
                 old,
                 move.target,
                 old_stamp=old_stamp,
@@ -150,6 +149,8 @@ class Rewind:
         notes = list(self._named({move.path: move.conflict for move in moves if move.conflict}).values())
         if not possible:
             return Undo(name, "conflict", source, False, None, None, notes[0])
-        notes = [count_files((move.current, move.target) for move in possible), *(f"left alone: {it}" for it in notes)]
-        action: Action = "restore" if any(move.target for move in possible) else "delete"
+        left = [f"left alone: {note}" for note in notes if note != HOLDS_OTHER_FILES]
+        notes = [count_files((move.current, move.target) for move in possible), *left]
+        goes_whole = not moves[0].conflict and not moves[0].target and self._summary.is_top_folder(moves[0].path)
+        action: Action = "delete" if goes_whole else "restore"
         return Undo(name, action, source, source != "uncertain", None, None, "; ".join(notes))

@@ -13,7 +13,18 @@ from astrid.core.text import printable
 from astrid.store.checkpoints.journal import SMALL_BYTES, Journal, OtherStep
 from astrid.store.checkpoints.observer import IN_GIT
 from astrid.store.checkpoints.places import Places
-from astrid.store.checkpoints.states import State, is_folder, is_within, look, pack, signature, stamp, unpack, unsaved
+from astrid.store.checkpoints.states import (
+    State,
+    entries_below,
+    is_folder,
+    is_within,
+    look,
+    pack,
+    signature,
+    stamp,
+    unpack,
+    unsaved,
+)
 
 _SECOND = 1_000_000_000
 _OUTPUT = "build output and dependencies are only saved where writes can be observed"
@@ -109,7 +120,16 @@ class Scanner:
                     yield path, found
                     folders.append(path)
                 elif place.kind == "output" and not place.is_cache:
-                    yield path, found
+                    yield path, self._with_latest_change(path, found)
+
+    def _with_latest_change(self, folder: str, found: os.stat_result) -> os.stat_result:
+        """Build output is not saved, but a change anywhere in it must show, so that it can be named."""
+        latest = found.st_ctime_ns
+        for entry in entries_below(folder):
+            self._store.between_chunks()
+            if "__pycache__" not in entry.path and (inner := look(entry.path)):
+                latest = max(latest, inner.st_ctime_ns)
+        return os.stat_result(found, {"st_mtime_ns": latest, "st_ctime_ns": latest})
 
     def _compare(
         self,
@@ -137,8 +157,7 @@ class Scanner:
         # A command is likelier to have done it than a job, which began earlier and so has a lower id.
         for step in {step.session: step for step in steps if any(is_within(path, it) for it in step.scope)}.values():
             if unentered:
-                note = (step.session, step.turn, os.fsencode(path), IN_GIT if path.endswith("/.git") else _OUTPUT)
-                self._store.write("INSERT OR IGNORE INTO unrecorded VALUES (?, ?, ?, ?)", note)
+                self._journal.note_unrecorded(path, IN_GIT if path.endswith("/.git") else _OUTPUT, step)
             else:
                 self._journal.add_change(step.id, path, "uncertain", old, new, turn=step.turn)
 

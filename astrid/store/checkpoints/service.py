@@ -19,7 +19,8 @@ from astrid.core.errors import AstridError
 from astrid.store.checkpoints import programs, seccomp
 from astrid.store.checkpoints.open_files import OpenFiles
 from astrid.store.checkpoints.programs import Program
-from astrid.store.checkpoints.store import STORE_ERRORS, explain
+from astrid.store.checkpoints.seccomp import Syscall
+from astrid.store.checkpoints.store import explain
 from astrid.store.checkpoints.syscalls import decode, plain_creation
 from astrid.store.checkpoints.tracker import Tracker
 from astrid.store.checkpoints.types import Ending, OpenStep, Setup
@@ -45,6 +46,7 @@ class Service:
         self._unreaped: dict[int, tuple[Program, int]] = {}  # by process id, each with the pipe for its exit status
         self._warnings: list[str] = []
         self._open_files: OpenFiles | None = None
+        self._deferred: list[tuple[Program, Syscall]] | None = None  # None unless calls were received out of turn
         self._deadline: float | None = None
         self._is_wanted: Callable[[], bool] = lambda: True
         self._poll = select.poll()
@@ -60,36 +62,41 @@ class Service:
             due = self._tracker.recorder.next_due() if self._tracker else None
             for descriptor, events in self._wait(due or self._deadline):
                 self._handle(descriptor, events)
+                if self._deferred is not None:  # what else was ready may have been received meanwhile
+                    break
+            while self._deferred:
+                self._before_write(*self._deferred.pop(0))
+            self._deferred = None
             if due and due <= time.monotonic():
-                self._quietly(lambda tracker: tracker.recorder.check_due(), commit=False)
+                self._try_or_warn(lambda tracker: tracker.recorder.check_due(), commit=False)
             if self._deadline and self._deadline <= time.monotonic():
                 self._finish()
         self._finish()
 
     def _wait(self, wake: float | None) -> list[tuple[int, int]]:
         """A busy program's changes are committed in batches, but never left uncommitted during a pause."""
+        if self._deferred:
+            return []
         if self._tracker and self._tracker.store.in_transaction:
             if ready := self._poll.poll(1):
                 return ready
-            self._quietly(lambda _: None)
+            self._try_or_warn(lambda _: None)
         return self._poll.poll(None if wake is None else max(0.0, wake - time.monotonic()) * 1000)
 
     def _handle(self, descriptor: int, events: int) -> None:
         if program := self._programs.get(descriptor):
-            if events & select.POLLIN:
-                self._before_write(program)
-            else:
+            if not events & select.POLLIN:
                 self._program_ended(program)
+            elif call := program.listener.receive():
+                self._before_write(program, call)
         elif descriptor == self._signals:
             os.read(descriptor, 4096)
             self._reap()
         elif self._control and descriptor == self._control.fileno():
             self._request(self._control)
 
-    def _before_write(self, program: Program) -> None:
+    def _before_write(self, program: Program, call: Syscall) -> None:
         listener = program.listener
-        if not (call := listener.receive()):
-            return
         if last := program.last_calls.get(call.thread):
             last.finished = True
         elif len(program.last_calls) > _THREADS_REMEMBERED:
@@ -99,7 +106,11 @@ class Service:
             listener.answer(call)
             return
         try:
-            if self._tracker and (plain := plain_creation(call)) and self._tracker.recorder.take_shortcut(step, *plain):
+            if (
+                self._tracker
+                and (plain := plain_creation(call))
+                and self._tracker.recorder.take_shortcut(step, call, *plain)
+            ):
                 listener.answer(call)
                 return
             write = decode(call)
@@ -107,7 +118,7 @@ class Service:
             write = None
             if not os.access(f"/proc/{call.thread}/root", os.F_OK) and listener.is_waiting(call):
                 name, reason = f"some changes of `{step.label}`", "it ran a program that cannot be observed"
-                self._quietly(lambda tracker: tracker.journal.note_unrecorded(name, reason))
+                self._try_or_warn(lambda tracker: tracker.journal.note_unrecorded(name, reason))
         except OSError:  # the call is going to fail in the same way
             write = None
 
@@ -118,7 +129,7 @@ class Service:
 
         self._is_wanted = lambda: listener.is_waiting(call)
         # If the old content cannot be saved, the write must not happen.
-        listener.answer(call, 0 if self._quietly(record, commit=False) else errno.EIO)
+        listener.answer(call, 0 if self._try_or_warn(record, commit=False) else errno.EIO)
 
     def _request(self, control: socket.socket) -> None:
         """Each request is one byte with descriptors: a socket for the reply, a file with the request, and any more."""
@@ -143,6 +154,8 @@ class Service:
                 return
             except (AstridError, OSError) as error:
                 outcome = None, error
+            except Exception as error:  # every running command depends on this process
+                outcome = None, AstridError(f"The checkpoint recorder could not {name}: {error}.")
             finally:
                 self._is_wanted = lambda: True
             if not is_awaited:
@@ -220,7 +233,7 @@ class Service:
             self._close_step(program.steps[0], "done")
 
     def _close_step(self, key: int, ending: Ending) -> None:
-        self._quietly(lambda tracker: tracker.close_step(key, ending))
+        self._try_or_warn(lambda tracker: tracker.close_step(key, ending))
         self._steps.pop(key, None)
 
     def _reap(self) -> None:
@@ -246,12 +259,12 @@ class Service:
         self._deadline, self._is_wanted = None, lambda: True
         for key in list(self._steps):
             self._close_step(key, "killed")
-        if self._tracker and self._quietly(lambda _: None):
+        if self._tracker and self._try_or_warn(lambda _: None):
             self._tracker.journal.release()
             self._tracker.store.close()
             self._tracker = None
 
-    def _quietly(self, work: Callable[[Tracker], object], commit: bool = True) -> bool:
+    def _try_or_warn(self, work: Callable[[Tracker], object], commit: bool = True) -> bool:
         """For work that nobody waits for. A failure becomes a warning, which goes out with the next reply."""
         try:
             self._with_store(work, commit)
@@ -275,18 +288,26 @@ class Service:
             else:
                 tracker.store.commit_if_long()
             return result
-        except STORE_ERRORS as error:
-            self._drop_tracker(error)
+        except (AbandonedError, AstridError):
+            raise
+        except Exception as error:  # every running command depends on this process
+            with contextlib.suppress(OSError):
+                self._drop_tracker(error)
             raise explain(self._setup.store, error) from error
         finally:
             self._is_wanted = lambda: True
 
     def _open_tracker(self, setup: Setup) -> Tracker:
         self._tracker = Tracker(
-            setup, self._turn, self._steps, self._open_files, lambda text: self._warnings.append(text)
+            setup,
+            self._turn,
+            self._steps,
+            self._open_files,
+            lambda text: self._warnings.append(text),
+            self._while_waiting,
         )
         self._tracker.take_over()
-        self._tracker.store.between_chunks = self._check_wanted
+        self._tracker.store.between_chunks = self._during_long_save
         return self._tracker
 
     def _drop_tracker(self, error: BaseException) -> None:
@@ -295,7 +316,29 @@ class Service:
             tracker.journal.release()
             tracker.store.abandon(error)
 
-    def _check_wanted(self) -> None:
+    def _while_waiting(self) -> None:
+        """The writer that has the store may be an astrid that one of our programs started, and be waiting for us."""
+        self._receive_waiting()
+        time.sleep(0.0005)
+
+    def _receive_waiting(self) -> None:
+        """Put off the calls that need the store. Until a call is received, a signal can make it fail with EINTR."""
+        assert self._setup
+        self._deferred = self._deferred or []
+        listeners = select.poll()
+        for descriptor in self._programs:
+            listeners.register(descriptor, select.POLLIN)
+        waiting = [self._programs[descriptor] for descriptor, events in listeners.poll(0) if events & select.POLLIN]
+        for program in waiting:
+            if call := program.listener.receive():
+                with contextlib.suppress(OSError):
+                    if (write := decode(call)) and write.path.startswith((f"{self._setup.home}/", "/dev/")):
+                        program.listener.answer(call)
+                        continue
+                self._deferred.append((program, call))
+
+    def _during_long_save(self) -> None:
+        self._receive_waiting()
         if not self._is_wanted():
             raise AbandonedError
 

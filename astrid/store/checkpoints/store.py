@@ -33,15 +33,21 @@ class Store:
     Content must be committed together with the row that refers to it, or another recorder could sweep it away.
     """
 
-    def __init__(self, path: Path, warn: Callable[[str], None] | None = None) -> None:
-        """With `warn`, a file that turns out to be damaged is set aside."""
+    def __init__(
+        self,
+        path: Path,
+        warn: Callable[[str], None] | None = None,
+        while_waiting: Callable[[], None] = lambda: time.sleep(0.001),
+    ) -> None:
+        """With `warn`, a damaged file is set aside. `while_waiting` is called until another writer is done."""
+        self._while_waiting = while_waiting
         self.path = path
         self.added_bytes = 0
         self.between_chunks: Callable[[], None] = lambda: None  # may raise, to abandon a large file
         self._warn = warn
         self._began: float | None = None
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # Writers queue on this lock. SQLite's own waiting polls, so a busy recorder could starve another.
+        # Writers take this lock first. SQLite's own waiting tries too seldom to get between a busy recorder's batches.
         self._lock = os.open(path.with_suffix(".lock"), os.O_CREAT | os.O_RDWR, 0o600)
         try:
             with self._locked():
@@ -77,7 +83,7 @@ class Store:
 
     def begin(self) -> None:
         if self._began is None:
-            fcntl.flock(self._lock, fcntl.LOCK_EX)
+            self._take_lock()
             self._began = time.monotonic()
             self._db.execute("BEGIN IMMEDIATE")
 
@@ -170,9 +176,17 @@ class Store:
             self.write_many("INSERT INTO chunks VALUES (?, ?, ?)", ((digest, *entry) for entry in enumerate(chunks)))
         return digest
 
+    def _take_lock(self) -> None:
+        while True:
+            try:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return
+            except BlockingIOError:
+                self._while_waiting()
+
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        self._take_lock()
         try:
             yield
         finally:

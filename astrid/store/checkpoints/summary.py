@@ -28,12 +28,15 @@ class Summary:
     def name(self, path: str) -> str:
         """What a path is listed under. A file that a file tool edited is always listed by itself."""
         changes = self.by_path.get(path, [])
-        folder = path if path in self._folders else next((it.output_folder for it in changes), "")
+        folder = next((change.output_folder for change in changes), "") or self._folder_around(path)
         if any(change.source == "edit" for change in changes):
             folder = ""
         if os.path.basename(folder or path) in CACHES:
             return HIDDEN
         return f"{folder.removeprefix(self._prefix)}/" if folder else path.removeprefix(self._prefix)
+
+    def is_top_folder(self, path: str) -> bool:
+        return path in self._folders
 
     def grouped(self, paths: Iterable[str]) -> dict[str, list[str]]:
         groups: dict[str, list[str]] = {}
@@ -82,6 +85,12 @@ class Summary:
             notes.append("line ends or encoding")
         return before, after, notes
 
+    def _folder_around(self, path: str) -> str:
+        """For the folder itself, and for what was written there before it was known as build output."""
+        while path and path not in self._folders:
+            path = path.rpartition("/")[0]
+        return path
+
     def _net_paths(self) -> dict[str, list[str]]:
         return self.grouped(path for path, changes in self.by_path.items() if changes[0].old != changes[-1].new)
 
@@ -124,4 +133,4 @@ class Summary:
 
 def count_files(ends: Iterable[tuple[State | None, State | None]]) -> str:
     count = sum(not is_folder(old or new) for old, new in ends)
-    return f"{count:,} file{'' if count == 1 else 's'} of build output or dependencies"
+    return f"{count:,} file{'' if count == 1 else 's'} of build output or dependencies" if count else "only folders"

@@ -18,6 +18,7 @@ class Write(NamedTuple):
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _RENAME_EXCHANGE = 0xFFFFFF9C, 0x100, 2
 _O_PATH = getattr(os, "O_PATH", 0)
 _EXCLUSIVE = os.O_CREAT | os.O_EXCL
+_AF_UNIX = struct.pack("H", 1)
 _MOST_LINKS = 40
 # These names mean the calling process, and would otherwise be taken for the recorder's own.
 _OWN = {"/proc/self/": "", "/proc/thread-self/": "", "/dev/fd/": "fd/"}
@@ -61,6 +62,9 @@ def decode(call: Syscall) -> Write | None:
     if name == "openat2":
         (flags,) = struct.unpack("Q", call.read(given[2], 8))
         return _open(call, given[0], given[1], flags) if flags & WRITING_FLAGS else None
+    if name == "bind":
+        is_named = given[2] > 2 and (start := call.read(given[1], 3))[:2] == _AF_UNIX and start[2]
+        return Write("create", _resolve(call, _AT_FDCWD, given[1] + 2, False)) if is_named else None
     if name == "fchmod":
         return Write("modify", os.readlink(f"/proc/{call.thread}/fd/{given[0] & 0xFFFFFFFF}"))
     if name in ("fchmodat2", "utimensat"):
@@ -81,7 +85,10 @@ def _open(call: Syscall, folder: int, address: int, flags: int) -> Write | None:
 
 
 def _resolve(call: Syscall, folder: int, address: int, follow: bool) -> str:
-    """The kernel does the resolving, from the thread's own root or folder, so its sandbox's mounts are respected."""
+    """The kernel does the resolving, from the thread's own root or folder.
+
+    An absolute link to a folder is followed from our root. That agrees for the workspace, which has the same path.
+    """
     name, folder = call.read_path(address), folder & 0xFFFFFFFF
     if name == "/dev/null":
         return name

@@ -7,12 +7,14 @@ import stat
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 
+from msgspec.structs import replace
+
 from astrid.core.errors import AstridError
 from astrid.store.checkpoints import history
 from astrid.store.checkpoints.edits import Edit, is_being_edited
 from astrid.store.checkpoints.history import Change
 from astrid.store.checkpoints.journal import Journal
-from astrid.store.checkpoints.observer import Observer
+from astrid.store.checkpoints.observer import OUTSIDE, Observer
 from astrid.store.checkpoints.open_files import OpenFiles
 from astrid.store.checkpoints.places import Places
 from astrid.store.checkpoints.pruning import Pruner
@@ -50,8 +52,9 @@ class Tracker:
         steps: dict[int, OpenStep],
         open_files: OpenFiles | None,
         warn: Callable[[str], None],
+        while_waiting: Callable[[], None],
     ) -> None:
-        self.store = store = Store(setup.store, warn)
+        self.store = store = Store(setup.store, warn, while_waiting)
         try:
             self.journal = journal = Journal(store, setup.session, turn, setup.settings)
         except BaseException as error:
@@ -92,6 +95,8 @@ class Tracker:
         self._catch_up()
         self.recorder.begin_turn(turn)
         self.journal.begin_turn(turn)
+        self.observer.begin_turn()
+        self._places.forget()
         hooks = "SELECT id FROM steps WHERE session = ? AND call_id = ?"
         self.store.write(
             f"UPDATE changes SET turn = ? WHERE step IN ({hooks})", (turn, self.journal.session, prompt_hooks)
@@ -116,9 +121,11 @@ class Tracker:
         return True
 
     def intend(self, key: int, contents: Mapping[str, bytes | None]) -> None:
-        if edit := self._edits.get(self._steps[key]):
+        if edit := self._edits.get(self._steps[key]) if key in self._steps else None:
             self.recorder.release(contents)
             edit.intend(contents)
+        else:
+            raise AstridError("The checkpoint of this edit was lost, so nothing was written. Try again.")
 
     def announce(self, key: int, write: Write) -> None:
         """A write that astrid's own process is about to make."""
@@ -169,7 +176,9 @@ class Tracker:
         return self._summary(since_turn).changes()
 
     def files(self, since_turn: int) -> ChangedFiles:
-        return self._summary(since_turn).files()
+        files = self._summary(since_turn).files()
+        unrecorded = history.unrecorded(self.store, self.journal.session, since_turn)
+        return replace(files, outside=tuple(name for name, reason in unrecorded.items() if reason == OUTSIDE))
 
     def plan(self, since_turn: int) -> Plan:
         rewind = Rewind(self.journal, self.recorder, self._workspace, lambda: self._by_agent(since_turn))

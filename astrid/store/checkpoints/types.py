@@ -61,6 +61,7 @@ class FileChange(Struct, frozen=True):
 class ChangedFiles(Struct, frozen=True):
     certain: tuple[str, ...] = ()
     uncertain: tuple[str, ...] = ()
+    outside: tuple[str, ...] = ()  # changed outside the workspace, beyond the reach of a rewind
 
 
 class Undo(Struct, frozen=True):

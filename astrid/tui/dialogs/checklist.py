@@ -49,7 +49,7 @@ class Checklist(Dialog[list[str]]):
         if not files:
             return [*above, *hints]
         room = height - len(above) - len(hints)
-        listed = max(1, min(len(files), room // 3))
+        listed = max(1, min(len(files), room // 2))
         first = first_shown(self._at, listed, len(files))
         rows = [self._row(index, width, palette) for index in range(first, first + listed)]
         return [*above, *rows, *self._detail(width, room - listed, palette), *hints]

@@ -70,3 +70,15 @@ async def test_processes_are_looked_for_off_the_loop(box, monkeypatch):
     await box.ok("true")
     await box.run("sleep 60", timeout=100)
     assert threads and threading.current_thread() not in threads
+
+
+async def test_only_the_commands_own_part_of_a_protected_name_is_set_aside(box):
+    script = "mkdir .claude; echo its | tee .claude/its .mcp.json; touch started; until [ -e go ]; do sleep .02; done"
+    call = asyncio.create_task(box.run(f"{script}; git -C src status"))
+    await appears(box.root / "started")
+    mine = [put(box.root / name, "mine") for name in (".claude/mine", ".mcp.json")]
+    for words in (["init", "-q"], ["add", "a.txt"]):
+        git(box.root / "src", *words)
+    put(box.root / "go")
+    assert [effect.path for effect in (await call).then.effects] == [box.root / ".claude/its"]
+    assert all(path.read_text() == "mine" for path in mine) and (box.root / "src/.git/index").exists()

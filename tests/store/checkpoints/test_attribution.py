@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from astrid.core.errors import AstridError
 from astrid.store.checkpoints.types import ChangedFiles
 from tests.support.sandboxed import appears
 from tests.support.trees import accept, actions, command, edit, picture, rewind, running, sh
@@ -20,6 +21,7 @@ SESSION = """
 import asyncio, os, sys
 from pathlib import Path
 from astrid.config.settings import CheckpointSettings
+from astrid.core.errors import AstridError
 from astrid.store.checkpoints.session import Checkpoints
 from tests.support.trees import running
 
@@ -249,3 +251,59 @@ async def test_edits_of_one_file_by_two_astrids_take_turns(start, work):
 
     await asyncio.gather(add(first), add(first), add(second))
     assert file.read_text() == "line\n" * 3
+
+
+@observed
+async def test_the_users_work_in_a_new_folder_of_build_output_stays(start, work):
+    checkpoints = start()
+    script = "mkdir $PWD/vendor; echo agent > $PWD/vendor/a; sleep 0.5; echo; read _; echo agent > $PWD/vendor/b"
+    async with running(checkpoints, work, script) as printed:
+        await printed()
+        sh(work, "echo user > vendor/a; echo user > vendor/b")
+    await rewind(checkpoints)
+    assert contents(work) == {"vendor/a": "user\n", "vendor/b": "user\n"}
+
+
+@observed
+async def test_a_change_to_gits_index_is_named_and_a_servers_socket_goes(start, work):
+    sh(work, "git init -q; touch a; git add a")
+    checkpoints = start()
+    bind = "import socket; socket.socket(socket.AF_UNIX).bind('run/s')"
+    await command(checkpoints, work, f'git rm -q --cached a; mkdir run; {sys.executable} -c "{bind}"')
+    plan = await checkpoints.plan(0)
+    await accept(checkpoints, plan)
+    assert set(plan.unrecorded) == {".git"} and not (work / "run").exists()
+
+
+@observed
+async def test_a_save_during_a_function_tool_is_not_taken_for_the_tools(start, work):
+    checkpoints = start()
+    async with checkpoints.step("call", "tool") as checkpoint, checkpoint.in_process():
+        (work / "both").write_text("tool")
+        (work / "its").write_text("tool")
+        sh(work, "echo user > both")
+    assert await sources(checkpoints) == {"both": ("uncertain", False), "its": ("command", True)}
+
+
+@observed
+async def test_a_bad_request_or_a_very_deep_folder_does_not_end_the_recorder(start, work):
+    checkpoints = start()
+    async with running(
+        checkpoints, work, "echo; read _; mkdir -p $(printf 'a/%.0s' {1..1100}); rm -r a; touch b"
+    ) as printed:
+        await printed()
+        async with checkpoints.step("call", "bad") as checkpoint:
+            with pytest.raises(AstridError, match="could not spawn"):
+                await checkpoint.spawn(["true"], work, {"": "x"}, {0: 0})
+    assert await actions(checkpoints) == {"b": "delete"}
+
+
+@observed
+async def test_an_astrid_that_a_command_starts_can_use_the_same_store(start, work, tmp_path):
+    opening = "import sys, pathlib, time; from astrid.store.checkpoints.store import *"
+    opening += "; s = Store(store_path(*map(pathlib.Path, sys.argv[1:]))); s.begin(); time.sleep(0.3)"
+    opening += "; s.path.with_name('other').touch(); s.commit()"
+    script = f'{sys.executable} -c "{opening}" {tmp_path}/home {work} & while kill -0 $! 2>&-; do echo >> log; done'
+    checkpoints = start()
+    await command(checkpoints, work, script, sandboxed=False)
+    assert await actions(checkpoints) == {"log": "delete"}

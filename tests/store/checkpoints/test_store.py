@@ -83,6 +83,15 @@ async def test_a_scan_names_the_build_output_that_it_does_not_save(start, work):
     await command(checkpoints, work, "mkdir node_modules __pycache__; touch node_modules/a __pycache__/a")
     plan = await checkpoints.plan(0)
     assert (plan.items, set(plan.unrecorded)) == ([], {"node_modules"})
+    await command(checkpoints, work, "sleep 0.02; echo x > node_modules/a", turn=2)
+    assert set((await checkpoints.plan(2)).unrecorded) == {"node_modules"}
+
+
+@observed
+async def test_a_virtual_environment_is_one_line_whatever_its_name(start, work):
+    checkpoints = start()
+    await command(checkpoints, work, "python3 -m venv --without-pip env1")
+    assert await actions(checkpoints) == {"env1/": "delete"}
 
 
 @observed
