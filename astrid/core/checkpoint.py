@@ -6,6 +6,9 @@ from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
+# The `Monitor`s of a program, and what answers their questions with 0 or an errno.
+Monitors = tuple[Sequence[object], Callable[[object], Awaitable[int]]]
+
 
 class Child(Protocol):
     """A started program."""
@@ -24,21 +27,37 @@ class Checkpoint:
     async def intend(self, contents: Mapping[Path, bytes | None]) -> None:
         """A file tool is about to write these bytes, or to delete the file where they are None."""
 
+    async def observes(self) -> bool:
+        """Whether `spawn` can start programs on this system."""
+        return False
+
     async def can_observe(self, unsandboxed_command: str) -> bool:
         """False for a command that would fail or hide its writes if `spawn` started it."""
         return False
 
     async def spawn(
-        self, argv: Sequence[str], cwd: Path, environment: Mapping[str, str], files: Mapping[int, int]
+        self,
+        argv: Sequence[str],
+        cwd: Path,
+        environment: Mapping[str, str],
+        files: Mapping[int, int],
+        syscalls: frozenset[str],
     ) -> Child | None:
         """Start a program whose writes can be observed, in a new session. None if the caller must start it itself.
 
-        `files` maps its descriptors to ours. Any later checkpoint of the same tree may claim it. Raises `OSError`.
+        `files` maps its descriptors to ours. `syscalls` are those that its monitors will hear, besides writes. Any
+        later checkpoint of the same tree may claim it. Raises `OSError`.
         """
         return None
 
     async def claim(
-        self, child: Child | None, *, sandboxed: bool = False, name_outside: bool = False, compare: bool = True
+        self,
+        child: Child | None,
+        *,
+        sandboxed: bool = False,
+        name_outside: bool = False,
+        compare: bool = True,
+        monitors: Monitors | None = None,
     ) -> None:
         """What this program writes from now on belongs here.
 

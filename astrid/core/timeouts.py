@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 _LATE_SECONDS = 0.25
 
 
 @contextlib.asynccontextmanager
-async def running_timeout(seconds: float | None) -> AsyncIterator[asyncio.Timeout]:
-    """Like `asyncio.timeout`, but it starts again if astrid was not running when the time ran out.
+async def running_timeout(
+    seconds: float | None, is_paused: Callable[[], object] = bool
+) -> AsyncIterator[asyncio.Timeout]:
+    """Like `asyncio.timeout`, but it starts again if astrid was not running when the time ran out, or `is_paused`.
 
     During Ctrl+Z, the program may have finished, or been blocked on a pipe that nobody read.
     """
@@ -21,7 +23,7 @@ async def running_timeout(seconds: float | None) -> AsyncIterator[asyncio.Timeou
         alarm = loop.call_later(seconds, ring, seconds, loop.time() + seconds)
 
     def ring(seconds: float, due: float) -> None:
-        if loop.time() - due > _LATE_SECONDS:
+        if loop.time() - due > _LATE_SECONDS or is_paused():
             wind(seconds)
         elif not timer.expired():
             timer.reschedule(0)

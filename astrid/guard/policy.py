@@ -45,7 +45,7 @@ class Policy:
         self._limits += [("ask", rule) for rule in ask]
         self._allowed = pin(allow, boundary.root, follow=True)
         self._granted: list[Allowance] = []
-        self._reread()
+        self.rulebook()
 
     def set_grants(self, rules: Iterable[Rule]) -> None:
         """A grant outlives the links of its day, so it follows none. A single-use one is the last resort."""
@@ -59,13 +59,8 @@ class Policy:
         """Whether a rule keeps some file from the model. The sandbox does not mask such files."""
         return any(rule.kind == "read" for _, rule in self._book.limits)
 
-    def may_reveal(self, path: Path) -> bool:
-        """Whether a standing rule lets every command read this secret file."""
-        rule = self._reread().path_need(os.path.realpath(path), write=False).allowed_by
-        return rule is not None and not rule.once
-
     def decide(self, tool: str, effects: Iterable[Effect], mode: Mode, confinement: Confinement) -> Decision:
-        book = self._reread()
+        book = self.rulebook()
         needs = [Need.ruled(verdict, rule, tool) for verdict, rule in book.limits if rule.names_tool(tool)]
         for effect in effects:
             if isinstance(effect, Run):
@@ -79,8 +74,8 @@ class Policy:
         tool_rule = next((rule for rule in book.allow if rule.names_tool(tool)), None)
         return _conclude([need.judge(mode, tool_rule) for need in needs], mode)
 
-    def _reread(self) -> Rulebook:
-        """Each decision gets its own book, as several threads decide at once."""
+    def rulebook(self) -> Rulebook:
+        """The rules as they are now. Each caller gets its own book, as several threads decide at once."""
         self._book = book = Rulebook(self._boundary, self._allowed + self._granted, self._limits)
         return book
 

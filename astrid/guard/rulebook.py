@@ -30,6 +30,11 @@ class Rulebook:
     def may_read(self, path: Path | str) -> bool:
         return self.boundary.classify(path) != "secret" and not self._limit("read", str(path))
 
+    def may_reveal(self, path: Path) -> bool:
+        """Whether a standing rule lets every command read this secret file."""
+        rule = self.path_need(os.path.realpath(path), write=False).allowed_by
+        return rule is not None and not rule.once
+
     def shown(self, path: str) -> str:
         return path.removeprefix(os.path.join(self.boundary.root, ""))
 

@@ -24,7 +24,7 @@ from astrid.guard.policy import Policy
 from astrid.guard.redaction import Redactor, secret_values
 from astrid.guard.repository import current_branch
 from astrid.guard.rules import TOOLS, Rule
-from astrid.guard.sandbox import Sandbox
+from astrid.guard.sandbox.sandbox import Sandbox
 from astrid.providers.keys import environment_without_keys, secret_variables
 from astrid.runtime.budget import Spending
 from astrid.runtime.capsules import Capsules
@@ -109,9 +109,7 @@ class Services:
         allow, ask, deny = rules
         self.policy = policy = Policy(boundary, allow, ask, deny, self.checkpoints.holds)
         self.results = Results(self.redactor, boundary, self.spill, settings.limits)
-        self.sandbox = Sandbox(
-            workspace, boundary, home, folder, settings.sandbox, self._environment, policy.may_reveal
-        )
+        self.sandbox = Sandbox(workspace, boundary, home, folder, settings.sandbox, self._environment, policy.rulebook)
 
     def _enter_worktree(self, options: Options, log: Log) -> Lock | None:
         """A session that once worked in a worktree goes on in it, and so does its fork."""

@@ -12,6 +12,7 @@ from msgspec import Struct
 from astrid.core.errors import ToolError
 from astrid.core.messages import Exit
 from astrid.core.timeouts import running_timeout
+from astrid.guard.sandbox.part import Execution
 from astrid.tools.noise import quieten
 from astrid.tools.output import Log
 from astrid.tools.processes import Process
@@ -28,15 +29,14 @@ class Job:
         command: str,
         process: Process,
         log: Log,
-        explain: Callable[[str], list[str]],
-        ended: Callable[[Exit], None],
+        execution: Execution,
     ) -> None:
-        """`explain` says, from the output, how the sandbox may have made it fail."""
         self.id, self.command, self.log = number, command, log
         self.stopped_by: Stopper | None = None
         self.reported = False  # whether the model knows of its end
         self.waiters = 0
-        self._process, self._explain, self._tell_end = process, explain, ended
+        self._process, self._execution = process, execution
+        self._notes_told = 0
         self._started = time.monotonic()
         self._ended: float | None = None
         self._news = asyncio.Event()
@@ -47,7 +47,11 @@ class Job:
 
     @property
     def failed(self) -> bool:
-        return not self.running and self.stopped_by in (None, "its timeout") and self._process.code != 0
+        return (
+            not self.running
+            and self.stopped_by in (None, "its timeout")
+            and (self._process.code != 0 or self._execution.failed)
+        )
 
     @property
     def state(self) -> str:
@@ -60,12 +64,13 @@ class Job:
     def report(self, output: str) -> str:
         """Some of its output, and how it stands."""
         self.reported = not self.running
-        rows = [output, f"[Job {self.id} {self.state}.]", *(self._explain(output) if self.failed else ())]
+        notes, self._notes_told = self._execution.notes[self._notes_told :], len(self._execution.notes)
+        rows = [output, f"[Job {self.id} {self.state}.]", *(f"[{note}]" for note in notes)]
         return "\n".join(filter(None, rows))
 
     async def follow(self, held: contextlib.AsyncExitStack, seconds: float | None) -> None:
         try:
-            async with held, running_timeout(seconds):
+            async with held, running_timeout(seconds, lambda: self._execution.waiting):
                 async for chunk in self._process.output():
                     self.log.add(chunk)
                     self._news.set()
@@ -75,7 +80,7 @@ class Job:
         finally:
             self._ended, self.log.closed = time.monotonic(), True
             if self.stopped_by in (None, "its timeout"):
-                self._tell_end(Exit(None if self.stopped_by else self._process.code))
+                self._execution.running.job_ended(Exit(None if self.stopped_by else self._process.code))
             self._news.set()
 
     async def wait(self, until: str = "") -> None:
@@ -135,9 +140,9 @@ class Jobs:
         task.add_done_callback(lambda _: self._announce(job))
 
     @contextlib.asynccontextmanager
-    async def foreground(self, seconds: float) -> AsyncIterator[Watch]:
+    async def foreground(self, seconds: float, execution: Execution) -> AsyncIterator[Watch]:
         """A timeout that `detach` can bring forward."""
-        async with running_timeout(seconds) as timer:
+        async with running_timeout(seconds, lambda: execution.waiting) as timer:
             self._watches.append(watch := Watch(timer))
             try:
                 yield watch

@@ -17,7 +17,7 @@ from astrid.core.limits import Limits
 from astrid.core.messages import FileVersion
 from astrid.core.text import valid
 from astrid.guard.redaction import Redactor
-from astrid.guard.sandbox import Sandbox
+from astrid.guard.sandbox.sandbox import Sandbox
 from astrid.tools.background import Jobs
 from astrid.tools.code.diagnostics import Diagnostics
 from astrid.tools.processes import Processes

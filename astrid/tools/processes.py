@@ -130,6 +130,7 @@ class Processes:
         files: Sequence[int] = (),
         stdout: int | None = None,
         checkpoint: Checkpoint = NO_CHECKPOINT,
+        syscalls: frozenset[str] = frozenset(),
     ) -> Process:
         """The caller must `attend` or `retire` it. With a `checkpoint`, its writes are observed where they can be."""
         try:
@@ -141,7 +142,7 @@ class Processes:
                 if stdin is None:
                     theirs.callback(os.close, stdin := os.open(os.devnull, os.O_RDWR))
                 numbered = {0: stdin, 1: writing if stdout is None else stdout, 2: writing} | {it: it for it in files}
-                child = await checkpoint.spawn(argv, cwd, environment, numbered)
+                child = await checkpoint.spawn(argv, cwd, environment, numbered, syscalls)
                 process = Process(child or _OwnChild(argv, cwd, environment, numbered), output)
                 on_failure.pop_all()
         except OSError as error:

@@ -14,9 +14,10 @@ from astrid.core.checkpoint import NO_CHECKPOINT
 from astrid.core.effects import Access, Run, Write
 from astrid.core.errors import ToolError
 from astrid.core.messages import Exit
-from astrid.core.text import first_few, valid
+from astrid.core.text import valid
 from astrid.core.tools import Action, Arguments, Output, Running
-from astrid.guard.sandbox import Launch
+from astrid.guard.sandbox.part import Execution
+from astrid.guard.sandbox.plan import Launch, Request
 from astrid.tools.background import Job
 from astrid.tools.desk import Desk
 from astrid.tools.noise import quieten_aside
@@ -25,7 +26,7 @@ from astrid.tools.shells import BASH, Shell
 
 _NOTE_BYTES = 2000
 _LONGEST_JOB_MS = 10**10
-_NAMES_SHOWN = 10
+_EXPLAINED_LINES = 200
 
 
 class Bash(Arguments, frozen=True):
@@ -55,13 +56,17 @@ def bash(desk: Desk, call: Bash) -> Action:
         desk.confirm(place)
         for check_earlier_command in list(desk.leftovers.values()):
             await asyncio.shield(check_earlier_command())
-        launch = await desk.sandbox.wrap(BASH, Path("/"), access, read_only=running.read_only, reveals=running.reveals)
+        checkpoint = running.checkpoint
+        request = Request(access, running.read_only, running.reveals, call.command, cwd, await checkpoint.observes())
+        launch = await desk.sandbox.wrap(BASH, Path("/"), request)
         capture = Capture(max(desk.limits.spill_bytes - _NOTE_BYTES, desk.limits.result_bytes), running.show)
         number = desk.jobs.reserve() if call.background else None
         shell = await _shell_for(desk, call, launch, running)
+        process = shell.process
+        execution = Execution(launch, running, process.session, lambda: as_text(capture.data()), lambda: process.code)
         end: Exit | Job | None = None
         try:
-            end = await _execute(desk, shell, call, cwd, seconds, capture, number, running)
+            end = await _execute(desk, shell, call, cwd, seconds, capture, number, execution)
         finally:
             aside = await asyncio.shield(_set_aside(desk, launch, running))
             if not (shell.process.gone or running.read_only):
@@ -79,12 +84,18 @@ def bash(desk: Desk, call: Bash) -> Action:
                 most = desk.limits.command_max_seconds * 1000
                 rows.append(f"[Timed out after {seconds:g} s and was killed. timeout may be up to {most:.0f} ms.]")
             elif end.code:
-                rows += [f"[Exit code {end.code}.]", *_obstacles(desk, launch, call.command, text)]
+                rows.append(f"[Exit code {end.code}.]")
+            if end.code and "no new privileges" in text and not launch.confined:
+                execution.note(
+                    "A program that needs sudo must be started by a command that names it. Put `sudo -n true;` first."
+                )
+            rows += [f"[{note}]" for note in execution.notes]
         rows += [
             f"[{desk.label(path)} is protected, so it was set aside in {to.parent}.]" for path, to in aside.items()
         ]
         failed = details is not None and details.code != 0
-        return Output("\n".join(rows), failed, details, then=_put_back(desk, aside) if aside else None)
+        failed |= execution.failed
+        return Output("\n".join(rows), failed, details, then=_put_back(desk, aside) if aside else execution.follow_up)
 
     may_move = any(word in call.command for word in ("cd", "pushd", "popd"))
     return Action(call.command, (Run(call.command, cwd, access),), run, ordered=may_move or call.background)
@@ -95,11 +106,6 @@ async def _shell_for(desk: Desk, call: Bash, launch: Launch, running: Running) -
     checkpoint = running.checkpoint
     observable = launch.confined or await checkpoint.can_observe(call.command)
     shell = await desk.shells.take(launch, starter := checkpoint if observable else NO_CHECKPOINT)
-    try:
-        await checkpoint.claim(shell.process.child, sandboxed=launch.confined, name_outside=not launch.confined)
-    except BaseException:
-        shell.dismiss()
-        raise
     if launch.access == "workspace" and not running.reveals:
         desk.shells.prepare(launch, starter)
     return shell
@@ -113,22 +119,24 @@ async def _execute(
     seconds: float,
     capture: Capture,
     number: int | None,
-    running: Running,
+    execution: Execution,
 ) -> Exit | Job:
     """Run the command to its end, or until it is given a `number` and so becomes a job."""
     async with contextlib.AsyncExitStack() as held:
-        process = await held.enter_async_context(shell.run(call.command, cwd))
+        process = await held.enter_async_context(
+            shell.run(call.command, cwd, desk.sandbox.attend(execution, shell.process.child))
+        )
         if not number:
             with contextlib.closing(capture), contextlib.suppress(TimeoutError):
-                async with desk.jobs.foreground(seconds) as watch:
+                async with desk.jobs.foreground(seconds, execution) as watch:
                     async for chunk in process.output():
                         capture.add(chunk)
             if not (number := watch.number):
                 code = None if watch.timer.expired() else process.code
                 desk.cwd = (code is not None and shell.last_folder()) or cwd
                 return Exit(code, "" if desk.cwd == cwd else valid(str(desk.cwd)))
-        explain = partial(_obstacles, desk, shell.launch, call.command)
-        job = Job(number, call.command, process, Log(desk.limits.job_log_bytes), explain, running.job_ended)
+        job = Job(number, call.command, process, Log(desk.limits.job_log_bytes), execution)
+        execution.output = lambda: job.log.last(_EXPLAINED_LINES)
         job.log.add(capture.data())
         limit = min(call.timeout, _LONGEST_JOB_MS) / 1000 if call.background and call.timeout else None
         desk.jobs.adopt(job, held.pop_all(), limit)
@@ -175,19 +183,6 @@ def _watch_leftovers(desk: Desk, shell: Shell, launch: Launch, running: Running)
     desk.leftovers[task := asyncio.create_task(watch())] = partial(_set_aside, desk, launch, running)
     task.add_done_callback(desk.leftovers.pop)
     return task
-
-
-def _obstacles(desk: Desk, launch: Launch, command: str, output: str) -> list[str]:
-    notes = [desk.sandbox.explain(command, output, launch)]
-    if launch.masked:
-        names = first_few([desk.label(Path(path)) for path in launch.masked], _NAMES_SHOWN)
-        notes.append(
-            f"The sandbox masked these secret files: {names}. "
-            "If the command needs one, name the file in the command, and the user is asked."
-        )
-    if "no new privileges" in output and not launch.confined:
-        notes.append("A program that needs sudo must be started by a command that names it. Put `sudo -n true;` first.")
-    return [f"[{note}]" for note in notes if note]
 
 
 def _put_back(desk: Desk, aside: dict[Path, Path]) -> Action:

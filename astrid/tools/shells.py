@@ -3,19 +3,21 @@
 import asyncio
 import contextlib
 import os
+import socket
 from collections.abc import AsyncIterator
 from pathlib import Path
 
 from astrid.core.checkpoint import NO_CHECKPOINT, Checkpoint
 from astrid.core.errors import AstridError, ToolError
 from astrid.core.files import scratch_file
-from astrid.guard.sandbox import Launch
+from astrid.guard.sandbox.plan import Launch
 from astrid.tools.processes import Process, Processes
 
-# It waits for a line on standard input. The folder and the command then lie in the file whose descriptor is $1, which
-# has no size limit, and the last folder is appended to it. It is one line, so that bash numbers the command's from 1.
+# It writes a line to standard input, a socket, to say that the sandbox is built, and then waits for one. The folder and
+# the command then lie in the file whose descriptor is $1, which has no size limit, and the last folder is appended to
+# it. It is one line, so that bash numbers the command's from 1.
 _WRAPPER = (
-    'read -r _ || exit; eval "exec 99<&$1 </dev/null; [ $1 = 99 ] || exec $1<&-"; shift; '
+    'echo >&0; read -r _ || exit; eval "exec 99<&$1 </dev/null; [ $1 = 99 ] || exec $1<&-"; shift; '
     "IFS= read -rd '' -u 99 __command; builtin cd -- \"$__command\" || exit; unset OLDPWD; "
     "IFS= read -rd '' -u 99 __command; trap '{ builtin pwd -P >&99 || :; } 2>/dev/null' EXIT; "
     'eval -- "$__command"'
@@ -51,26 +53,33 @@ class Shell:
         return shell
 
     async def _start(self, checkpoint: Checkpoint) -> None:
-        waiting, self._go = os.pipe()
-        with open(waiting, "rb", buffering=0), contextlib.ExitStack() as files:
-            files.callback(os.close, self._go)
+        waiting, self._go = socket.socketpair()
+        with waiting, contextlib.ExitStack() as files:
+            files.enter_context(self._go)
             self._exchange = files.enter_context(scratch_file())
             number = self._exchange.fileno()
             argv, environment = [*self.launch.argv, str(number)], {**self.launch.environment, **_UNATTENDED}
             self.process = await self._processes.spawn(
-                argv, Path("/"), environment, waiting, [number], None, checkpoint
+                argv, Path("/"), environment, waiting.fileno(), [number], None, checkpoint, self.launch.syscalls
             )
             self._files = files.pop_all()
 
     @contextlib.asynccontextmanager
-    async def run(self, command: str, cwd: Path) -> AsyncIterator[Process]:
-        with self._files:
+    async def run(
+        self, command: str, cwd: Path, around: contextlib.AbstractAsyncContextManager[None]
+    ) -> AsyncIterator[Process]:
+        """`around` is entered once the sandbox is built, and left once the process has ended."""
+        async with contextlib.AsyncExitStack() as outer:
+            outer.enter_context(self._files)
             async with self._processes.attend(self.process):
-                # With a closing slash, as bash's `read` loses a NUL that follows a byte that is not UTF-8.
-                self._length = self._exchange.write(os.path.join(bytes(cwd), b"") + b"\0" + command.encode() + b"\0")
+                self._go.setblocking(False)
+                await asyncio.get_running_loop().sock_recv(self._go, 1)
+                await outer.enter_async_context(around)
+                # In a UTF-8 locale, bash would take the NUL for part of a name that ends in an incomplete character.
+                self._length = self._exchange.write(bytes(cwd).rstrip(b"/") + b"/\0" + command.encode() + b"\0")
                 self._exchange.seek(0)
-                with contextlib.suppress(BrokenPipeError):  # its output says why it ended
-                    os.write(self._go, b"\n")
+                with contextlib.suppress(ConnectionError):  # its output says why it ended
+                    self._go.send(b"\n")
                 yield self.process
 
     def last_folder(self) -> Path | None:

@@ -13,7 +13,8 @@ from astrid.core.errors import UsageError
 from astrid.core.events import Approval, Remark
 from astrid.core.messages import ToolResult
 from astrid.extensions.capsules import shelf
-from astrid.guard.sandbox import cell, choice, restrict
+from astrid.guard.sandbox import cell, choice
+from astrid.guard.sandbox.fallback import restrict
 from astrid.guard.sandbox.plan import UnavailableError
 from tests.support.model import Call, Say
 

@@ -8,7 +8,9 @@ from astrid.config.settings import CheckpointSettings, SandboxSettings
 from astrid.core.limits import Limits
 from astrid.core.tools import Running
 from astrid.guard.boundary import Boundary
-from astrid.guard.sandbox import Sandbox
+from astrid.guard.rulebook import Rulebook, pin
+from astrid.guard.rules import Rule
+from astrid.guard.sandbox.sandbox import Sandbox
 from astrid.store.checkpoints.session import Checkpoints
 from astrid.tools.desk import Desk
 from astrid.tools.shell import Bash, bash
@@ -40,16 +42,21 @@ def repository(folder):
 
 class Box:
     def __init__(self, root, user_home, variables=None, added=(), **settings):
-        self.root, self.granted = root, set()
+        self.root, self.granted, self.allow, self.deny = root, set(), [], []
         root.mkdir(parents=True, exist_ok=True)
         home = user_home / ".astrid"
         environment = {"PATH": os.environ["PATH"], "HOME": str(user_home), **(variables or {})}
         boundary, folder = Boundary(root, added, (), home), home / "sessions/one"
-        self.sandbox = Sandbox(
-            root, boundary, home, folder, SandboxSettings(**settings), environment, self.granted.__contains__
-        )
+        self.boundary = boundary
+        self.sandbox = Sandbox(root, boundary, home, folder, SandboxSettings(**settings), environment, self._rules)
         self.desk = Desk(root, folder / "spill", Limits(), bool, self.sandbox)
         self.checkpoints = Checkpoints(home, root, "one", CheckpointSettings(), lambda _: False, added, print)
+
+    def _rules(self):
+        allowed = [*(Rule.parse(f"read({path})") for path in self.granted), *map(Rule.parse, self.allow)]
+        return Rulebook(
+            self.boundary, pin(allowed, self.root, follow=False), [("refuse", Rule.parse(it)) for it in self.deny]
+        )
 
     async def run(self, command, access=None, timeout=None, **running):
         async with self.checkpoints.step("call", command) as checkpoint:

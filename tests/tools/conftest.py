@@ -8,7 +8,7 @@ from astrid.config.settings import SandboxSettings
 from astrid.core.limits import Limits
 from astrid.core.tools import Running
 from astrid.guard.boundary import Boundary
-from astrid.guard.sandbox import Sandbox
+from astrid.guard.sandbox.sandbox import Sandbox
 from astrid.tools.builtin import builtin_tools
 from astrid.tools.desk import Desk
 from astrid.tools.jobs import job_tools

@@ -124,7 +124,7 @@ from astrid.core.tools import Running
 from astrid.tools.desk import Desk
 from astrid.tools.shell import Bash, bash
 from astrid.config.settings import SandboxSettings
-from astrid.guard.sandbox import Sandbox
+from astrid.guard.sandbox.sandbox import Sandbox
 sandbox = Sandbox(Path(), None, Path(), Path(), SandboxSettings(enabled=False), os.environ, bool)
 desk = Desk(Path(), Path("spill"), Limits(), bool, sandbox)
 async def main():

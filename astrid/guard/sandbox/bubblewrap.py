@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Sequence
 
 from astrid.core.effects import Confinement
-from astrid.guard.sandbox import landlock
+from astrid.guard.sandbox.fallback import landlock
 from astrid.guard.sandbox.holder import Holder
 from astrid.guard.sandbox.mounts import Base, entries, mounts, newcomers
 from astrid.guard.sandbox.plan import Plan, UnavailableError, probe
@@ -34,6 +34,7 @@ class Bubblewrap:
         if not self._bwrap:
             raise UnavailableError("bubblewrap is not installed")
         self._search_path, self._first, self._base = search_path, trial, Base(trial, folder)
+        self._latest = trial
         self._keeper: Holder | None = None
         self._keeper_id = ""
         self._rooms: dict[object, Holder] = {}  # the one last used comes last
@@ -46,9 +47,16 @@ class Bubblewrap:
         self.advice = "" if self._nsenter else lonely
 
     def wrap(self, plan: Plan, argv: Sequence[str], cwd: str) -> list[str]:
-        if not (self._nsenter and self._unshare and self._setpriv and plan.access == "workspace"):
+        self._latest = plan
+        if not (
+            self._nsenter
+            and self._unshare
+            and self._setpriv
+            and plan.access == "workspace"
+            and not plan.network_namespace
+        ):
             return [*self._afresh(plan), "--chdir", cwd, "--", *argv]
-        enter = [*self._enter(plan), "--net", f"--mount={self._room(plan)}"]
+        enter = [*self.enter(), "--net", f"--mount={self._room(plan)}"]
         user = [self._unshare, f"--map-user={os.getuid()}", f"--map-group={os.getgid()}", f"--wd={cwd}"]
         # Any other user loses its capabilities by starting a program, and no mount lets one gain any.
         humble = [self._setpriv, "--no-new-privs", "--bounding-set=-all", "--inh-caps=-all"] if os.getuid() == 0 else []
@@ -73,13 +81,19 @@ class Bubblewrap:
         online, late = plan.access == "network", newcomers(plan, self._first)
         # Abstract sockets belong to the host's network, so no mount can hide them.
         bwrap = [*(landlock.without_abstract_sockets() if online else ()), self._bwrap]
-        if self._nsenter and plan.access != "git":
-            words = [*self._enter(plan), "--mount", *(() if online else ["--net"]), *bwrap]
-            words += [*mounts(plan, self._base if self._base.suits(plan) else None, late), "--bind", "/proc", "/proc"]
+        # Other commands must not reach into one that has more access than they do, so it gets its own processes.
+        apart = plan.access == "git" or plan.network_namespace
+        if self._nsenter and (self._unshare or not apart):
+            network = f"--net={plan.network_namespace}" if plan.network_namespace else "--net"
+            # bubblewrap may mount a new /proc only where one is fully visible, and the keeper's is partly covered.
+            own_processes = [self._unshare, "--pid", "--kill-child", "--mount-proc"] if apart else []
+            words = [*self.enter(), "--mount", *(() if online else [network]), *own_processes, *bwrap]
+            words += mounts(plan, self._base if self._base.suits(plan) else None, late)
+            words += ["--unshare-pid", "--proc", "/proc"] if apart else ["--bind", "/proc", "/proc"]
         else:
             words = [*bwrap, "--unshare-pid", "--unshare-ipc", *(() if online else ["--unshare-net"])]
             words += [*mounts(plan, None, late), "--proc", "/proc"]
-        if plan.access == "git":
+        if apart:
             words.append("--die-with-parent")  # nothing stays behind that can write to .git
         if "/" not in plan.rights:
             words += ["--remount-ro", "/"]
@@ -99,10 +113,11 @@ class Bubblewrap:
             self._rooms.pop(next(iter(self._rooms))).close()
         return f"/proc/{self._keeper_id}/root/proc/{room.inner_id}/ns/mnt"
 
-    def _enter(self, plan: Plan) -> list[str]:
+    def enter(self) -> list[str]:
+        """What to put before an argv to run it in the session's user namespace. `--net` adds its network."""
         if not (self._keeper and self._keeper.alive):
             self.close()
-            self._start_keeper(plan)
+            self._start_keeper(self._latest)
         return [self._nsenter, "--target", self._keeper_id, "--preserve-credentials", "--user", "--pid", "--ipc"]
 
     def _start_keeper(self, plan: Plan) -> None:

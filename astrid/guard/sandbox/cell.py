@@ -6,12 +6,12 @@ from pathlib import Path
 
 from astrid.guard.boundary import Boundary
 from astrid.guard.repository import repository_root
-from astrid.guard.sandbox.checkouts import Checkout
 from astrid.guard.sandbox.choice import choose_backend
+from astrid.guard.sandbox.git.checkouts import Checkout
+from astrid.guard.sandbox.home.toolchains import private_paths, showable, toolchains
 from astrid.guard.sandbox.mounts import TEMPS
 from astrid.guard.sandbox.plan import Plan, Right, concealed, outermost, within
 from astrid.guard.sandbox.survey import Survey
-from astrid.guard.sandbox.toolchains import private_paths, showable, toolchains
 
 
 def confine(

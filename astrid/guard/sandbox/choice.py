@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping, Sequence
 
 from astrid.guard.sandbox.bubblewrap import Bubblewrap
-from astrid.guard.sandbox.landlock import Landlock
+from astrid.guard.sandbox.fallback.landlock import Landlock
+from astrid.guard.sandbox.fallback.seatbelt import Seatbelt
 from astrid.guard.sandbox.plan import Backend, Plan, UnavailableError, within
-from astrid.guard.sandbox.seatbelt import Seatbelt
 
 REMEDY = "For the full sandbox, install bubblewrap and let it make user namespaces (see docs/sandbox.md)."
 

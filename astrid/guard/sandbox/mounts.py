@@ -15,7 +15,11 @@ class Base:
         self.folder = folder
         writable = [path for path, right in plan.rights.items() if right == "write"]
         changing = [*TEMPS, *(path for path in plan.rights if any(within(each, [path]) for each in writable))]
-        self.rights = {path: right for path, right in plan.rights.items() if not within(path, changing)}
+        self.rights = {
+            path: right
+            for path, right in plan.rights.items()
+            if not within(path, changing) and path not in plan.substitutes
+        }
         self.links = _lasting(plan.links)
         self._stamps = [plan.stamps[path] for path in self.rights]
         self._above = {folder for path in self.rights for folder in parents(path)} - self.rights.keys()
@@ -73,7 +77,7 @@ def mounts(plan: Plan, base: Base | None, without: Collection[str]) -> list[str]
 def entries(plan: Plan, paths: Collection[str]) -> list[str]:
     words, pins = [], plan.pins()
     for path in sorted(paths):
-        words += (mount := _mount(path, plan.rights[path], path))
+        words += (mount := _mount(plan.substitutes.get(path, path), plan.rights[path], path))
         if pins.get(path):
             # A mount point cannot be renamed, even when covered. Covering them lets files still move between folders.
             words += [*(word for pin in sorted(pins[path], reverse=True) for word in ("--tmpfs", pin)), *mount]

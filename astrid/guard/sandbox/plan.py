@@ -5,22 +5,49 @@ import subprocess
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, Protocol
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from msgspec import Struct
 
 from astrid.core.effects import Access, Confinement
+
+if TYPE_CHECKING:
+    from astrid.store.checkpoints.monitor import Monitor
 
 # "masked" is a file that cannot be opened, and "hidden" a folder that looks empty.
 Right = Literal["read", "write", "masked", "hidden"]
 PROBE_SECONDS = 10
 
 
-class Plan(Struct, frozen=True, dict=True):
-    rights: Mapping[str, Right]  # by real path; the deepest entry wins, and what has none is out of reach
-    links: Mapping[str, str]  # other names of those paths, such as /bin
+class Request(Struct, frozen=True):
+    """What is about to run."""
+
+    access: Access = "workspace"
+    read_only: bool = False
+    reveals: tuple[Path, ...] = ()  # secret files that it has leave to read
+    command: str = ""  # empty for a program that is not a shell command
+    cwd: Path | None = None  # where the command will start
+    monitored: bool = False  # whether the plan's monitors will run. That takes an observed program
+
+
+class Plan(Struct, dict=True):
+    """The parts of the sandbox fill it in. It must not change once a backend has it."""
+
+    rights: dict[str, Right]  # by real path; the deepest entry wins, and what has none is out of reach
+    links: dict[str, str]  # other names of those paths, such as /bin
     temp: str
     access: Access = "workspace"
+    variables: dict[str, str] = {}
+    monitors: list["Monitor"] = []
+    masked: list[str] = []  # the secret files among the masks
+    # These two need a backend with mounts and namespaces of its own.
+    substitutes: dict[str, str] = {}  # for an entry of `rights`, the file or folder that is shown in its place
+    network_namespace: str = ""  # the path of one to join, in place of the session's
+
+    def right_of(self, path: str) -> Right | None:
+        """None where it is out of reach."""
+        return self.rights.get(path) or self.rights.get(self.holder(path) or "")
 
     def holder(self, path: str) -> str | None:
         """The nearest entry above `path`."""
@@ -30,7 +57,9 @@ class Plan(Struct, frozen=True, dict=True):
     def stamps(self) -> dict[str, tuple[int, ...]]:
         """Which file each entry is now: a mount holds on to a file, not to its name."""
         guards = {path for path, right in self.rights.items() if right != "write" and self.holder(path)}
-        return {path: stamp(path, changes=path in guards) for path in (*self.rights, self.temp)}
+        return {
+            path: stamp(self.substitutes.get(path, path), changes=path in guards) for path in (*self.rights, self.temp)
+        }
 
     def pins(self) -> dict[str, set[str]]:
         """By writable folder, the folders in it that must keep their names, because they lead to something guarded."""
@@ -50,9 +79,18 @@ class Launch:
     masked: tuple[str, ...] = ()
     inodes: tuple[object, ...] = ()
     guarded: Mapping[str, str] | None = field(default=None, compare=False)  # to tell later what is new
-    access: Access = "workspace"
+    request: Request = field(default=Request(), compare=False)
+    plan: Plan | None = field(default=None, compare=False)  # None outside the sandbox
+    syscalls: frozenset[str] = frozenset()  # that its monitors hear
     secrets: frozenset[str] | None = field(default=None, compare=False)  # the user's, likewise
-    confined: bool = True
+
+    @property
+    def access(self) -> Access:
+        return self.request.access
+
+    @property
+    def confined(self) -> bool:
+        return self.plan is not None
 
 
 class Backend(Protocol):

@@ -1,32 +1,42 @@
 """One workspace's sandbox for one session: finds out what works here, and wraps commands in it."""
 
 import asyncio
+import contextlib
 import os
 import shutil
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 from astrid.config.home import workspace_folder
 from astrid.config.settings import SandboxSettings
+from astrid.core.checkpoint import Child
 from astrid.core.effects import Access, Confinement
 from astrid.core.errors import ToolError
 from astrid.guard.boundary import Boundary
+from astrid.guard.rulebook import Rulebook
 from astrid.guard.sandbox.choice import REMEDY, choose_backend
-from astrid.guard.sandbox.environment import GitSettings, cache_variables, without_secrets
-from astrid.guard.sandbox.hints import hint
+from astrid.guard.sandbox.denied.part import DeniedReads
+from astrid.guard.sandbox.environment import without_secrets
+from astrid.guard.sandbox.fallback.part import Fallback
+from astrid.guard.sandbox.git.part import Git
+from astrid.guard.sandbox.home.part import Home
 from astrid.guard.sandbox.mounts import TEMPS
-from astrid.guard.sandbox.plan import Backend, Launch, Plan, Right, UnavailableError, parents, within
+from astrid.guard.sandbox.network.part import Network
+from astrid.guard.sandbox.part import Context, Execution, Part
+from astrid.guard.sandbox.plan import Backend, Launch, Plan, Request, Right, UnavailableError, parents, within
 from astrid.guard.sandbox.view import View
+from astrid.guard.sandbox.withheld.part import Withheld
 
 T = TypeVar("T")
+# Each sees the plan as those before it left it.
+PARTS = (Home, Git, DeniedReads, Network, Withheld, Fallback)
 
 
 class Sandbox:
-    _view: View  # these two exist once there is a backend
-    _git: GitSettings
+    _view: View  # it exists once there is a backend
 
     def __init__(
         self,
@@ -36,18 +46,18 @@ class Sandbox:
         folder: Path,
         settings: SandboxSettings,
         environment: Mapping[str, str],
-        may_reveal: Callable[[Path], bool],
+        rules: Callable[[], Rulebook],
     ) -> None:
         self.name = "none" if settings.enabled else "off"
         self.advice = ""
         self.environment = environment  # of what runs outside it
         self._workspace, self._boundary, self._home, self._folder = workspace, boundary, home, folder
-        self._settings, self._may_reveal = settings, may_reveal
+        self._settings, self._rules = settings, rules
         self._user_home = environment.get("HOME") or str(Path.home())
         self._temp = os.path.realpath(folder / "tmp")
-        self._cache = os.path.realpath(workspace_folder(home, workspace) / "cache")
         self._aside = workspace_folder(home, workspace) / "aside"
         self._backend: Backend | None = None
+        self._parts: list[Part] = []
         self._latest: Plan | None = None
         self._confinement: Confinement | None = None if settings.enabled else "waived"
         self._lock = threading.Lock()
@@ -55,20 +65,32 @@ class Sandbox:
     async def start(self) -> Confinement:
         return self._confinement or await self._off_loop(self._start)
 
-    async def wrap(
-        self,
-        argv: Sequence[str],
-        cwd: Path,
-        access: Access = "workspace",
-        *,
-        read_only: bool = False,
-        reveals: Collection[Path] = (),
-    ) -> Launch:
+    async def wrap(self, argv: Sequence[str], cwd: Path, request: Request) -> Launch:
         """How to run `argv` confined, given the files as they are now. Start it in `cwd`."""
         await self.start()
-        if not (backend := self._backend) or access == "full":
-            return Launch(tuple(argv), dict(self.environment), access=access, confined=False)
-        return await self._off_loop(lambda: self._wrap(backend, argv, str(cwd), access, read_only, reveals))
+        if not (backend := self._backend) or request.access == "full":
+            return Launch(tuple(argv), dict(self.environment), request=request)
+        return await self._off_loop(lambda: self._wrap(backend, argv, str(cwd), request))
+
+    @contextlib.asynccontextmanager
+    async def attend(self, execution: Execution, child: Child) -> AsyncIterator[None]:
+        """Around a program's run. It must already be confined, and must do nothing until this has been entered."""
+        launch = execution.launch
+
+        async def answer(question: object) -> int:
+            for part in self._parts:
+                if (error := await part.answer(execution, question)) is not None:
+                    return error
+            return 0
+
+        async with contextlib.AsyncExitStack() as parts:
+            for part in self._parts if launch.confined else ():
+                await parts.enter_async_context(part.around(execution))
+            monitors = (launch.plan.monitors, answer) if launch.plan and launch.plan.monitors else None
+            await execution.running.checkpoint.claim(
+                child, sandboxed=launch.confined, name_outside=not launch.confined, monitors=monitors
+            )
+            yield
 
     async def secret_files(self) -> list[Path]:
         await self.start()
@@ -113,11 +135,6 @@ class Sandbox:
             return path
         return next((plan.temp / path.relative_to(temp) for temp in TEMPS if within(text, [temp])), None)
 
-    def explain(self, command: str, output: str, launch: Launch) -> str:
-        """For a failed command: how the sandbox may have stopped it, or ""."""
-        confined = self._backend and launch.access != "full"
-        return hint(command, output, launch, self._user_home, str(self._workspace)) if confined else ""
-
     async def close(self) -> None:
         def close() -> None:
             self._confinement = self._confinement or "none"
@@ -125,6 +142,9 @@ class Sandbox:
                 self._backend.close()
                 self._view.close()
 
+        await self._off_loop(lambda: None)  # a start that is under way
+        for part in reversed(self._parts):
+            await part.close()
         await self._off_loop(close)
 
     async def _off_loop(self, work: Callable[[], T]) -> T:
@@ -141,10 +161,21 @@ class Sandbox:
         self._view = view = View(self._boundary, self._home, self._user_home, self.environment, more)
         self._clean = without_secrets(self.environment, self._settings.pass_env)
         try:
-            self._git = GitSettings(self._folder / "git", self._workspace, self._user_home, self.environment)
-            self._latest = self._plan("workspace", False, ())
+            context = Context(
+                self._workspace,
+                self._boundary,
+                self._home,
+                self._user_home,
+                self._folder,
+                self._settings,
+                self.environment,
+                self._rules,
+                view,
+            )
+            self._parts = [part(context) for part in PARTS]
+            self._latest = self._plan(Request())
             base = os.path.realpath(self._folder / "base")
-            self._backend = backend = choose_backend(
+            self._backend = context.backend = backend = choose_backend(
                 self._latest, self.environment, base, writable=view.writable, private=view.private
             )
             self.name, self.advice, self._confinement = backend.name, backend.advice, backend.confinement
@@ -155,46 +186,43 @@ class Sandbox:
             self._confinement = "none"
         return self._confinement
 
-    def _plan(self, access: Access, read_only: bool, reveals: Collection[Path]) -> Plan:
-        for folder in (self._temp, self._cache):
-            if not os.path.isdir(folder):
-                os.makedirs(folder, mode=0o700, exist_ok=True)
-        own: dict[str, Right] = {self._cache: "write", str(self._git.folder): "read"}
-        if os.path.isdir(spill := f"{self._folder}/spill"):
-            own[spill] = "read"
+    def _plan(self, request: Request) -> Plan:
+        own: dict[str, Right] = {spill: "read"} if os.path.isdir(spill := f"{self._folder}/spill") else {}
         self._view.refresh()
-        return self._view.plan(
-            self._temp, own, access, read_only, lambda file: file in reveals or self._may_reveal(file)
+        plan = self._view.plan(
+            self._temp,
+            own,
+            request.access,
+            request.read_only,
+            lambda file: file in request.reveals or self._rules().may_reveal(file),
         )
+        plan.variables = dict(self._clean)
+        for part in self._parts:
+            part.shape(plan, request)
+        return plan
 
-    def _wrap(
-        self,
-        backend: Backend,
-        argv: Sequence[str],
-        cwd: str,
-        access: Access,
-        read_only: bool,
-        reveals: Collection[Path],
-    ) -> Launch:
+    def _wrap(self, backend: Backend, argv: Sequence[str], cwd: str, request: Request) -> Launch:
         view = self._view
-        self._latest = plan = self._plan(access, read_only, reveals)
-        masked = [path for path, right in plan.rights.items() if right == "masked" and path not in view.private]
-        masked = masked if backend.confinement == "full" else []
-        self._git.exclude([name for name in map(view.from_repository, masked) if name])
-        # Under /tmp the way to the workspace is read-only, and it may be a folder that a program wants for itself.
-        usual_temp = "/var/tmp" if within(str(self._workspace), ["/tmp"]) else "/tmp"
-        temp = usual_temp if backend.remaps_temp else plan.temp
-        variables = self._clean | cache_variables(self._cache, access == "network") | self._git.variables
-        variables |= dict.fromkeys(["TMPDIR", "TMP", "TEMP"], temp)
+        self._latest = plan = self._plan(request)
+        variables = dict(plan.variables)
         # The loader's variables could make the sandbox's own programs load code from the workspace.
         loader = [f"{name}={variables.pop(name)}" for name in list(variables) if name.startswith("LD_")]
         try:
             wrapped = backend.wrap(plan, ["/usr/bin/env", *loader, *argv] if loader else argv, cwd)
         except UnavailableError as error:
             raise ToolError(f"The sandbox did not start, so nothing ran: {error}.") from error
-        guarded = None if read_only else view.guarded(access)
-        secrets = None if read_only or reveals else frozenset(view.users_secrets())  # or it may have copied one
-        return Launch(tuple(wrapped), variables, tuple(masked), tuple(plan.stamps.values()), guarded, access, secrets)
+        return Launch(
+            tuple(wrapped),
+            variables,
+            masked=tuple(plan.masked if backend.confinement == "full" else ()),
+            inodes=tuple(plan.stamps.values()),
+            guarded=None if request.read_only else view.guarded(request.access),
+            request=request,
+            plan=plan,
+            syscalls=frozenset(name for monitor in plan.monitors for name in monitor.syscalls),
+            # With a secret revealed, it may have copied one.
+            secrets=None if request.read_only or request.reveals else frozenset(view.users_secrets()),
+        )
 
     def _set_aside(self, path: Path) -> Path:
         place = self._aside / os.urandom(4).hex() / path.name

@@ -7,10 +7,10 @@ from pathlib import Path
 from astrid.core.effects import Access
 from astrid.guard.boundary import Boundary
 from astrid.guard.repository import repository_root
-from astrid.guard.sandbox.checkouts import Checkout
+from astrid.guard.sandbox.git.checkouts import Checkout
+from astrid.guard.sandbox.home.toolchains import interpreter, private_paths, showable, toolchains
 from astrid.guard.sandbox.plan import Plan, Right, concealed, outermost, parents, stamp, within
 from astrid.guard.sandbox.survey import Survey
-from astrid.guard.sandbox.toolchains import interpreter, private_paths, showable, toolchains
 
 
 class View:
@@ -92,11 +92,12 @@ class View:
                 rights[os.path.normpath(folder)] = "read"
                 files = (file for file in survey.secret if os.path.isfile(file) and not os.path.islink(file))
                 rights |= {file: "masked" for file in files if not reveal(Path(file))}
-        plan = Plan(rights, self._links, temp, access)
+        plan = Plan(rights, dict(self._links), temp, access)
         for path in self.private:
             holder = path if path in rights else plan.holder(path)
             if holder and rights[holder] != "hidden" and os.access(path, os.R_OK):
                 rights[path] = concealed(path)
+        plan.masked = [path for path, right in rights.items() if right == "masked" and path not in self.private]
         rights |= own
         return plan
 

@@ -14,7 +14,8 @@ from astrid.config.settings import Settings
 from astrid.core.errors import AstridError
 from astrid.guard.boundary import Boundary
 from astrid.guard.repository import git
-from astrid.guard.sandbox import Sandbox
+from astrid.guard.rulebook import Rulebook
+from astrid.guard.sandbox.sandbox import Sandbox
 from astrid.providers.connect import connect, default_model
 from astrid.runtime.opening.opening import configure
 from astrid.runtime.options import Options
@@ -64,7 +65,9 @@ def _settings(options: Options, home: Path) -> tuple[Settings, Check]:
 async def _sandbox(workspace: Path, settings: Settings, home: Path) -> Check:
     with tempfile.TemporaryDirectory(dir=home) as folder:
         boundary = Boundary(workspace, (), (), home)
-        sandbox = Sandbox(workspace, boundary, home, Path(folder), settings.sandbox, os.environ, lambda _: False)
+        sandbox = Sandbox(
+            workspace, boundary, home, Path(folder), settings.sandbox, os.environ, lambda: Rulebook(boundary, [], [])
+        )
         try:
             confinement = await sandbox.start()
         finally:

@@ -46,10 +46,10 @@ class Connection:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def tell(self, name: str, *arguments: object) -> None:
+    def tell(self, name: str, *arguments: object, files: Sequence[int] = ()) -> None:
         """Without waiting. A failure comes as a warning with the next reply."""
         with contextlib.suppress(AstridError):
-            self._send(name, arguments, (), is_awaited=False).close()
+            self._send(name, arguments, files, is_awaited=False).close()
 
     async def ask(self, name: str, *arguments: object, files: Sequence[int] = ()) -> Any:
         loop, chunks = asyncio.get_running_loop(), []

@@ -8,11 +8,14 @@ import errno
 import fcntl
 import os
 import signal
+import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from astrid.store.checkpoints import seccomp
+from astrid.store.checkpoints.monitor import Monitor
 from astrid.store.checkpoints.seccomp import Listener, Syscall
+from astrid.store.checkpoints.syscalls import Write
 
 _IGNORED_HERE = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGIO, signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 
@@ -25,6 +28,9 @@ class Program:
     listener: Listener
     steps: list[int] = field(default_factory=list)  # the one that started it, then calls that are using it
     last_calls: dict[int, Syscall] = field(default_factory=dict)  # by thread
+    monitors: Sequence[Monitor] = ()
+    questions: socket.socket | None = None
+    asking: dict[int, tuple[Syscall, Write | None, int]] = field(default_factory=dict)  # each with the next monitor
 
 
 def ignore_signals() -> None:
@@ -33,7 +39,9 @@ def ignore_signals() -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def start(argv: Sequence[str], cwd: str, environment: Mapping[str, str], files: Mapping[int, int]) -> Program:
+def start(
+    argv: Sequence[str], cwd: str, environment: Mapping[str, str], files: Mapping[int, int], syscalls: frozenset[str]
+) -> Program:
     """`files` maps the program's descriptors to ours. Raises `OSError`."""
     with contextlib.ExitStack() as cleanup:
         actions = []
@@ -46,7 +54,8 @@ def start(argv: Sequence[str], cwd: str, environment: Mapping[str, str], files: 
         pid, listener = seccomp.filtered(
             lambda: os.posix_spawn(
                 path, list(argv), environment, file_actions=actions, setsid=True, setsigdef=_IGNORED_HERE
-            )
+            ),
+            syscalls,
         )
     return Program(pid, listener)
 

@@ -40,7 +40,13 @@ _MACHINES = {
     ),
 }
 _AUDIT_ARCH, _SECCOMP, _NUMBERS = _MACHINES.get(os.uname().machine, (0, 0, {}))
-NAMES = {number: name for name, number in _NUMBERS.items()}
+# Calls that change no file, and are only paused for a monitor. "read" stands for opening a file without writing to it.
+_OPTIONAL_NUMBERS = {
+    "x86_64": {"socket": 41, "connect": 42, "listen": 50},
+    "aarch64": {"socket": 198, "connect": 203, "listen": 201},
+}.get(os.uname().machine, {})
+OPTIONAL = frozenset({"read", *_OPTIONAL_NUMBERS})
+NAMES = {number: name for name, number in (_NUMBERS | _OPTIONAL_NUMBERS).items()}
 WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 # From <linux/seccomp.h>, <linux/filter.h> and <linux/prctl.h>.
@@ -146,7 +152,7 @@ class Listener:
             call.finished = True
 
 
-def filtered(start: Callable[[], T]) -> tuple[T, Listener]:
+def filtered(start: Callable[[], T], optional: frozenset[str] = frozenset()) -> tuple[T, Listener]:
     """Run `start` on a new thread that has the filter. A program that it starts inherits the filter.
 
     `start` must write no file itself, as nobody is listening yet. Raises `OSError`.
@@ -157,7 +163,7 @@ def filtered(start: Callable[[], T]) -> tuple[T, Listener]:
         over = threading.Event()
         try:
             with contextlib.ExitStack() as on_failure:
-                on_failure.callback(os.close, descriptor := _install())
+                on_failure.callback(os.close, descriptor := _install(optional))
                 outcome.put((start(), Listener(descriptor, over.set)))
                 on_failure.pop_all()
         except Exception as error:
@@ -197,10 +203,10 @@ def why_unavailable() -> str:
     return ""
 
 
-def _install() -> int:
+def _install(optional: frozenset[str]) -> int:
     # Without SPEC_ALLOW, kernels before 5.16 turn on a costly defence against speculation for each filtered program.
     flags = _NEW_LISTENER | _SPEC_ALLOW | (_WAIT_KILLABLE if _kernel() >= (5, 19) else 0)
-    code = _program()
+    code = _program(optional)
     program = struct.pack("HP", len(code) // 8, ctypes.addressof(code))
 
     def install() -> int:
@@ -215,7 +221,7 @@ def _install() -> int:
 
 
 @functools.cache
-def _program() -> ctypes.Array[ctypes.c_char]:
+def _program(optional: frozenset[str]) -> ctypes.Array[ctypes.c_char]:
     """The filter. Its input has the call's number at 0, the machine at 4, and 8 bytes for each argument from 16."""
     allow, notify = (_RETURN, 0, 0, _ALLOW), (_RETURN, 0, 0, _NOTIFY)
 
@@ -224,8 +230,11 @@ def _program() -> ctypes.Array[ctypes.c_char]:
 
     # Opening only to read is let through, as is setting times through a descriptor, which was opened to write.
     only_if = {"open": (1, WRITING_FLAGS), "openat": (2, WRITING_FLAGS), "utimensat": (1, 0xFFFFFFFF)}
+    if "read" in optional:
+        del only_if["open"], only_if["openat"]
+    numbers = _NUMBERS | {name: number for name, number in _OPTIONAL_NUMBERS.items() if name in optional}
     steps = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, _AUDIT_ARCH), allow, (_LOAD, 0, 0, 0)]
-    for name, number in _NUMBERS.items():
+    for name, number in numbers.items():
         if name in only_if:
             argument, bits = only_if[name]
             steps += when(number, (_LOAD, 0, 0, 16 + 8 * argument), (_IF_ANY_BIT, 0, 1, bits), notify, allow)

@@ -17,11 +17,12 @@ from typing import Any, TypeVar
 
 from astrid.core.errors import AstridError
 from astrid.store.checkpoints import programs, seccomp
+from astrid.store.checkpoints.monitor import Ask, Fail, Monitor
 from astrid.store.checkpoints.open_files import OpenFiles
 from astrid.store.checkpoints.programs import Program
 from astrid.store.checkpoints.seccomp import Syscall
 from astrid.store.checkpoints.store import explain
-from astrid.store.checkpoints.syscalls import decode, plain_creation
+from astrid.store.checkpoints.syscalls import Write, decode, plain_creation
 from astrid.store.checkpoints.tracker import Tracker
 from astrid.store.checkpoints.types import Ending, OpenStep, Setup
 
@@ -43,6 +44,7 @@ class Service:
         self._turn = 0
         self._steps: dict[int, OpenStep] = {}
         self._programs: dict[int, Program] = {}  # by the listener's descriptor
+        self._questions: dict[int, Program] = {}  # by the descriptor on which astrid answers
         self._unreaped: dict[int, tuple[Program, int]] = {}  # by process id, each with the pipe for its exit status
         self._warnings: list[str] = []
         self._open_files: OpenFiles | None = None
@@ -89,6 +91,8 @@ class Service:
                 self._program_ended(program)
             elif call := program.listener.receive():
                 self._before_write(program, call)
+        elif program := self._questions.get(descriptor):
+            self._hear_answer(program)
         elif descriptor == self._signals:
             os.read(descriptor, 4096)
             self._reap()
@@ -103,7 +107,7 @@ class Service:
             program.last_calls.clear()
         program.last_calls[call.thread] = call
         if not (program.steps and (step := self._steps.get(program.steps[-1]))):
-            listener.answer(call)
+            self._go_on(program, call, None, 0)
             return
         try:
             if (
@@ -121,6 +125,27 @@ class Service:
                 self._try_or_warn(lambda tracker: tracker.journal.note_unrecorded(name, reason))
         except OSError:  # the call is going to fail in the same way
             write = None
+        self._go_on(program, call, write, 0)
+
+    def _go_on(self, program: Program, call: Syscall, write: Write | None, first_monitor: int) -> None:
+        """Put the call to the monitors, and then record its write."""
+        listener = program.listener
+        for number, monitor in enumerate(program.monitors[first_monitor:], first_monitor):
+            try:
+                verdict = monitor.before(call, write, listener)
+                if isinstance(verdict, Ask):
+                    assert program.questions
+                    program.questions.send(pickle.dumps((call.id, verdict.question)), socket.MSG_DONTWAIT)
+                    program.asking[call.id] = call, write, number + 1
+            except Exception:  # a guard that cannot run never means yes
+                verdict = Fail(errno.EIO)
+            if isinstance(verdict, Fail):
+                listener.answer(call, verdict.errno)
+            if verdict is not None:
+                return
+        if not (program.steps and (step := self._steps.get(program.steps[-1]))):
+            listener.answer(call)
+            return
 
         def record(tracker: Tracker) -> None:
             tracker.recorder.close_finished()
@@ -130,6 +155,31 @@ class Service:
         self._is_wanted = lambda: listener.is_waiting(call)
         # If the old content cannot be saved, the write must not happen.
         listener.answer(call, 0 if self._try_or_warn(record, commit=False) else errno.EIO)
+
+    def _hear_answer(self, program: Program) -> None:
+        assert program.questions
+        try:
+            message = program.questions.recv(4096)
+        except ConnectionError:
+            message = b""
+        if not message:
+            self._close_questions(program)
+            return
+        call_id, error = pickle.loads(message)
+        call, write, next_monitor = program.asking.pop(call_id)
+        if error:
+            program.listener.answer(call, error)
+        else:
+            self._go_on(program, call, write, next_monitor)
+
+    def _close_questions(self, program: Program) -> None:
+        while program.asking:
+            program.listener.answer(program.asking.popitem()[1][0], errno.EIO)
+        if questions := program.questions:
+            self._poll.unregister(questions)
+            del self._questions[questions.fileno()]
+            questions.close()
+        program.questions = None
 
     def _request(self, control: socket.socket) -> None:
         """Each request is one byte with descriptors: a socket for the reply, a file with the request, and any more."""
@@ -166,8 +216,8 @@ class Service:
                 self._warnings = []
 
     def _dispatch(self, name: str, arguments: tuple[Any, ...], descriptors: list[int]) -> object:
-        if name == "spawn":
-            return self.spawn(descriptors, *arguments)
+        if name in ("spawn", "monitor"):
+            return getattr(self, name)(descriptors, *arguments)
         if name in ("configure", "begin_turn", "claim", "end", "finish"):
             return getattr(self, name)(*arguments)
         existed = bool(self._setup and self._setup.store.exists())
@@ -190,14 +240,27 @@ class Service:
             self._with_store(lambda tracker: tracker.begin_turn(turn, prompt_hooks))
 
     def spawn(
-        self, descriptors: list[int], argv: Sequence[str], cwd: str, environment: Mapping[str, str], numbers: list[int]
+        self,
+        descriptors: list[int],
+        argv: Sequence[str],
+        cwd: str,
+        environment: Mapping[str, str],
+        numbers: list[int],
+        syscalls: frozenset[str],
     ) -> int:
         """The first descriptor is a pipe that gets the exit status. The program gets the others under `numbers`."""
-        program = programs.start(argv, cwd, environment, dict(zip(numbers, descriptors[1:], strict=True)))
+        program = programs.start(argv, cwd, environment, dict(zip(numbers, descriptors[1:], strict=True)), syscalls)
         self._unreaped[program.pid] = program, os.dup(descriptors[0])
         self._programs[program.listener.descriptor] = program
         self._poll.register(program.listener.descriptor, select.POLLIN)
         return program.pid
+
+    def monitor(self, descriptors: list[int], pid: int, monitors: Sequence[Monitor]) -> None:
+        for program in self._programs.values():
+            if program.pid == pid:
+                program.monitors, program.questions = monitors, socket.socket(fileno=os.dup(descriptors[0]))
+                self._questions[program.questions.fileno()] = program
+                self._poll.register(program.questions, select.POLLIN)
 
     def claim(self, key: int, step: OpenStep, pid: int) -> None:
         """From now on, what this program writes belongs to this step."""
@@ -226,6 +289,7 @@ class Service:
         return not self._programs
 
     def _program_ended(self, program: Program) -> None:
+        self._close_questions(program)
         self._poll.unregister(program.listener.descriptor)
         del self._programs[program.listener.descriptor]
         os.close(program.listener.descriptor)

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import itertools
 import os
+import socket
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from msgspec.structs import replace
 
 from astrid.config.settings import CheckpointSettings
-from astrid.core.checkpoint import Checkpoint, Child
+from astrid.core.checkpoint import Checkpoint, Child, Monitors
 from astrid.core.errors import AstridError, ToolError
 from astrid.store.checkpoints.owners import abandoned
 from astrid.store.checkpoints.states import locate, look
@@ -22,7 +23,7 @@ from astrid.store.checkpoints.store import store_path
 from astrid.store.checkpoints.types import ChangedFiles, Ending, FileChange, OpenStep, Plan, Restored, Setup, Step, Undo
 
 if TYPE_CHECKING:  # a session that writes nothing loads none of these
-    from astrid.store.checkpoints.connection import Connection
+    from astrid.store.checkpoints.connection import Connection, RecordedChild
 
 T = TypeVar("T")
 Shown = TypeVar("Shown", FileChange, Undo)
@@ -60,6 +61,7 @@ class Checkpoints:
         self._connection: Connection | None = None
         self._connecting = threading.Lock()
         self._warnings: list[str] = []
+        self._answering: set[asyncio.Task[None]] = set()
         self._closed = False
 
     def begin_turn(self, turn: int) -> None:
@@ -137,10 +139,23 @@ class Checkpoints:
 
     async def close(self) -> None:
         self._closed = True
+        for task in self._answering:
+            task.cancel()
         if connection := self._connection:
             self._connection = None
             await connection.close()
             self._pass_on_warnings()
+
+    def answer_monitors(
+        self, child: RecordedChild, monitors: Sequence[object], answer: Callable[[object], Awaitable[int]]
+    ) -> None:
+        from astrid.store.checkpoints.questions import answer_questions
+
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            child.connection.tell("monitor", child.pid, monitors, files=[theirs.fileno()])
+        self._answering.add(task := asyncio.create_task(answer_questions(ours, answer)))
+        task.add_done_callback(self._answering.discard)
 
     async def connection(self) -> Connection:
         connection = self._connection
@@ -214,13 +229,22 @@ class StepCheckpoint(Checkpoint):
     async def intend(self, contents: Mapping[Path, bytes | None]) -> None:
         await self._ask("intend", {str(path): data for path, data in contents.items()})
 
+    async def observes(self) -> bool:
+        await self._checkpoints.connection()  # which finds that out in a thread
+        return not why_unobserved()
+
     async def can_observe(self, unsandboxed_command: str) -> bool:
         from astrid.store.checkpoints.delegates import is_observable
 
         return await asyncio.to_thread(is_observable, unsandboxed_command)
 
     async def spawn(
-        self, argv: Sequence[str], cwd: Path, environment: Mapping[str, str], files: Mapping[int, int]
+        self,
+        argv: Sequence[str],
+        cwd: Path,
+        environment: Mapping[str, str],
+        files: Mapping[int, int],
+        syscalls: frozenset[str],
     ) -> Child | None:
         from astrid.store.checkpoints.connection import RecordedChild
 
@@ -229,7 +253,7 @@ class StepCheckpoint(Checkpoint):
             return None
         exited, exiting = os.pipe()
         try:
-            request = (list(argv), str(cwd), dict(environment), list(files))
+            request = (list(argv), str(cwd), dict(environment), list(files), syscalls)
             pid = await connection.ask("spawn", *request, files=[exiting, *files.values()])
         except BaseException:
             os.close(exited)
@@ -239,7 +263,13 @@ class StepCheckpoint(Checkpoint):
         return RecordedChild(connection, pid, exited)
 
     async def claim(
-        self, child: Child | None, *, sandboxed: bool = False, name_outside: bool = False, compare: bool = True
+        self,
+        child: Child | None,
+        *,
+        sandboxed: bool = False,
+        name_outside: bool = False,
+        compare: bool = True,
+        monitors: Monitors | None = None,
     ) -> None:
         from astrid.store.checkpoints.connection import RecordedChild
 
@@ -248,13 +278,10 @@ class StepCheckpoint(Checkpoint):
                 self._scanned = True
                 await self._ask("begin", OpenStep(self._call_id, self._label, "scan"))
         elif child.connection is await self._checkpoints.connection():  # else it works in another tree
-            await self._ask(
-                "claim",
-                OpenStep(
-                    self._call_id, self._label, "command", sandboxed=sandboxed, outside={} if name_outside else None
-                ),
-                child.pid,
-            )
+            step = OpenStep(self._call_id, self._label, sandboxed=sandboxed, outside={} if name_outside else None)
+            if monitors:
+                self._checkpoints.answer_monitors(child, *monitors)
+            await self._ask("claim", step, child.pid)
 
     @contextlib.asynccontextmanager
     async def in_process(self) -> AsyncIterator[None]:

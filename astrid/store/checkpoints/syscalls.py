@@ -4,7 +4,7 @@ import os
 import struct
 from typing import Literal, NamedTuple
 
-from astrid.store.checkpoints.seccomp import NAMES, WRITING_FLAGS, Syscall
+from astrid.store.checkpoints.seccomp import NAMES, OPTIONAL, WRITING_FLAGS, Syscall
 
 Operation = Literal["open", "modify", "create", "mkdir", "remove", "link", "rename", "exchange"]
 
@@ -43,7 +43,7 @@ def plain_creation(call: Syscall) -> tuple[str, bool] | None:
     name = NAMES[call.number]
     if name == "mkdir":
         return call.read_path(call.arguments[0]), True
-    if name == "mkdirat" or (name == "openat" and not call.arguments[2] & os.O_DIRECTORY):
+    if name == "mkdirat" or (name == "openat" and call.arguments[2] & os.O_CREAT):
         return call.read_path(call.arguments[1]), name == "mkdirat"
     return None
 
@@ -56,35 +56,38 @@ def decode(call: Syscall) -> Write | None:
     if name in _SIMPLE:
         operation, folder, path = _SIMPLE[name]
         follow = operation in ("open", "modify")
-        return Write(operation, _resolve(call, _AT_FDCWD if folder is None else given[folder], given[path], follow))
+        return Write(operation, resolve(call, _AT_FDCWD if folder is None else given[folder], given[path], follow))
     if name == "open":
         return _open(call, _AT_FDCWD, given[0], given[1])
     if name == "openat2":
         (flags,) = struct.unpack("Q", call.read(given[2], 8))
-        return _open(call, given[0], given[1], flags) if flags & WRITING_FLAGS else None
+        return _open(call, given[0], given[1], flags)
+    if name in OPTIONAL:
+        return None
     if name == "bind":
         is_named = given[2] > 2 and (start := call.read(given[1], 3))[:2] == _AF_UNIX and start[2]
-        return Write("create", _resolve(call, _AT_FDCWD, given[1] + 2, False)) if is_named else None
+        return Write("create", resolve(call, _AT_FDCWD, given[1] + 2, False)) if is_named else None
     if name == "fchmod":
         return Write("modify", os.readlink(f"/proc/{call.thread}/fd/{given[0] & 0xFFFFFFFF}"))
     if name in ("fchmodat2", "utimensat"):
-        return Write("modify", _resolve(call, given[0], given[1], not given[3] & _AT_SYMLINK_NOFOLLOW))
+        return Write("modify", resolve(call, given[0], given[1], not given[3] & _AT_SYMLINK_NOFOLLOW))
     if name in ("rename", "link"):
         given = (_AT_FDCWD, given[0], _AT_FDCWD, given[1])
-    source, target = _resolve(call, given[0], given[1], False), _resolve(call, given[2], given[3], False)
+    source, target = resolve(call, given[0], given[1], False), resolve(call, given[2], given[3], False)
     if name.startswith("link"):
         return Write("link", target, source)
     return Write("exchange" if name == "renameat2" and given[4] & _RENAME_EXCHANGE else "rename", target, source)
 
 
 def _open(call: Syscall, folder: int, address: int, flags: int) -> Write | None:
-    if flags & (os.O_DIRECTORY | _O_PATH):  # O_TMPFILE too: such a file counts once it is linked
+    # O_TMPFILE includes O_DIRECTORY. Such a file counts once it is linked.
+    if not flags & WRITING_FLAGS or flags & (os.O_DIRECTORY | _O_PATH):
         return None
     follow = not flags & os.O_NOFOLLOW and flags & _EXCLUSIVE != _EXCLUSIVE
-    return Write("open", _resolve(call, folder, address, follow))
+    return Write("open", resolve(call, folder, address, follow))
 
 
-def _resolve(call: Syscall, folder: int, address: int, follow: bool) -> str:
+def resolve(call: Syscall, folder: int, address: int, follow: bool) -> str:
     """The kernel does the resolving, from the thread's own root or folder.
 
     An absolute link to a folder is followed from our root. That agrees for the workspace, which has the same path.

@@ -16,7 +16,7 @@ from pygls.client import JsonRPCClient
 from pygls.exceptions import JsonRpcException
 from pygls.io_ import run_async
 
-from astrid.guard.sandbox import Launch
+from astrid.guard.sandbox.plan import Launch
 from astrid.tools.code.grammars import language_of
 from astrid.tools.code.problems import Problem
 from astrid.tools.processes import Process, Processes

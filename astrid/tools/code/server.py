@@ -8,12 +8,13 @@ import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from astrid.guard.sandbox.plan import Request
 from astrid.tools.code.changes import CHANGED, CREATED, Changes
 from astrid.tools.code.problems import Problem, introduced
 from astrid.tools.code.servers import Choice
 
 if TYPE_CHECKING:
-    from astrid.guard.sandbox import Launch
+    from astrid.guard.sandbox.plan import Launch
     from astrid.tools.code.client import Client
     from astrid.tools.desk import Desk
 
@@ -58,7 +59,7 @@ class Server:
     async def _start(self) -> None:
         """Afresh, if the sandbox would now be another, as when there is a new secret to mask."""
         desk = self._desk
-        launch = await desk.sandbox.wrap(self._argv, desk.root, read_only=True)
+        launch = await desk.sandbox.wrap(self._argv, desk.root, Request(read_only=True))
         if launch != self.launch:
             await self.close()
             module = await asyncio.to_thread(importlib.import_module, "astrid.tools.code.client")

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from astrid.guard.sandbox import restrict, seatbelt
+from astrid.guard.sandbox.fallback import restrict, seatbelt
 from astrid.guard.sandbox.plan import Plan
 from tests.support.sandboxed import Box, put
 

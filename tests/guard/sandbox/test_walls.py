@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from astrid.guard.sandbox import restrict
+from astrid.guard.sandbox.fallback import restrict
 from tests.support.sandboxed import git, put, repository
 
 pytestmark = pytest.mark.parametrize("kind", ["bubblewrap", "Landlock"])

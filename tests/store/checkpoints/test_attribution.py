@@ -294,7 +294,7 @@ async def test_a_bad_request_or_a_very_deep_folder_does_not_end_the_recorder(sta
         await printed()
         async with checkpoints.step("call", "bad") as checkpoint:
             with pytest.raises(AstridError, match="could not spawn"):
-                await checkpoint.spawn(["true"], work, {"": "x"}, {0: 0})
+                await checkpoint.spawn(["true"], work, {"": "x"}, {0: 0}, frozenset())
     assert await actions(checkpoints) == {"b": "delete"}
 
 

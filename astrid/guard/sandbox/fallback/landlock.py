@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from astrid.core.effects import Confinement
-from astrid.guard.sandbox import restrict
+from astrid.guard.sandbox.fallback import restrict
 from astrid.guard.sandbox.plan import Plan, UnavailableError, probe, within
 
 _DEVICES = ("w/dev/null", "w/dev/zero", "w/dev/full", "r/dev/random", "r/dev/urandom", "r/proc")

@@ -1,0 +1,1 @@
+"""Enforces `read` deny rules on every program."""

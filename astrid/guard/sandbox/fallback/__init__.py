@@ -1,0 +1,1 @@
+"""The sandboxes for systems where bubblewrap cannot start."""

@@ -1,0 +1,1 @@
+"""Git inside the sandbox."""

@@ -1,0 +1,1 @@
+"""The user's toolchains, caches and tool settings inside the sandbox."""

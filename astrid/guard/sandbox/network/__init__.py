@@ -1,0 +1,1 @@
+"""How sandboxed commands reach the network, and how their servers are reached."""

@@ -1,0 +1,34 @@
+"""Lets the sandbox take part in an observed program's system calls. Linux allows only one listener for each program."""
+
+from typing import NamedTuple
+
+from astrid.store.checkpoints.seccomp import Listener, Syscall
+from astrid.store.checkpoints.syscalls import Write
+
+
+class Fail(NamedTuple):
+    errno: int
+
+
+class Answered(NamedTuple):
+    """The monitor has answered the call itself."""
+
+
+class Ask(NamedTuple):
+    """The call waits while astrid is given `question`, and then goes on or fails as astrid says."""
+
+    question: object
+
+
+class Monitor:
+    """It is pickled, and runs in the recorder's process. So its module must import little, and it must never block.
+
+    A program can change a path after a monitor has read it. A monitor stops mistakes, but not a determined attacker.
+    """
+
+    # What it hears besides writes: names from `seccomp.OPTIONAL`. Each paused call costs about 20 microseconds.
+    syscalls: frozenset[str] = frozenset()
+
+    def before(self, call: Syscall, write: Write | None, listener: Listener) -> Fail | Answered | Ask | None:
+        """None lets the call go on. `write` is what it would change, if anything."""
+        raise NotImplementedError
