@@ -41,6 +41,7 @@ class Plan(Struct, dict=True):
     variables: dict[str, str] = {}
     monitors: list["Monitor"] = []
     masked: list[str] = []  # the secret files among the masks
+    ports: list[int] = []  # on the loopback of the host, open to a command that has no network namespace
     # These two need a backend with mounts and namespaces of its own.
     substitutes: dict[str, str] = {}  # for an entry of `rights`, the file or folder that is shown in its place
     network_namespace: str = ""  # the path of one to join, in place of the session's
