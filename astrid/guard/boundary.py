@@ -4,17 +4,26 @@ import os
 from pathlib import Path
 from typing import Literal
 
+from astrid.guard.secret_names import has_secret_name, is_local_secret
+
 Zone = Literal["inside", "outside", "protected", "secret"]
 
 PROTECTED_NAMES = frozenset({".git", ".astrid", ".agents", ".claude", ".mcp.json"})
-SAMPLE_MARKS = frozenset({"example", "sample", "template", "dist", "defaults"})
-KEY_NAMES = ("id_rsa", "id_dsa", "id_ecdsa", "id_ed25519")
-KEY_SUFFIXES = (".key", ".p12", ".pfx", ".ppk", ".jks")
 CREDENTIALS = """
     .ssh .gnupg .aws .azure .kube .netrc .npmrc .pypirc .pgpass .git-credentials .vault-token .password-store
     .docker/config.json .config/gh .config/gcloud .config/git/credentials .cargo/credentials .cargo/credentials.toml
     .gem/credentials .m2/settings.xml .terraform.d/credentials.tfrc.json .cache/huggingface/token .codex/auth.json
     .claude/.credentials.json .claude.json .local/share/keyrings Library/Keychains
+    .bash_sessions .zsh_sessions .local/share/fish/fish_history .local/share/atuin .claude/history.jsonl
+"""
+# In the home folder. What they hold is run, with the user's rights, by the next shell, login, editor or git command.
+STARTUP_FILES = """
+    .profile .bashrc .bash_profile .bash_login .bash_logout .bash_aliases .bash_completion .bashrc.d .inputrc
+    .zshrc .zshenv .zprofile .zlogin .zlogout .oh-my-zsh .cshrc .tcshrc .login .kshrc .config/fish .config/zsh
+    .config/nushell .config/powershell .config/direnv .direnvrc .cargo/env .pam_environment .config/environment.d
+    .xinitrc .xprofile .xsession .xsessionrc .config/autostart .config/systemd .local/share/systemd
+    .local/share/applications Library/LaunchAgents .gitconfig .config/git .local/bin bin .cargo/bin
+    .vimrc .vim .config/nvim .emacs .emacs.d .tmux.conf .config/tmux
 """
 
 
@@ -27,8 +36,13 @@ class Boundary:
         self._readable = tuple(_real(folder) for folder in readable)
         self._home = _real(home).lower()
         self.lent: tuple[str, ...] = ()
+        # A workspace that is one of them, or lies in one, was opened in order to work on it.
+        user_home = _real(Path.home())
+        startup = (user_home + name for name in STARTUP_FILES.split())
+        self.startup_files = frozenset(path for path in startup if path.startswith(self.folders))
         # A guarded name may be a link, and its target then goes by another name.
-        self._protected = tuple(_real(root / name).lower() for name in PROTECTED_NAMES)
+        protected = [*(root / name for name in PROTECTED_NAMES), *map(Path, self.startup_files)]
+        self._protected = tuple(_real(path).lower() for path in protected)
         secrets = [root / ".env", *(Path.home() / name for name in CREDENTIALS.split())]
         self._secrets = tuple(_real(path).lower() for path in secrets if not (path.name == ".env" and path.is_dir()))
 
@@ -53,7 +67,9 @@ class Boundary:
         lent = not write and text.startswith(self.lent)
         if lower.startswith(self._home) and not below_home and not lent:
             return "protected" if write else "secret"
-        if lower.startswith(self._secrets) or (_has_secret_name(lower) and not os.path.isdir(text)):
+        if lower.startswith(self._secrets) or (has_secret_name(lower[:-1]) and not os.path.isdir(text)):
+            return "secret"
+        if is_local_secret(text[:-1]):
             return "secret"
         names = lower[len(folder) :].split("/") + ([".git"] if "/.git/" in lower else [])
         if write and (PROTECTED_NAMES.intersection(names) or lower.startswith(self._protected)):
@@ -64,14 +80,3 @@ class Boundary:
 def _real(path: Path) -> str:
     """With a closing slash, so that `startswith` compares whole names."""
     return os.path.join(os.path.realpath(path), "")
-
-
-def _has_secret_name(path: str) -> bool:
-    name = os.path.basename(path[:-1])
-    if name.startswith(".env"):
-        return not SAMPLE_MARKS.intersection(name.replace("-", ".").replace("_", ".").split("."))
-    if name.endswith(".pem"):
-        return "key" in name or not any(mark in name for mark in ("cert", "chain", "pub", "bundle"))
-    if name == "environ":
-        return path.startswith("/proc/")
-    return name.endswith(KEY_SUFFIXES) or (name.startswith(KEY_NAMES) and not name.endswith(".pub"))

@@ -126,15 +126,33 @@ def _assignments(text: str, lower: str) -> Iterator[Span]:
         for match in _compiled(ending + _ASSIGNED).finditer(lower):
             start, end = match.span(1 if match[1] else 2)
             value = text[start:end]
-            if not _compiled(r"\d|[A-Z].*[A-Z].*[A-Z]").search(value) or _compiled(_PLACEHOLDER).search(value):
+            if not _compiled(r"[\d-]|[A-Z].*[A-Z].*[A-Z]|^[a-z_]{12}").search(value):
+                continue
+            if _compiled(_PLACEHOLDER).search(value):
                 continue
             before = _compiled(r"[\w-]*").findall(text[max(0, match.start() - 40) : match.start()][::-1])[0][::-1]
             name = before + _compiled(r"\w*").findall(text, match.start(), start)[0]
-            if looks_secret(name) and _is_secret_value(name, value, quoted=bool(match[1])):
+            if not looks_secret(name):
+                continue
+            in_env = text[start - len(name) - 1 : start] == f"{name}=" and not text[end : end + 1].strip()
+            if _is_passphrase(name, value, in_env) or _is_secret_value(name, value, quoted=bool(match[1])):
                 yield start, end
 
 
+def _is_passphrase(name: str, value: str, in_env: bool) -> bool:
+    """A password made of words. One that speaks of passwords is the name of a field, a route or a resource."""
+    if not _compiled(r"(?i)(?:pass(?:word|wd|phrase)?|pwd|secret)$").search(name):
+        return False
+    if _compiled(r"(?i)pass|pwd|secret|token|key|cred|change|here|test|dummy").search(value):
+        return False
+    if in_env and name.isupper():
+        return bool(_compiled(r"[a-z][\w!@#%^*+-]*").fullmatch(value))
+    return bool(_compiled(r"[A-Za-z]{3,}\d*(?:-[A-Za-z]{3,}\d*){2,}(?:-\d+)?").fullmatch(value))
+
+
 def _is_secret_value(name: str, value: str, quoted: bool) -> bool:
+    if not _compiled(r"\d|[A-Z].*[A-Z].*[A-Z]").search(value):
+        return False
     if not quoted and _compiled(r"[A-Za-z_]\w{0,19}(?:\.[A-Za-z_]\w{0,24})+|[A-Z\d]*_[A-Z\d_]*").fullmatch(value):
         return False  # a name in code
     if _compiled(r"\w*(?:Key|KEY|Token|TOKEN)[A-Za-z_]{0,6}|.*(?:a-z|\]\.).*").fullmatch(value):

@@ -44,7 +44,7 @@ class Survey:
     def _note(self, path: str) -> bool:
         """Whether to look inside it."""
         folder, _, name = path.rpartition("/")
-        if name.lower() in PROTECTED_NAMES and path != self._root:
+        if (name.lower() in PROTECTED_NAMES and path != self._root) or path in self._boundary.startup_files:
             self.protected.add(path)
         if self._boundary.classify(path) == "secret":
             self.secret.add(path)
