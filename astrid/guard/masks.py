@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from collections.abc import Sequence
 
 from astrid.core.errors import ToolError
 from astrid.core.text import valid
@@ -46,3 +47,24 @@ def unmasked(text: str, original: str) -> str:
 def restored() -> set[str]:
     """The secrets that edits have put back, perhaps where nothing marks them as secret any more."""
     return _restored.copy()
+
+
+def overwritten(text: str, earlier: Sequence[str]) -> dict[str, str | None]:
+    """Each mask in a file's `text`, with the secret that this same file held `earlier`, or None if it held none."""
+    found: dict[str, str | None] = {}
+    for line in text.splitlines():
+        for mask in re.findall(MASK, line):
+            if secret := _secrets.get(mask):
+                found[mask] = secret if any(secret in version for version in earlier) else None
+            else:
+                found[mask] = found.get(mask) or _in_place_of(mask, line, earlier)
+    _restored.update(filter(None, found.values()))
+    return found
+
+
+def _in_place_of(mask: str, line: str, earlier: Sequence[str]) -> str | None:
+    """A mask from before astrid was restarted is known only by the rest of its line."""
+    start, _, end = line.partition(mask)
+    pattern = rf"(?m)^{re.escape(start)}(.+){re.escape(end)}\r?$"
+    values = {value for version in earlier for value in re.findall(pattern, version) if not re.search(MASK, value)}
+    return values.pop() if len(values) == 1 and start.strip() else None

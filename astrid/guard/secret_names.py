@@ -14,12 +14,10 @@ _LOGINS = frozenset({".netrc", "_netrc", ".pgpass", ".git-credentials", ".pypirc
 _HISTORIES = frozenset({".history", ".zhistory", ".histfile", ".rhistory", ".dbshell", ".lesshst", ".viminfo"})
 # Projects also commit files with these names, as templates, fixtures and harmless defaults.
 _HINTS = re.compile(r"\.env|secret|credentials|account|adminsdk|\.settings|\.tfstate|^\.(?:ht|my|vault)")
-_LIKELY = (
-    r"""(?x) .+\.env (?:\.(?:local|dev|development|staging|prod|production|bak))? | \.secrets? | .+\.secrets?
+_LIKELY = r"""(?x) .+\.env (?:\.(?:local|dev|development|staging|prod|production|bak))? | \.secrets? | .+\.secrets?
     | (?:.*[._-])? (?:secrets?|credentials) (?:[._-].*)? \.(?:ya?ml|json|toml|ini|properties|tfvars)
     | (?:service[_-]?account.*|.*-firebase-adminsdk-.*|local\.settings)\.json | .+\.tfstate(?:\.backup)?
     | \.htpasswd | \.my\.cnf | \.vault[_-]pass(?:word)?(?:\.txt)?"""
-)
 _TEMPLATE = rb"\{\{-? *(?:\.\w|include |if |range )|(?m:^kind: *(?:SealedSecret|ExternalSecret)\b)"
 
 

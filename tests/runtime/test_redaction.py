@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from astrid.core.events import CallOutput
 from astrid.guard.masks import MASK
 from astrid.guard.redaction import Redactor
@@ -68,3 +70,37 @@ async def test_a_command_that_prints_a_secret_file_shows_no_value(start, server,
     server.script(Say("", Call("bash", command="cat .env; echo swordfish soup")), Say("done"))
     await (await start(permissions={"allow": ["read(.env)"]})).turn()
     assert re.fullmatch(f"PIN={MASK}\nDB_PASSWORD='{MASK}'\nswordfish soup", server.requests[-1].results[0])
+
+
+@pytest.mark.parametrize(
+    "commands",
+    [
+        ["cat > conf.py <<'EOF'\n{}EOF"],
+        ["python3 - <<'EOF'\nopen('conf' + '.py', 'w').write('''{}''')\nEOF"],
+        ["cat > draft <<'EOF'\n{}EOF", "mv draft conf.py"],
+    ],
+)
+@pytest.mark.parametrize("mask", [Redactor().redact(TOKEN), "[REDACTED:0123abcd]"], ids=["known", "before a restart"])
+async def test_a_key_survives_a_command_that_writes_its_mask_back(start, server, project, commands, mask):
+    (project / "conf.py").write_text(old := f'KEY = "{TOKEN}"\n')
+    calls = [Call("bash", command=it.format(f'KEY = "{mask}"\nDEBUG = 1\n')) for it in ["cat conf.py", *commands]]
+    server.script(Say("", *calls), Say("done"))
+    agent = await start(mode="autonomous")
+    agent.answers = ["once"]
+    await agent.turn()
+    assert (project / "conf.py").read_text() == f"{old}DEBUG = 1\n"
+    assert "put the secret back" in server.requests[-1].results[-1]
+    assert not leaks(TOKEN, str(server.requests[-1].results))
+    checkpoints = agent.session.services.checkpoints
+    await checkpoints.restore(await checkpoints.plan(0), ["conf.py"])
+    assert (project / "conf.py").read_text() == old
+
+
+async def test_a_mask_in_a_command_carries_no_secret_elsewhere(start, server, project):
+    (project / "conf.py").write_text(f'KEY = "{TOKEN}"\n')
+    mask = Redactor().redact(TOKEN)
+    server.script(Say("", Call("bash", command=f"echo '{mask}' | tee public.txt | rev")), Say("done"))
+    await (await start(mode="autonomous")).turn()
+    assert (project / "public.txt").read_text() == f"{mask}\n"
+    assert mask[::-1] in server.requests[-1].results[0]
+    assert "not the secret" in server.requests[-1].results[0]

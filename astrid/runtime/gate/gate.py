@@ -22,6 +22,7 @@ from astrid.guard.redaction import Redactor
 from astrid.kernel.batch import Prepared
 from astrid.runtime.gate.call import Call, DeniedError
 from astrid.runtime.gate.clearance import Clearance
+from astrid.runtime.gate.write_back import WriteBack
 from astrid.runtime.hooks.calls import CallHooks
 from astrid.runtime.toolbox.toolbox import InvalidCallError
 
@@ -35,6 +36,7 @@ class Gate:
     def __init__(self, agent: Agent) -> None:
         self._agent, self._services, self._show = agent, agent.services, agent.show
         self._clearance = Clearance(agent)
+        self._write_back = WriteBack(agent.services)
         self._hooks = CallHooks(agent, self._clearance, partial(self._resolve, show=self._show))
 
     async def prepare(self, asked: ToolCall) -> Prepared:
@@ -116,13 +118,16 @@ class Gate:
         effects = call.action.effects
         decision = await self._clearance.clear(call, decision or await self._clearance.decide(call.tool, effects))
         await self._learn_secrets(call, decision)
-        async with self._checkpoint(call, decision) as checkpoint:
+        write_back = self._write_back.around(call, decision.read_only)
+        async with write_back as notes, self._checkpoint(call, decision) as checkpoint:
             with live_output(self._services.redactor, call.id, call.show) as show:
                 clear, job_ended = partial(self._clear_further, call), partial(self._job_ended, call)
                 running = Running(
                     call.id, show, decision.read_only, decision.reveals, self._warn, clear, checkpoint, job_ended
                 )
                 output = await call.action.run(running)
+        if notes:
+            output = replace(output, content="\n".join([output.content, *(f"[{note}]" for note in notes)]))
         for effect in effects:
             if isinstance(effect, Read | Write | Run):
                 self._agent.briefing.instructions.reach(effect.cwd if isinstance(effect, Run) else effect.path)
