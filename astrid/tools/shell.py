@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import shutil
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -11,7 +10,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from astrid.core.checkpoint import NO_CHECKPOINT
-from astrid.core.effects import Access, Run, Write
+from astrid.core.effects import Access, Run
 from astrid.core.errors import ToolError
 from astrid.core.messages import Exit
 from astrid.core.text import valid
@@ -68,10 +67,9 @@ def bash(desk: Desk, call: Bash) -> Action:
         try:
             end = await _execute(desk, shell, call, cwd, seconds, capture, number, execution)
         finally:
-            aside = await asyncio.shield(_set_aside(desk, launch, running))
             if not (shell.process.gone or running.read_only):
                 stop = partial(end.stop, "a rewind") if isinstance(end, Job) else shell.process.end
-                running.checkpoint.outlive(_watch_leftovers(desk, shell, launch, running), stop)
+                running.checkpoint.outlive(_watch_leftovers(desk, shell, execution), stop)
         if isinstance(end, Job):
             details, rows = None, [*notes, *await _handover(end, call)]
         else:
@@ -90,12 +88,9 @@ def bash(desk: Desk, call: Bash) -> Action:
                     "A program that needs sudo must be started by a command that names it. Put `sudo -n true;` first."
                 )
             rows += [f"[{note}]" for note in execution.notes]
-        rows += [
-            f"[{desk.label(path)} is protected, so it was set aside in {to.parent}.]" for path, to in aside.items()
-        ]
         failed = details is not None and details.code != 0
         failed |= execution.failed
-        return Output("\n".join(rows), failed, details, then=_put_back(desk, aside) if aside else execution.follow_up)
+        return Output("\n".join(rows), failed, details, then=execution.follow_up)
 
     may_move = any(word in call.command for word in ("cd", "pushd", "popd"))
     return Action(call.command, (Run(call.command, cwd, access),), run, ordered=may_move or call.background)
@@ -153,47 +148,13 @@ async def _handover(job: Job, call: Bash) -> list[str]:
     return [output, note] if output else [note]
 
 
-async def _set_aside(desk: Desk, launch: Launch, running: Running) -> dict[Path, Path]:
-    """Move away the protected files that a command was seen to create, and never those of anyone else.
-
-    The user is told directly, as the call may be cancelled or long over.
-    """
-    if not (new := await desk.sandbox.newly_protected(launch)):
-        return {}
-    created = await running.checkpoint.take_created(new)
-    if created is None:
-        for path in new:
-            running.warn(
-                f"{desk.label(path)} is protected and appeared while a command ran. Check it if it is not yours."
-            )
-        return {}
-    aside = await desk.sandbox.set_aside(created)
-    for path, place in aside.items():
-        running.warn(f"{desk.label(path)} is protected and a command created it, so it was moved to {place}")
-    return aside
-
-
-def _watch_leftovers(desk: Desk, shell: Shell, launch: Launch, running: Running) -> asyncio.Task[None]:
+def _watch_leftovers(desk: Desk, shell: Shell, execution: Execution) -> asyncio.Task[None]:
     """What a command left running may yet create protected files. Check at its end and before each command."""
 
     async def watch() -> None:
         await shell.process.released.wait()
-        await _set_aside(desk, launch, running)
+        await desk.sandbox.check_protected(execution)
 
-    desk.leftovers[task := asyncio.create_task(watch())] = partial(_set_aside, desk, launch, running)
+    desk.leftovers[task := asyncio.create_task(watch())] = partial(desk.sandbox.check_protected, execution)
     task.add_done_callback(desk.leftovers.pop)
     return task
-
-
-def _put_back(desk: Desk, aside: dict[Path, Path]) -> Action:
-    names = ", ".join(map(desk.label, aside))
-
-    async def run(_: Running) -> Output:
-        for path, place in aside.items():
-            desk.confirm(path)
-            if os.path.lexists(path):
-                raise ToolError(f"{desk.label(path)} exists again, so the command's version stays in {place.parent}.")
-            await asyncio.to_thread(shutil.move, place, path)
-        return Output(f"[Put back: {names}.]")
-
-    return Action(f"keep {names}, which the command created", tuple(map(Write, aside)), run)

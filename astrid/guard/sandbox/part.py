@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol, TypeVar
 
 from astrid.config.settings import SandboxSettings
 from astrid.core.effects import Effect
@@ -14,6 +15,13 @@ from astrid.guard.boundary import Boundary
 from astrid.guard.rulebook import Rulebook
 from astrid.guard.sandbox.plan import Backend, Launch, Plan, Request
 from astrid.guard.sandbox.view import View
+
+T = TypeVar("T")
+
+
+class OffLoop(Protocol):
+    async def __call__(self, work: Callable[[], T]) -> T:
+        """Run `work` in a thread, while no plan is being made and nobody else uses the view."""
 
 
 @dataclass
@@ -29,6 +37,7 @@ class Context:
     environment: Mapping[str, str]  # the user's, secrets included
     rules: Callable[[], Rulebook]  # as they are now, with grants
     view: View
+    off_loop: OffLoop
     backend: Backend | None = None  # None while the first plan is made, with which a backend is tried
 
 

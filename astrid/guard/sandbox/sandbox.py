@@ -3,14 +3,12 @@
 import asyncio
 import contextlib
 import os
-import shutil
 import sys
 import threading
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from astrid.config.home import workspace_folder
 from astrid.config.settings import SandboxSettings
 from astrid.core.checkpoint import Child
 from astrid.core.effects import Access, Confinement
@@ -55,7 +53,6 @@ class Sandbox:
         self._settings, self._rules = settings, rules
         self._user_home = environment.get("HOME") or str(Path.home())
         self._temp = os.path.realpath(folder / "tmp")
-        self._aside = workspace_folder(home, workspace) / "aside"
         self._backend: Backend | None = None
         self._parts: list[Part] = []
         self._latest: Plan | None = None
@@ -103,24 +100,14 @@ class Sandbox:
 
         return await self._off_loop(look)
 
-    async def newly_protected(self, launch: Launch) -> list[Path]:
-        """The protected files that have appeared since `launch`, whoever made them."""
-        if (before := launch.guarded) is None:
-            return []
-
-        def look() -> list[Path]:
-            self._view.refresh()
-            guarded = self._view.guarded(launch.access)
-            return [Path(path) for path, target in sorted(guarded.items()) if before.get(path) != target]
-
-        return await self._off_loop(look)
-
-    async def set_aside(self, paths: Iterable[Path]) -> dict[Path, Path]:
-        """Move these into astrid's home, and say where each went."""
-        return await self._off_loop(lambda: {path: self._set_aside(path) for path in paths if os.path.lexists(path)})
+    async def check_protected(self, execution: Execution) -> None:
+        """Set aside the protected files that a program, or what it left running, has created by now."""
+        for part in self._parts:
+            if isinstance(part, Git):
+                await part.check_protected(execution)
 
     async def adopt_secrets(self, launch: Launch) -> None:
-        """After `newly_protected`: the secret-named files that the command made need no mask."""
+        """After a command: the secret-named files that the command made need no mask."""
         if (users := launch.secrets) is not None:
             await self._off_loop(lambda: self._view.adopt_secrets(users))
 
@@ -171,6 +158,7 @@ class Sandbox:
                 self.environment,
                 self._rules,
                 view,
+                self._off_loop,
             )
             self._parts = [part(context) for part in PARTS]
             self._latest = self._plan(Request())
@@ -223,10 +211,3 @@ class Sandbox:
             # With a secret revealed, it may have copied one.
             secrets=None if request.read_only or request.reveals else frozenset(view.users_secrets()),
         )
-
-    def _set_aside(self, path: Path) -> Path:
-        place = self._aside / os.urandom(4).hex() / path.name
-        place.parent.mkdir(parents=True)
-        if not os.access(path.parent, os.W_OK):
-            os.chmod(path.parent, os.stat(path.parent).st_mode | 0o700)
-        return Path(shutil.move(path, place))

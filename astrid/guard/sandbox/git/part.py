@@ -1,13 +1,19 @@
 """What a command may do to git repositories, and the protected files that it may not create."""
 
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from astrid.guard.sandbox.git.aside import SetAside
 from astrid.guard.sandbox.git.settings import GitSettings
-from astrid.guard.sandbox.part import Context, Part
+from astrid.guard.sandbox.part import Context, Execution, Part
 from astrid.guard.sandbox.plan import Plan, Request
 
 
 class Git(Part):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
+        self._aside = SetAside(context)
         self._settings = GitSettings(
             context.session_folder / "git", context.workspace, context.user_home, context.environment
         )
@@ -18,3 +24,13 @@ class Git(Part):
         self._settings.exclude([name for name in map(view.from_repository, masked) if name])
         plan.rights[str(self._settings.folder)] = "read"
         plan.variables |= self._settings.variables
+
+    @contextlib.asynccontextmanager
+    async def around(self, execution: Execution) -> AsyncIterator[None]:
+        try:
+            yield
+        finally:
+            await asyncio.shield(self.check_protected(execution))
+
+    async def check_protected(self, execution: Execution) -> None:
+        await self._aside.check(execution)
