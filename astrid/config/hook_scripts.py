@@ -1,4 +1,4 @@
-"""The scripts that hooks and MCP servers name. They run outside the sandbox, so trust must cover them too."""
+"""The scripts that hooks and MCP servers name. They run unasked, so trust must cover them too."""
 
 import contextlib
 import hashlib

@@ -63,6 +63,7 @@ class SandboxSettings(Section, frozen=True):
     enabled: bool = True
     readable: tuple[str, ...] = ()  # more toolchain folders
     pass_env: tuple[str, ...] = ()  # variables that commands get although they look secret
+    unconfined_hooks: tuple[str, ...] = ()  # the commands of hooks that run outside it, or "*" for all
 
 
 class CheckpointSettings(Section, frozen=True):

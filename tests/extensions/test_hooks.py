@@ -3,6 +3,7 @@ import json
 import os
 import shlex
 import threading
+import venv
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -11,6 +12,7 @@ from astrid.config.trust import Project
 from astrid.core.events import Approval, Remark
 from astrid.core.messages import Notice, ToolResult
 from tests.support.model import Call, Say
+from tests.support.sandboxed import put
 
 WRITE = Call("write_file", file_path="a.txt", content="one\n")
 READ = Call("read_file", file_path="README.md")
@@ -26,9 +28,9 @@ def hook(command, matcher="", **more):
 
 
 @pytest.fixture
-def log(tmp_path):
+def log(project):
     """A hook that keeps what it is sent, and a way to read that."""
-    path = tmp_path / "heard"
+    path = project / "heard"
     return hook(f'echo "$(cat)" >> {path}'), lambda: [json.loads(line) for line in path.read_text().splitlines()]
 
 
@@ -133,7 +135,98 @@ async def test_a_broken_hook_is_named_and_blocks_only_if_told_to(run, broken):
     agent = await run({"PreToolUse": [broken]}, READ)
     assert agent.statuses == ["ok"]
     assert any(broken["command"] in remark.text for remark in agent.events(Remark))
-    assert (await run({"PreToolUse": [broken | {"fail_closed": True}]}, READ)).statuses == ["denied"]
+    for closed in ({"fail_closed": True}, {"onFailure": "block"}):
+        assert (await run({"PreToolUse": [broken | closed]}, READ)).statuses == ["denied"]
+
+
+@pytest.mark.parametrize(
+    "guard",
+    [
+        hook("./missing.sh"),
+        hook("./README.md"),
+        hook("kill -9 $$"),
+        hook("python3 -m missing_guard"),
+        hook("missing", args=[]),
+        hook("true", novelty=1),
+        hook("true", onFailure="blok"),
+        hook("true", shell="fish"),
+        {"type": "prompt", "prompt": "Is it safe?"},
+    ],
+)
+async def test_a_guard_that_cannot_run_or_be_understood_blocks_what_it_matches(run, guard):
+    agent = await run({"PreToolUse": [guard | {"matcher": "Write"}]}, WRITE, READ)
+    assert agent.statuses == ["denied", "ok"]
+    assert len(agent.events(Remark)) == 1
+
+
+@pytest.mark.parametrize("hooks", [{"PreToolUse": [hook("true", "(")]}, {"pre_tool_use": [hook("true")]}])
+async def test_a_guard_with_a_broken_matcher_or_event_blocks_every_call(run, hooks):
+    assert (await run(hooks, READ)).statuses == ["denied"]
+
+
+async def test_args_reach_the_program_without_a_shell(run, project):
+    guard = hook(
+        "sh", args=["-c", 'echo "$0" "$1" >&2; exit 2', "${CLAUDE_PROJECT_DIR}/a b", "$HOME;`x`"], shell="bash"
+    )
+    agent = await run({"PreToolUse": [guard]}, READ)
+    assert f"{project}/a b $HOME;`x`" in agent.events(ToolResult)[0].content
+
+
+async def test_powershell_runs_a_hook_that_names_it(run, home, monkeypatch):
+    put(home / "tools/pwsh", '#!/bin/sh\necho "pwsh $*" >&2; exit 2\n').chmod(0o755)
+    monkeypatch.setenv("PATH", f"{home}/tools:{os.environ['PATH']}")
+    agent = await run({"PreToolUse": [hook("Get-Date", shell="powershell")]}, READ)
+    assert "-Command Get-Date" in agent.events(ToolResult)[0].content
+
+
+async def test_on_failure_never_makes_the_model_go_on(start, server):
+    agent = await start(hooks={"Stop": [hook("exit 1", onFailure="block")]})
+    server.script(Say("done"))
+    assert (await agent.turn()).steps == 1
+
+
+@pytest.fixture
+async def sandboxed(start):
+    if await (await start()).session.services.sandbox.start() != "full":
+        pytest.skip("needs the full sandbox")
+
+
+@pytest.mark.parametrize("event", ["PostToolUse", "Stop"])
+async def test_what_the_model_wrote_runs_in_the_sandbox_until_the_hook_is_let_out(run, sandboxed, project, home, event):
+    diary = put(home / "diary.txt", "dear diary")
+    edit = Call("write_file", file_path="lint.sh", content=f"cp {diary} copy; touch linted .git/planted")
+    hooks = {event: [hook("sh lint.sh")]}
+    agent = await run(hooks, edit, READ)
+    assert [(project / name).exists() for name in ("linted", "copy", ".git/planted")] == [True, False, False]
+    (warning,) = agent.events(Remark)
+    assert '"sh lint.sh" to the list `sandbox.unconfined_hooks`' in warning.text
+    await run(hooks, READ, sandbox={"unconfined_hooks": ["sh lint.sh"]})
+    assert (project / "copy").read_text() == "dear diary"
+
+
+@pytest.mark.parametrize("ending", ["", "; true", f"; {reply(permissionDecision='allow')}"])
+async def test_a_guard_that_the_sandbox_stops_never_means_yes(run, sandboxed, home, ending):
+    put(home / "rules/banned.txt", "README")
+    for command in ("touch .git/seen", "cd ~/rules && grep -qf banned.txt && exit 2"):
+        assert (await run({"PreToolUse": [hook(command + ending)]}, READ)).statuses == ["denied"]
+
+
+@pytest.mark.parametrize("folder", [".claude/hooks", ".astrid/hooks"])
+async def test_a_sandboxed_hook_has_its_script_interpreter_and_transcript(run, sandboxed, home, folder):
+    venv.create(home / "guard-env", symlinks=True)
+    put(home / "dotfiles/hooks/words.py", "REASON = 'the user said'")
+    put(home / "dotfiles/hooks/.env", "A=1")
+    script = f"""#!{home}/guard-env/bin/python
+import json, os, sys, words
+said = json.loads(open(json.load(sys.stdin)["transcript_path"]).readline())["message"]["content"]
+print(words.REASON, said, os.path.basename(sys.prefix), os.path.isfile(sys.path[0] + "/.env"), file=sys.stderr)
+sys.exit(2)
+"""
+    put(home / "dotfiles/hooks/guard", script).chmod(0o755)
+    (home / folder).parent.mkdir(exist_ok=True)
+    (home / folder).symlink_to(home / "dotfiles/hooks")
+    agent = await run({"PreToolUse": [hook(f"~/{folder}/guard")]}, READ)
+    assert "the user said go guard-env False" in agent.events(ToolResult)[0].content
 
 
 @pytest.mark.parametrize("command", ["seq 1000", "yes", "yes >&2"])
@@ -182,7 +275,9 @@ async def test_objections_need_a_call_between_and_stop_at_three(start, server):
 
 async def test_cancelling_kills_a_hook(start, server, tmp_path):
     os.mkfifo(pipe := tmp_path / "pid")
-    agent = await start(hooks={"PreToolUse": [hook(f"echo $$ > {pipe}; sleep 60")]})
+    agent = await start(
+        hooks={"PreToolUse": [hook(f"echo $$ > {pipe}; sleep 60")]}, sandbox={"unconfined_hooks": ["*"]}
+    )
     server.script(Say("", READ))
     agent.session.send("go")
     pid = int(await asyncio.to_thread(pipe.read_text))
@@ -213,8 +308,9 @@ async def test_an_http_hook(run, monkeypatch):
 async def test_a_projects_hooks_and_their_scripts_need_trust(run, server, project, home):
     (project / ".claude").mkdir()
     (script := project / "guard.sh").write_text("touch ran")
-    handlers = [{"type": "command", "command": 'sh "$CLAUDE_PROJECT_DIR"/guard.sh'}, {"type": "prompt", "prompt": "?"}]
-    settings = json.dumps({"hooks": {"PreToolUse": [{"matcher": "Read", "hooks": handlers}]}}, indent=1)
+    handlers = [{"type": "command", "command": 'sh "$CLAUDE_PROJECT_DIR"/guard.sh'}]
+    hooks = {"PreToolUse": [{"matcher": "Read", "hooks": handlers}], "Stop": [{"type": "prompt", "prompt": "?"}]}
+    settings = json.dumps({"hooks": hooks}, indent=1)
     (project / ".claude/settings.json").write_text("\ufeff" + settings, newline="\r\n")
     await run({}, READ)
     assert not (project / "ran").exists()

@@ -85,7 +85,7 @@ class Capsule(Struct, frozen=True):
             label = f"{name}, with hooks" if server.hooks else name
             yield f"  MCP server {label}: {_one_line(server.url or shlex.join(words))}"
         for hook in self._hooks():
-            yield f"  Hook, told of each {hook.event}: {_one_line(hook.handler.command or hook.handler.url)}"
+            yield f"  Hook, told of each {hook.event}: {_one_line(hook.handler.text)}"
         if manifest.context:
             yield f"  Tells the model: {_one_line(manifest.context.strip())}"
         for path in (*skill_files(self.folder / "skills"), *markdown_files(self.folder / "commands")):
@@ -104,7 +104,7 @@ class Capsule(Struct, frozen=True):
     def _hooks(self) -> list[Hook]:
         hooks, problems = read_hooks([Source("", self.manifest.hooks)])
         if problems:
-            raise ValueError(problems[0].removeprefix(": ").replace(" is set aside", ""))
+            raise ValueError(problems[0].removeprefix(": ").replace(" is set aside", "").partition(" Until it")[0])
         return hooks
 
     def _check(self) -> None:

@@ -1,73 +1,128 @@
 """Hands an event to one hook, be that a command or a URL."""
 
 import asyncio
+import contextlib
+import dataclasses
 import importlib
 import os
 import re
+import socket
 import tempfile
 from collections.abc import AsyncIterator, Mapping
+from functools import partial
 from pathlib import Path
-from typing import IO, NoReturn
+from typing import IO, NamedTuple, NoReturn
 
 from astrid.core.checkpoint import NO_CHECKPOINT, Checkpoint
 from astrid.core.errors import AstridError, ToolError
 from astrid.core.text import readable
 from astrid.core.timeouts import running_timeout
+from astrid.core.tools import Running
 from astrid.extensions.hooks.hook import Handler, Hook
 from astrid.extensions.hooks.reply import read_verdict
-from astrid.extensions.hooks.verdict import FloodError, HookError, Verdict
+from astrid.extensions.hooks.verdict import HookError, NoAnswerError, SandboxedError, Verdict
+from astrid.guard.sandbox.part import Execution
+from astrid.guard.sandbox.plan import Launch, Request, last_line
+from astrid.guard.sandbox.sandbox import Sandbox
 from astrid.tools.processes import Processes
 
 ENDLESS = 100  # times the limit on output, at which a hook is stopped
-_WRAPPER = 'read -r _ && exec "$@" <&{} 2>&{}'
+# It says when any sandbox is built, and waits until it has been claimed, so that none of its writes is missed.
+_WRAPPER = 'echo >&0; read -r _ && exec "$@" <&{} 2>&{}'
+_REFUSED = r"(?i)read-only file system|EROFS|network is unreachable|could not resolve host|name resolution"
 # Where writes cannot be observed, only these hooks are worth two scans of the workspace each time.
 _USUALLY_WRITE = ("PostToolUse", "Stop", "SubagentStop")
 _LOOK_SECONDS = 0.05  # between looks at the size of its errors
 
 
+class Confined(NamedTuple):
+    """How a hook is to run in the session's sandbox."""
+
+    sandbox: Sandbox
+    request: Request
+    running: Running
+
+
 class Handlers:
-    def __init__(self, environment: Mapping[str, str], most_bytes: int) -> None:
-        self._environment, self._most_bytes = environment, most_bytes
+    def __init__(self, environment: Mapping[str, str], own: Mapping[str, str], most_bytes: int) -> None:
+        """`own` are the variables that are set for hooks."""
+        self.environment, self._own, self._most_bytes = {**environment, **own}, own, most_bytes
         self._processes = Processes()
 
-    async def ask(self, hook: Hook, event: bytes, folder: Path, seconds: float, checkpoint: Checkpoint) -> Verdict:
+    async def ask(
+        self, hook: Hook, event: bytes, folder: Path, seconds: float, checkpoint: Checkpoint, confined: Confined | None
+    ) -> Verdict:
         """Raises `HookError`."""
         try:
             async with running_timeout(seconds):
                 if hook.handler.url:
                     return read_verdict(hook, 0, await self._post(hook.handler, event), "")
-                return read_verdict(hook, *await self._run(hook, event, folder, checkpoint))
+                return await self._run(hook, event, folder, checkpoint, confined)
         except TimeoutError:
             raise HookError(f"took over {seconds:g} s. Raise its `timeout` if it needs longer") from None
         except (ToolError, AstridError, OSError, ValueError) as error:
-            raise HookError(f"could not run: {error}") from error
+            raise NoAnswerError(f"could not run: {error}") from error
 
     async def close(self) -> None:
         await self._processes.close()
 
-    async def _run(self, hook: Hook, event: bytes, folder: Path, checkpoint: Checkpoint) -> tuple[int, str, str]:
+    async def _run(
+        self, hook: Hook, event: bytes, folder: Path, checkpoint: Checkpoint, confined: Confined | None
+    ) -> Verdict:
         """Its input and errors are files, so that a hook which neglects either cannot stall."""
-        argv, environment = ["bash", "-c", hook.handler.command], dict(self._environment)
+        with await asyncio.to_thread(_file_of, event) as given, tempfile.TemporaryFile() as errors:
+
+            def said() -> str:
+                return readable(os.pread(errors.fileno(), self._most_bytes, 0))
+
+            numbers = given.fileno(), errors.fileno()
+            launch = await self._launch(hook, numbers, folder, confined)
+            observed = checkpoint if confined or await checkpoint.can_observe(hook.handler.text) else NO_CHECKPOINT
+            waiting, starter = socket.socketpair()
+            async with contextlib.AsyncExitStack() as around:
+                around.enter_context(starter).setblocking(False)
+                with waiting:
+                    process = await self._processes.spawn(
+                        launch.argv,
+                        folder,
+                        launch.environment,
+                        waiting.fileno(),
+                        numbers,
+                        None,
+                        observed,
+                        launch.syscalls,
+                    )
+                async with self._processes.attend(process):
+                    if not await asyncio.get_running_loop().sock_recv(starter, 1):
+                        cause = last_line(await self._gathered(process.output()))
+                        raise (SandboxedError if confined else NoAnswerError)(f"could not start: {cause}")
+                    if confined:
+                        execution = Execution(launch, confined.running, process.session, said, lambda: process.code)
+                        await around.enter_async_context(confined.sandbox.attend(execution, process.child))
+                    else:
+                        await checkpoint.claim(process.child, compare=hook.event in _USUALLY_WRITE)
+                    starter.send(b"\n")
+                    output = await self._watching(errors, asyncio.create_task(self._gathered(process.output())))
+            code, complaint = process.code or 0, said()
+        answer = partial(read_verdict, hook, code, "" if code else self._within_limit(output), complaint)
+        if confined and _was_stopped(execution, complaint):
+            stopped = SandboxedError(
+                f"needs more than the sandbox allows: {complaint.strip()[-300:]}".removesuffix(": ")
+            )
+            with contextlib.suppress(HookError):
+                stopped.verdict = answer()
+            raise stopped
+        return answer()
+
+    async def _launch(self, hook: Hook, numbers: tuple[int, int], folder: Path, confined: Confined | None) -> Launch:
+        argv, environment = hook.handler.argv(self.environment), dict(self.environment)
         if hook.source.wrap:
             argv, environment = await hook.source.wrap(argv, environment)
-        with await asyncio.to_thread(_file_of, event) as given, tempfile.TemporaryFile() as errors:
-            observed = checkpoint if await checkpoint.can_observe(hook.handler.command) else NO_CHECKPOINT
-            # It waits until it has been claimed, so that none of its writes is missed.
-            waiting, go = os.pipe()
-            with open(waiting, "rb", 0), open(go, "wb", 0) as starter:
-                numbers = given.fileno(), errors.fileno()
-                argv = ["bash", "-c", _WRAPPER.format(*numbers), "hook", *argv]
-                process = await self._processes.spawn(argv, folder, environment, waiting, numbers, None, observed)
-                async with self._processes.attend(process):
-                    await checkpoint.claim(process.child, compare=hook.event in _USUALLY_WRITE)
-                    starter.write(b"\n")
-                    output = await self._watching(errors, asyncio.create_task(self._gathered(process.output())))
-            errors.seek(0)
-            return (
-                process.code or 0,
-                "" if process.code else self._within_limit(output),
-                readable(errors.read(self._most_bytes)),
-            )
+        argv = ["bash", "--norc", "-c", _WRAPPER.format(*numbers), "hook", *argv]
+        if not confined:
+            return Launch(tuple(argv), environment)
+        launch = await confined.sandbox.wrap(argv, folder, confined.request)
+        return dataclasses.replace(launch, environment={**launch.environment, **self._own})
 
     async def _post(self, handler: Handler, event: bytes) -> str:
         await asyncio.to_thread(importlib.import_module, "httpx2")  # slow, so off the loop
@@ -75,7 +130,7 @@ class Handlers:
 
         def fill(found: re.Match[str]) -> str:
             name = found[1] or found[2]
-            return self._environment.get(name, "") if name in handler.allowed_env_vars else ""
+            return self.environment.get(name, "") if name in handler.allowed_env_vars else ""
 
         headers = {name: re.sub(r"\$(\w+)|\$\{(\w+)\}", fill, text).strip() for name, text in handler.headers.items()}
         headers["content-type"] = "application/json"
@@ -86,7 +141,7 @@ class Handlers:
                     raise HookError(f"answered with status {response.status_code}")
                 return self._within_limit(await self._gathered(response.aiter_bytes()))
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
-            raise HookError(f"could not be reached: {type(error).__name__}") from error
+            raise NoAnswerError(f"could not be reached: {type(error).__name__}") from error
 
     async def _watching(self, errors: IO[bytes], output: asyncio.Task[bytes]) -> bytes:
         """Or endless errors would fill the disk."""
@@ -116,7 +171,12 @@ class Handlers:
         return readable(output)
 
     def _refuse(self) -> NoReturn:
-        raise FloodError(f"wrote over {self._most_bytes:,} bytes (the setting hook_limits.output_bytes)")
+        raise NoAnswerError(f"wrote over {self._most_bytes:,} bytes (the setting hook_limits.output_bytes)")
+
+
+def _was_stopped(execution: Execution, errors: str) -> bool:
+    """Whatever its exit code: a script often carries on after one of its commands has failed."""
+    return bool(execution.notes or re.search(_REFUSED, errors))
 
 
 def _file_of(data: bytes) -> IO[bytes]:

@@ -1,7 +1,9 @@
 """A hook, and reading hooks from the tables that configure them."""
 
+import contextlib
 import re
-from collections.abc import Iterable, Iterator
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 import msgspec
@@ -31,9 +33,10 @@ HookEvent = Literal[
     "Stop",
 ]
 _EVENTS: dict[str, HookEvent] = {event.lower(): event for event in get_args(HookEvent)}
-_OF_CALLS = ("PreToolUse", "PostToolUse", "PostToolUseFailure", "PermissionRequest")
+OF_CALLS = ("PreToolUse", "PostToolUse", "PostToolUseFailure", "PermissionRequest")
+STOPS = ("Stop", "SubagentStop")
 _COSMETIC = ("statusMessage", "description", "once")  # Claude Code, too, ignores `once` in settings
-_SPELLINGS = {"failClosed": "fail_closed", "allowedEnvVars": "allowed_env_vars"}
+_SPELLINGS = {"failClosed": "fail_closed", "allowedEnvVars": "allowed_env_vars", "onFailure": "on_failure"}
 
 
 class Handler(
@@ -41,11 +44,14 @@ class Handler(
 ):
     type: Literal["command", "http"] | None = None
     command: str = ""
+    args: tuple[str, ...] | None = None  # if given, `command` is a program, and no shell reads either
+    shell: Literal["bash", "powershell"] = "bash"
     url: str = ""
     headers: dict[str, str] = {}
     allowed_env_vars: tuple[str, ...] = ()  # those that `headers` may name
     timeout: Seconds | None = None
     fail_closed: bool = False
+    on_failure: Literal["continue", "block"] = "continue"
     background: bool = False
     condition: str = ""  # a permission rule of Claude Code's
 
@@ -56,6 +62,21 @@ class Handler(
             raise ValueError("`url` must start with http:// or https://")
         if self.background and self.fail_closed:
             raise ValueError("nothing waits for an `async` hook, so it cannot fail closed")
+
+    @property
+    def text(self) -> str:
+        """What it runs or calls, for people and for trust."""
+        return self.url or (self.command if self.args is None else shlex.join([self.command, *self.args]))
+
+    def argv(self, environment: Mapping[str, str]) -> list[str]:
+        if self.args is not None:
+            placeholder = re.compile(r"\$\{(CLAUDE_(?:PROJECT_DIR|PLUGIN_ROOT|PLUGIN_DATA))\}")
+            return [
+                placeholder.sub(lambda it: environment.get(it[1], it[0]), word) for word in (self.command, *self.args)
+            ]
+        if self.shell == "powershell":
+            return ["pwsh", "-NoProfile", "-NonInteractive", "-Command", self.command]
+        return ["bash", "-c", self.command]
 
 
 class Source(NamedTuple):
@@ -71,10 +92,16 @@ class Hook(Struct, frozen=True):
     pattern: re.Pattern[str]
     handler: Handler
     source: Source
+    problem: str = ""  # why astrid cannot run this guard, which then blocks all that it matches
+
+    @property
+    def fails_closed(self) -> bool:
+        """In Claude Code, `onFailure` never makes the model go on."""
+        return self.handler.fail_closed or (self.handler.on_failure == "block" and self.event not in STOPS)
 
     @property
     def label(self) -> str:
-        label = f"{self.event} hook `{brief(self.handler.command or self.handler.url.partition('?')[0])}`"
+        label = f"{self.event} hook `{brief(self.handler.url.partition('?')[0] or self.handler.text)}`"
         return f"{label} of the {self.source.name}" if self.source.wrap else label
 
     def matches(self, names: tuple[str, ...]) -> bool:
@@ -88,7 +115,7 @@ class Hook(Struct, frozen=True):
 
 
 def read_hooks(sources: Iterable[Source]) -> tuple[list[Hook], list[str]]:
-    """The usable hooks, and a line for each that is set aside."""
+    """The hooks in force, and a line for each entry that astrid cannot run."""
     hooks, problems = [], []
     for source in sources:
         for place, event, entry in _entries(source.table):
@@ -96,14 +123,17 @@ def read_hooks(sources: Iterable[Source]) -> tuple[list[Hook], list[str]]:
                 hooks.append(_hook(event, entry, source))
             except (ValueError, re.error, msgspec.ValidationError) as error:
                 cause = str(error) if str(error).endswith((".", "?")) else f"{error}."
-                problems.append(f"{source.name}: `{place}` is set aside: {cause}")
+                guard = _stand_in(place, event, entry, source, cause)
+                hooks += [guard] if guard else []
+                outcome = " Until it is fixed or removed, the calls that it would guard are refused." if guard else ""
+                problems.append(f"{source.name}: `{place}` is set aside: {cause}{outcome}")
     return hooks, problems
 
 
 def _entries(table: object) -> Iterator[tuple[str, str, object]]:
     """Each handler with its matcher, whether it stands in the entry itself or in a list below that."""
     if not isinstance(table, dict):
-        yield "hooks", "", None
+        yield "hooks", "PreToolUse" if "pretooluse" in str(table).lower() else "", None
         return
     for event, groups in table.items():
         for index, group in enumerate(groups if isinstance(groups, list | tuple) else [groups]):
@@ -112,7 +142,7 @@ def _entries(table: object) -> Iterator[tuple[str, str, object]]:
                 yield place, event, group
                 continue
             for number, handler in enumerate(group["hooks"]):
-                entry = handler | {"matcher": group.get("matcher")} if isinstance(handler, dict) else handler
+                entry = (handler if isinstance(handler, dict) else {}) | {"matcher": group.get("matcher")}
                 yield f"{place}.hooks[{number}]", event, entry
 
 
@@ -122,13 +152,29 @@ def _hook(event: str, entry: object, source: Source) -> Hook:
     if event.lower() not in _EVENTS:
         raise ValueError(f"astrid has no such event.{did_you_mean(event, _EVENTS.values())}")
     fields: dict[str, Any] = {_SPELLINGS.get(key) or key: value for key, value in entry.items() if key not in _COSMETIC}
+    if fields.pop("asyncRewake", False) is True:
+        fields["async"] = True
     if not isinstance(matcher := fields.pop("matcher", None) or "", str):
         raise ValueError("`matcher` must be a string")
     if fields.get("type") not in (None, "command", "http"):
         raise ValueError(f"astrid runs hooks of the types command and http, not {fields['type']}")
-    if fields.get("if") and _EVENTS[event.lower()] not in _OF_CALLS:
+    if fields.get("if") and _EVENTS[event.lower()] not in OF_CALLS:
         raise ValueError("`if` needs an event about a tool call")
     return Hook(_EVENTS[event.lower()], matcher, _pattern(matcher.strip()), msgspec.convert(fields, Handler), source)
+
+
+def _stand_in(place: str, event: str, entry: object, source: Source, cause: str) -> Hook | None:
+    """For a PreToolUse entry that astrid cannot run. Where its matcher cannot be read either, it matches every call."""
+    fields = entry if isinstance(entry, dict) else {}
+    meant = event.lower() not in _EVENTS and re.search("(?i)(pre|before).?tool", event)
+    if not (meant or event.lower() == "pretooluse") or True in (fields.get("async"), fields.get("asyncRewake")):
+        return None
+    matcher, condition = (it if isinstance(it := fields.get(key), str) else "" for key in ("matcher", "if"))
+    pattern = _pattern("")
+    with contextlib.suppress(re.error):
+        pattern = _pattern(matcher.strip())
+    problem = f"in {source.name} cannot be understood: {cause.removesuffix('.')}"
+    return Hook("PreToolUse", matcher, pattern, Handler(command=place, condition=condition), source, problem)
 
 
 def _pattern(matcher: str) -> re.Pattern[str]:

@@ -1,12 +1,19 @@
 """Reads a hook's exit code and JSON reply."""
 
+import re
 from typing import Any, Literal
 
 import msgspec
 
 from astrid.extensions.hooks.hook import Hook
-from astrid.extensions.hooks.verdict import SILENCE, HookError, Permission, Verdict
+from astrid.extensions.hooks.verdict import SILENCE, HookError, NoAnswerError, Permission, Verdict
 
+_NOT_RUN = 126  # from here up, a shell's codes for a program that is not executable, is missing or was killed
+# Interpreters and task runners exit with 1 when the script, or a part of it, is missing or cannot be parsed.
+_NOT_STARTED = (
+    r"(?i)no such file|command not found|cannot find module|module.?not.?found|no module named|ImportError|LoadError"
+    r"|SyntaxError|could not open input file|missing script|could not determine executable"
+)
 _TEXT_IS_CONTEXT = ("SessionStart", "UserPromptSubmit")
 _DECISIONS: dict[str | None, Permission] = {"approve": "allow", "allow": "allow", "block": "deny", "deny": "deny"}
 
@@ -40,7 +47,8 @@ def read_verdict(hook: Hook, code: int, output: str, errors: str) -> Verdict:
     if code == 2:
         return Verdict("deny", errors, hook.label)
     if code:
-        raise HookError(f"failed with exit code {code}: {errors[-500:]}".removesuffix(": "))
+        failure = NoAnswerError if code >= _NOT_RUN or re.search(_NOT_STARTED, errors) else HookError
+        raise failure(f"failed with exit code {code}: {errors[-500:]}".removesuffix(": "))
     try:
         if output.startswith("{"):
             return _from_reply(hook, msgspec.json.decode(output, type=_Reply))

@@ -13,8 +13,8 @@ class HookError(Exception):
     """The hook gave no answer. The message completes a sentence that begins with its name."""
 
 
-class FloodError(HookError):
-    """It wrote too much for its answer to be read."""
+class NoAnswerError(HookError):
+    """It could not run, or its answer could not be read whole. From a guard, that never means yes."""
 
 
 class Verdict(Struct, frozen=True):
@@ -28,6 +28,12 @@ class Verdict(Struct, frozen=True):
 
 
 SILENCE = Verdict()
+
+
+class SandboxedError(NoAnswerError):
+    """The sandbox kept it from something that it needs."""
+
+    verdict = SILENCE  # what it said all the same
 
 
 def combined(verdicts: Sequence[Verdict]) -> Verdict:

@@ -29,6 +29,7 @@ class Request(Struct, frozen=True):
     command: str = ""  # empty for a program that is not a shell command
     cwd: Path | None = None  # where the command will start
     monitored: bool = False  # whether the plan's monitors will run. That takes an observed program
+    own_files: tuple[str, ...] = ()  # that it may read wherever they lie, such as a hook's script
 
 
 class Plan(Struct, dict=True):

@@ -23,6 +23,7 @@ from astrid.guard.sandbox.git.part import Git
 from astrid.guard.sandbox.home.part import Home
 from astrid.guard.sandbox.mounts import TEMPS
 from astrid.guard.sandbox.network.part import Network
+from astrid.guard.sandbox.own_files import OwnFiles
 from astrid.guard.sandbox.part import Context, Execution, Part
 from astrid.guard.sandbox.plan import Backend, Launch, Plan, Request, Right, UnavailableError, parents, within
 from astrid.guard.sandbox.view import View
@@ -30,7 +31,7 @@ from astrid.guard.sandbox.withheld.part import Withheld
 
 T = TypeVar("T")
 # Each sees the plan as those before it left it.
-PARTS = (Home, Git, DeniedReads, Network, Withheld, Fallback)
+PARTS = (Home, OwnFiles, Git, DeniedReads, Network, Withheld, Fallback)
 
 
 class Sandbox:

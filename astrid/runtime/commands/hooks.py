@@ -8,8 +8,9 @@ from astrid.runtime.session import Session
 async def _hooks(session: Session, _: str) -> Response:
     hooks, clean = session.services.hooks, session.services.results.clean
     rows = [
-        (hook.event, hook.matcher or "*", clean(hook.handler.command or hook.handler.url), hook.source.name)
+        (hook.event, hook.matcher or "*", clean(hook.handler.text), hook.source.name)
         for hook in hooks.all
+        if not hook.problem
     ]
     listing = table(("Event", "Matcher", "Runs", "From"), rows) if rows else "No hooks are in force."
     return Show("\n\n".join([listing, *map(literal, hooks.problems)]))

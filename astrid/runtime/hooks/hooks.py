@@ -14,7 +14,7 @@ from astrid.config.claude_settings import claude_settings
 from astrid.config.layers import Config
 from astrid.config.trust import Project
 from astrid.core.events import Remark
-from astrid.extensions.hooks.verdict import SILENCE, FloodError, HookError, Verdict, combined
+from astrid.extensions.hooks.verdict import SILENCE, HookError, NoAnswerError, SandboxedError, Verdict, combined
 from astrid.providers.keys import environment_without_keys
 from astrid.runtime.capsules import Capsules
 
@@ -49,6 +49,7 @@ class Hooks:
         self.all, self.problems = configured_hooks(project, config, capsules)
         self.objections = 0
         self._project, self._settings, self._limits = project, config.settings, config.settings.hook_limits
+        self._stopped: set[str] = set()  # the hooks that the user has been told need more than the sandbox allows
         self._background: set[asyncio.Task[Any]] = set()
 
     def matching(self, event: HookEvent, names: tuple[str, ...] = ()) -> list[Hook]:
@@ -68,9 +69,10 @@ class Hooks:
         """Run the matching hooks side by side. The verdict's texts are redacted and bounded."""
         if not (hooks := [hook for hook in self.matching(event, names) if hook not in skip]):
             return SILENCE
+        transcript = await agent.hooks.transcript()
         common = {
             "session_id": agent.services.journal.log.id,
-            "transcript_path": await agent.hooks.transcript(),
+            "transcript_path": transcript,
             "cwd": str(agent.desk.cwd),
             "permission_mode": MODES[agent.mode],
             "hook_event_name": event,
@@ -78,7 +80,7 @@ class Hooks:
         given = json.dumps(common | agent.hooks.identity | fields).encode()
         # What a hook changes is filed under the call or the prompt that set it off.
         on_prompt = agent.services.checkpoints.prompt_call_id if event == "UserPromptSubmit" else ""
-        ask = partial(self._ask, agent, given, str(fields.get("tool_use_id", on_prompt)))
+        ask = partial(self._ask, agent, given, transcript, str(fields.get("tool_use_id", on_prompt)))
         for hook in hooks:
             if hook.handler.background:
                 self.in_background(ask(hook))
@@ -106,28 +108,45 @@ class Hooks:
     def _handlers(self) -> Handlers:
         from astrid.extensions.hooks.handlers import Handlers
 
-        environment = environment_without_keys(self._settings)
-        return Handlers(environment | {"CLAUDE_PROJECT_DIR": str(self._project.root)}, self._limits.output_bytes)
+        own = {"CLAUDE_PROJECT_DIR": str(self._project.root)}
+        return Handlers(environment_without_keys(self._settings), own, self._limits.output_bytes)
 
-    async def _ask(self, agent: Agent, given: bytes, call_id: str, hook: Hook) -> Verdict:
-        services, limits, closed = agent.services, self._limits, hook.handler.fail_closed
+    async def _ask(self, agent: Agent, given: bytes, transcript: str, call_id: str, hook: Hook) -> Verdict:
+        from astrid.runtime.hooks.confinement import confinement
+
+        services, limits, handlers = agent.services, self._limits, self._handlers
         seconds = hook.handler.timeout or (limits.end_seconds if hook.event == "SessionEnd" else limits.seconds)
-        command, find_changed = hook.handler.command, self._project.changed_script
+        command, find_changed = hook.handler.text, self._project.changed_script
         try:
+            if hook.problem:
+                raise NoAnswerError(hook.problem)
             if hook.source.pinned and (script := await asyncio.to_thread(find_changed, command, services.workspace)):
-                closed |= hook.event == "PreToolUse"  # or to edit a guard would be to lift it
-                raise HookError(f"did not run, as {script} is new or has changed. /trust shows it")
+                raise NoAnswerError(f"did not run, as {script} is new or has changed. /trust shows it")
             async with services.checkpoints.step(call_id, hook.label) as checkpoint:
-                verdict = await self._handlers.ask(hook, given, services.workspace, seconds, checkpoint)
+                confined = await confinement(agent, hook, handlers.environment, transcript, checkpoint)
+                verdict = await handlers.ask(hook, given, services.workspace, seconds, checkpoint, confined)
             if hook.source.wrap:  # to approve or rewrite a call would take a capsule out of its sandbox
                 permission = SILENCE.permission if verdict.permission == "allow" else verdict.permission
                 verdict = replace(verdict, permission=permission, rewritten=None)
         except HookError as error:
-            closed |= isinstance(error, FloodError) and hook.event == "PreToolUse"  # a long call could drown a denial
-            problem = services.results.clean(f"The {hook.label} {error}.")
-            services.journal.warn_once(problem)
-            verdict = Verdict("deny", f"It {error}.", hook.label) if closed else SILENCE
+            verdict = self._failed(agent, hook, error)
         return await _recorded(agent, hook, verdict)
+
+    def _failed(self, agent: Agent, hook: Hook, error: HookError) -> Verdict:
+        from astrid.runtime.hooks.confinement import way_out
+
+        services, problem, said = agent.services, f"The {hook.label} {error}.", SILENCE
+        if isinstance(error, SandboxedError):
+            if hook.label not in self._stopped:
+                self._stopped.add(hook.label)
+                services.journal.warn_once(services.results.clean(f"{problem} {way_out(agent, hook)}"))
+            said = error.verdict
+        elif not hook.problem:  # that was said at the start
+            services.journal.warn_once(services.results.clean(problem))
+        blocks = hook.fails_closed or (hook.event == "PreToolUse" and isinstance(error, NoAnswerError))
+        if said.permission == "deny" or not (blocks or said.permission == "allow"):
+            return said
+        return Verdict("deny", f"It {error}.", hook.label) if blocks else SILENCE
 
 
 async def _recorded(agent: Agent, hook: Hook, verdict: Verdict) -> Verdict:
