@@ -142,6 +142,7 @@ class CommandNeeds:
             return
         for need in self._path(touch.path, touch):
             secret = self._boundary.classify(touch.path) == "secret"
+            secret |= not touch.write and self._book.asks_to_read(touch.path)
             yield replace(need, secret=touch.path) if secret else need
         if not touch.deep:
             return

@@ -107,7 +107,7 @@ class PathPattern(Struct, frozen=True):
         places = [(os.path.realpath(root / self.base), self.globs)]
         if self.bare:
             places.append((str(root), ("**", *(self.globs or (_literal(self.base[:-1]),)))))
-        return [PathMatcher(_fold(os.path.join(base, "")), (*map(_fold, globs), "**"), True) for base, globs in places]
+        return [PathMatcher(fold(os.path.join(base, "")), (*map(fold, globs), "**"), True) for base, globs in places]
 
 
 class PathMatcher(Struct, frozen=True):
@@ -119,11 +119,11 @@ class PathMatcher(Struct, frozen=True):
         return len(self.globs) in self._follow(path)
 
     def reaches_below(self, folder: str) -> bool:
-        return self.base.startswith(_fold(os.path.join(folder, ""))) or bool(self._follow(folder))
+        return self.base.startswith(fold(os.path.join(folder, ""))) or bool(self._follow(folder))
 
     def _follow(self, path: str) -> set[int]:
         """How many of the globs the path may have used up."""
-        path = os.path.join(_fold(path) if self.folded else path, "")
+        path = os.path.join(fold(path) if self.folded else path, "")
         if not path.startswith(self.base):
             return set()
         used = self._skip_stars({0})
@@ -164,5 +164,5 @@ def _literal(text: str) -> str:
     return "".join(f"[{char}]" if char in "*?[" else char for char in text)
 
 
-def _fold(text: str) -> str:
+def fold(text: str) -> str:
     return unicodedata.normalize("NFC", text).lower()

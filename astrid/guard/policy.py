@@ -56,7 +56,7 @@ class Policy:
         return self._book.may_read(path)
 
     def limits_reads(self) -> bool:
-        """Whether a rule keeps some file from the model. The sandbox does not mask such files."""
+        """Whether a rule keeps some file from the model."""
         return any(rule.kind == "read" for _, rule in self._book.limits)
 
     def decide(self, tool: str, effects: Iterable[Effect], mode: Mode, confinement: Confinement) -> Decision:

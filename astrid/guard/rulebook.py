@@ -10,6 +10,7 @@ from astrid.guard.patterns import PathMatcher, escape_path
 from astrid.guard.rules import Rule
 
 Allowance = tuple[Rule, PathMatcher | None]
+PathLimit = tuple[Verdict, Rule, PathMatcher]
 
 
 def pin(rules: Sequence[Rule], root: Path, *, follow: bool) -> list[Allowance]:
@@ -29,6 +30,14 @@ class Rulebook:
 
     def may_read(self, path: Path | str) -> bool:
         return self.boundary.classify(path) != "secret" and not self._limit("read", str(path))
+
+    def read_limits(self) -> list[PathLimit]:
+        return [limit for limit in self.limited_paths if limit[1].kind == "read"]
+
+    def asks_to_read(self, path: str) -> bool:
+        """Whether an ask rule covers it, and no deny rule. The sandbox withholds it until the user has agreed."""
+        limit = self._limit("read", path)
+        return limit is not None and limit[0] == "ask"
 
     def may_reveal(self, path: Path) -> bool:
         """Whether a standing rule lets every command read this secret file."""

@@ -43,6 +43,7 @@ def repository(folder):
 class Box:
     def __init__(self, root, user_home, variables=None, added=(), **settings):
         self.root, self.granted, self.allow, self.deny = root, set(), [], []
+        self.ask = []
         root.mkdir(parents=True, exist_ok=True)
         home = user_home / ".astrid"
         environment = {"PATH": os.environ["PATH"], "HOME": str(user_home), **(variables or {})}
@@ -54,9 +55,8 @@ class Box:
 
     def _rules(self):
         allowed = [*(Rule.parse(f"read({path})") for path in self.granted), *map(Rule.parse, self.allow)]
-        return Rulebook(
-            self.boundary, pin(allowed, self.root, follow=False), [("refuse", Rule.parse(it)) for it in self.deny]
-        )
+        limits = [*(("refuse", Rule.parse(it)) for it in self.deny), *(("ask", Rule.parse(it)) for it in self.ask)]
+        return Rulebook(self.boundary, pin(allowed, self.root, follow=False), limits)
 
     async def run(self, command, access=None, timeout=None, **running):
         async with self.checkpoints.step("call", command) as checkpoint:

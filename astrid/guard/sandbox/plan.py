@@ -42,6 +42,8 @@ class Plan(Struct, dict=True):
     variables: dict[str, str] = {}
     monitors: list["Monitor"] = []
     masked: list[str] = []  # the secret files among the masks
+    denied: dict[str, str] = {}  # the files and folders that `read` rules keep from it, each with its rule
+    denied_checkouts: list[str] = []  # the git checkouts that those rules reach into
     ports: list[int] = []  # on the loopback of the host, open to a command that has no network namespace
     # These two need a backend with mounts and namespaces of its own.
     substitutes: dict[str, str] = {}  # for an entry of `rights`, the file or folder that is shown in its place

@@ -20,10 +20,22 @@ from astrid.guard.sandbox.home.scrub import entries
 from astrid.guard.sandbox.home.table import TOOLS, Format
 
 _IN_PROJECT: dict[str, Format] = {
-    ".npmrc": "npmrc", ".yarnrc": "yarnrc", ".yarnrc.yml": "yaml", "pnpm-workspace.yaml": "yaml",
-    "bunfig.toml": "toml", "uv.toml": "toml", "pyproject.toml": "toml", "Pipfile": "toml", "pip.conf": "ini",
-    ".cargo/config.toml": "toml", ".condarc": "yaml", "environment.yml": "yaml",
-    "pom.xml": "xml", ".mvn/settings.xml": "xml", "NuGet.Config": "xml", "nuget.config": "xml",
+    ".npmrc": "npmrc",
+    ".yarnrc": "yarnrc",
+    ".yarnrc.yml": "yaml",
+    "pnpm-workspace.yaml": "yaml",
+    "bunfig.toml": "toml",
+    "uv.toml": "toml",
+    "pyproject.toml": "toml",
+    "Pipfile": "toml",
+    "pip.conf": "ini",
+    ".cargo/config.toml": "toml",
+    ".condarc": "yaml",
+    "environment.yml": "yaml",
+    "pom.xml": "xml",
+    ".mvn/settings.xml": "xml",
+    "NuGet.Config": "xml",
+    "nuget.config": "xml",
 }
 _OF_SYSTEM: dict[str, Format] = {"/etc/pip.conf": "ini", "/etc/uv/uv.toml": "toml", "/etc/npmrc": "npmrc"}
 _VARIABLES = (
