@@ -29,6 +29,7 @@ from astrid.tools.processes import Processes
 ENDLESS = 100  # times the limit on output, at which a hook is stopped
 # It says when any sandbox is built, and waits until it has been claimed, so that none of its writes is missed.
 _WRAPPER = 'echo >&0; read -r _ && exec "$@" <&{} 2>&{}'
+_MISSING = "No such file"
 _REFUSED = r"(?i)read-only file system|EROFS|network is unreachable|could not resolve host|name resolution"
 # Where writes cannot be observed, only these hooks are worth two scans of the workspace each time.
 _USUALLY_WRITE = ("PostToolUse", "Stop", "SubagentStop")
@@ -105,7 +106,7 @@ class Handlers:
                     output = await self._watching(errors, asyncio.create_task(self._gathered(process.output())))
             code, complaint = process.code or 0, said()
         answer = partial(read_verdict, hook, code, "" if code else self._within_limit(output), complaint)
-        if confined and _was_stopped(execution, complaint):
+        if confined and (execution.notes or complaint) and await asyncio.to_thread(_was_stopped, execution, complaint):
             stopped = SandboxedError(
                 f"needs more than the sandbox allows: {complaint.strip()[-300:]}".removesuffix(": ")
             )
@@ -176,7 +177,11 @@ class Handlers:
 
 def _was_stopped(execution: Execution, errors: str) -> bool:
     """Whatever its exit code: a script often carries on after one of its commands has failed."""
-    return bool(execution.notes or re.search(_REFUSED, errors))
+    plan, named = execution.launch.plan, re.findall(r"""(?<![\w.])/[^\s'"`:,()]+""", errors[-4000:])
+    places = (os.path.realpath(path) for path in named if os.path.isfile(path) or _MISSING in errors)
+    unseen = (path for path in places if plan and plan.right_of(path) not in ("read", "write"))
+    hidden = any(os.path.exists(path) and not path.startswith(("/dev/", "/proc/")) for path in unseen)
+    return bool(hidden or execution.notes or re.search(_REFUSED, errors))
 
 
 def _file_of(data: bytes) -> IO[bytes]:

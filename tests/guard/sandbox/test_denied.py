@@ -66,7 +66,6 @@ async def shop(box, request):
     return box
 
 
-@pytest.mark.parametrize("kind", ["bubblewrap", "Landlock"])
 @pytest.mark.parametrize("how", [{"read_only": True}, {}, {"access": "git"}], ids=["reading", "writing", "git"])
 async def test_no_program_gets_the_contents(shop, how):
     assert "Zelda" not in (await shop.run("\n".join(READERS), **how)).content
@@ -150,7 +149,7 @@ Index("{root}", "{root}/.git/index", os.environ, journals).mark(["src/a.txt"])""
 
 async def test_an_ask_rule_reveals_only_what_the_user_agreed_to(start, server, project):
     with_customers(project, packed=True)
-    commands = ['git log -p; python3 -c \'print(open("cust" + "omers/list.csv").read())\'']
+    commands = ['true >> customers/list.csv; git log -p; python3 -c \'print(open("cust" + "omers/list.csv").read())\'']
     commands += ["git log -p -- customers/list.csv; python3 -c 'import os; os.system(\"cat cust*/n*\")'"]
     agent = await start(mode="autonomous", permissions={"ask": ["read(customers/**)"]})
     if await agent.session.services.sandbox.start() != "full":
