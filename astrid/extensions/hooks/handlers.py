@@ -106,7 +106,11 @@ class Handlers:
                     output = await self._watching(errors, asyncio.create_task(self._gathered(process.output())))
             code, complaint = process.code or 0, said()
         answer = partial(read_verdict, hook, code, "" if code else self._within_limit(output), complaint)
-        if confined and (execution.notes or complaint) and await asyncio.to_thread(_was_stopped, execution, complaint):
+        if (
+            confined is not None
+            and bool(execution.notes or complaint)
+            and await asyncio.to_thread(_was_stopped, execution, complaint)
+        ):
             stopped = SandboxedError(
                 f"needs more than the sandbox allows: {complaint.strip()[-300:]}".removesuffix(": ")
             )

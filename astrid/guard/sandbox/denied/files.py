@@ -59,7 +59,7 @@ class Matches:
             if path != self.root and os.path.lexists(path) and not os.path.islink(path):
                 self._walk([path] if self._note(path, os.path.isdir(path)) else [])
         if changes != set():
-            self.paths -= set(filter(_is_gone, self.paths))
+            self.paths -= {path for path in self.paths if _is_gone(path)}
 
     def close(self) -> None:
         self._watcher.close()
@@ -102,7 +102,7 @@ class DeniedFiles:
         roots, known = self._roots(plan, limits), self._matches
         own = [str(self._context.home), plan.temp]
         shown = [path for path, right in plan.rights.items() if right in ("read", "write") and not within(path, own)]
-        self._matches, denied, checkouts = {}, {}, set()
+        self._matches, denied, checkouts = {}, dict[str, str](), set[str]()
         for verdict in ("ask", "refuse"):
             if not (chosen := [(rule, place) for it, rule, place in limits if it == verdict]):
                 continue
