@@ -10,8 +10,9 @@ from astrid.core.hosts import is_public
 Mode = Literal["plan", "safe", "guided", "autonomous"]  # from strictest to loosest
 Access = Literal["workspace", "git", "network", "full"]
 Risk = Literal["low", "medium", "high"]
-# "full": the kernel holds every wall. "partial": none inside the workspace. "waived": the user turned the sandbox off.
-Confinement = Literal["full", "partial", "none", "waived"]
+# "full": the kernel holds every wall. "monitored": a seccomp monitor holds those inside the workspace.
+# "partial": there are none inside the workspace. "waived": the user turned the sandbox off.
+Confinement = Literal["full", "monitored", "partial", "none", "waived"]
 Scope = Literal["once", "session", "workspace", "always"]
 
 

@@ -34,7 +34,8 @@ _UNWALLED = "would run with all your rights, as there is no sandbox (see `astrid
 class CommandNeeds:
     def __init__(self, run: Run, confinement: Confinement, book: Rulebook, holds: Callable[[Path], bool]) -> None:
         self._run, self._book, self._holds, self._boundary = run, book, holds, book.boundary
-        self._walls: Confinement = "waived" if run.access == "full" else confinement
+        walls = "full" if confinement == "monitored" else confinement
+        self._walls: Confinement = "waived" if run.access == "full" else walls
 
     def __iter__(self) -> Iterator[Need]:
         try:

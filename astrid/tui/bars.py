@@ -84,11 +84,12 @@ class StatusLine(Bar):
             return []
         words = {
             "full": status.sandbox,
+            "monitored": status.sandbox,
             "partial": f"{status.sandbox} only",
             "none": "no sandbox",
             "waived": "sandbox off",
         }
-        colour = self.palette.muted if status.confinement == "full" else self.palette.warning
+        colour = self.palette.muted if status.confinement in ("full", "monitored") else self.palette.warning
         return [(DOT, self.palette.muted), (words[status.confinement], colour)]
 
 
