@@ -30,7 +30,7 @@ async def confinement(
         return None
     if {"*", command.strip()} & {it.strip() for it in services.settings.sandbox.unconfined_hooks}:
         return None
-    if await services.sandbox.start() not in ("full", "partial"):
+    if await services.sandbox.start() in ("none", "waived"):
         return None
     files = await asyncio.to_thread(own_files, command, environment, services.boundary, services.home)
     monitored = await checkpoint.observes()
