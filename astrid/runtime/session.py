@@ -253,7 +253,7 @@ class Session:
         self.announce()
         await _need_or_lull(self._called_a_tool.wait())
         self._confinement = await self.services.sandbox.start()
-        if self._confinement in ("partial", "none"):
+        if self.services.sandbox.advice:
             self._journal.warn_once(self.services.sandbox.advice)
         self.announce()
         with contextlib.suppress(AstridError):  # the first call meets it again, and is refused with it

@@ -41,6 +41,7 @@ class Plan(Struct, dict=True):
     access: Access = "workspace"
     variables: dict[str, str] = {}
     monitors: list["Monitor"] = []
+    monitored: bool = False  # whether monitors hold the walls that Landlock cannot
     masked: list[str] = []  # the secret files among the masks
     denied: dict[str, str] = {}  # the files and folders that `read` rules keep from it, each with its rule
     denied_checkouts: list[str] = []  # the git checkouts that those rules reach into

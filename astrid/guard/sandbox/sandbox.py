@@ -203,7 +203,7 @@ class Sandbox:
         return Launch(
             tuple(wrapped),
             variables,
-            masked=tuple(plan.masked if backend.confinement == "full" else ()),
+            masked=tuple(plan.masked if backend.confinement != "partial" else ()),
             inodes=tuple(plan.stamps.values()),
             guarded=None if request.read_only else view.guarded(request.access),
             request=request,

@@ -42,8 +42,8 @@ _MACHINES = {
 _AUDIT_ARCH, _SECCOMP, _NUMBERS = _MACHINES.get(os.uname().machine, (0, 0, {}))
 # Calls that change no file, and are only paused for a monitor. "read" stands for opening a file without writing to it.
 _OPTIONAL_NUMBERS = {
-    "x86_64": {"socket": 41, "connect": 42, "listen": 50},
-    "aarch64": {"socket": 198, "connect": 203, "listen": 201},
+    "x86_64": {"socket": 41, "connect": 42, "listen": 50, "sendto": 44, "sendmsg": 46, "sendmmsg": 307},
+    "aarch64": {"socket": 198, "connect": 203, "listen": 201, "sendto": 206, "sendmsg": 211, "sendmmsg": 269},
 }.get(os.uname().machine, {})
 OPTIONAL = frozenset({"read", *_OPTIONAL_NUMBERS})
 NAMES = {number: name for name, number in (_NUMBERS | _OPTIONAL_NUMBERS).items()}
@@ -230,6 +230,7 @@ def _program(optional: frozenset[str]) -> ctypes.Array[ctypes.c_char]:
 
     # Opening only to read is let through, as is setting times through a descriptor, which was opened to write.
     only_if = {"open": (1, WRITING_FLAGS), "openat": (2, WRITING_FLAGS), "utimensat": (1, 0xFFFFFFFF)}
+    only_if["sendto"] = (5, 0xFFFFFFFF)  # without an address, it goes where the socket is connected
     if "read" in optional:
         del only_if["open"], only_if["openat"]
     numbers = _NUMBERS | {name: number for name, number in _OPTIONAL_NUMBERS.items() if name in optional}

@@ -20,7 +20,7 @@ class Git(Part):
 
     def shape(self, plan: Plan, request: Request) -> None:
         view, backend = self.context.view, self.context.backend
-        masked = plan.masked if backend and backend.confinement == "full" else []
+        masked = plan.masked if backend and backend.confinement != "partial" else []
         masked = [*masked, *plan.denied]
         self._settings.exclude([name for name in map(view.from_repository, masked) if name])
         plan.rights[str(self._settings.folder)] = "read"
