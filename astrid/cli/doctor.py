@@ -3,7 +3,7 @@
 import asyncio
 from argparse import ArgumentParser, Namespace
 
-from astrid.cli.console import table, workspace
+from astrid.cli.console import say, table, workspace
 from astrid.runtime.options import Options
 from astrid.runtime.reports.doctor import examine
 
@@ -15,4 +15,7 @@ def arguments(parser: ArgumentParser) -> None:
 def run(given: Namespace) -> int:
     checks = asyncio.run(examine(Options(workspace(), trust=given.trust)))
     table([(check.subject, check.state, check.detail) for check in checks])
+    for check in checks:
+        if check.remedy:
+            say("\n".join(["", f"For the full {check.subject}:", *check.remedy]))
     return 1 if any(check.state == "failed" for check in checks) else 0

@@ -4,7 +4,7 @@ import asyncio
 import time
 from textwrap import shorten
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from astrid import __version__
 from astrid.context.briefing import instruction_files
@@ -86,7 +86,10 @@ async def _doctor(session: Session, argument: str) -> Response:
 
     refuse_in_demo(session)
     options = replace(session.options, flags=session.options.flags | {"model": session.status.model})
-    return Show(table(("check", "state", "detail"), map(astuple, await examine(options))))
+    checks = await examine(options)
+    report = table(("check", "state", "detail"), [(it.subject, it.state, it.detail) for it in checks])
+    remedies = ["\n".join([f"For the full {it.subject}:\n\n```sh", *it.remedy, "```"]) for it in checks if it.remedy]
+    return Show("\n\n".join([report, *remedies]))
 
 
 COMMANDS = (

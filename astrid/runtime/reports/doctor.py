@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import tempfile
 from pathlib import Path
 from sqlite3 import Connection
@@ -15,6 +16,8 @@ from astrid.core.errors import AstridError
 from astrid.guard.boundary import Boundary
 from astrid.guard.repository import git
 from astrid.guard.rulebook import Rulebook
+from astrid.guard.sandbox.choice import REMEDY
+from astrid.guard.sandbox.fallback.remedies import remedies
 from astrid.guard.sandbox.sandbox import Sandbox
 from astrid.providers.connect import connect, default_model
 from astrid.runtime.opening.opening import configure
@@ -32,6 +35,7 @@ class Check(Struct, frozen=True):
     subject: str
     state: Literal["ok", "warning", "failed"]
     detail: str
+    remedy: tuple[str, ...] = ()  # lines for a shell
 
 
 async def examine(options: Options) -> list[Check]:
@@ -73,7 +77,11 @@ async def _sandbox(workspace: Path, settings: Settings, home: Path) -> Check:
         finally:
             await sandbox.close()
     advice = "It is turned off by `sandbox.enabled`." if confinement == "waived" else sandbox.advice
-    return Check("sandbox", "warning", f"{sandbox.name}. {advice}") if advice else Check("sandbox", "ok", sandbox.name)
+    if not advice:
+        return Check("sandbox", "ok", sandbox.name)
+    lacks_bubblewrap = sys.platform == "linux" and confinement not in ("full", "waived")
+    remedy = await asyncio.to_thread(remedies, os.environ) if lacks_bubblewrap else []
+    return Check("sandbox", "warning", f"{sandbox.name}. {advice.removesuffix(REMEDY)}".strip(), tuple(remedy))
 
 
 def _rewind() -> Check:
