@@ -8,7 +8,7 @@ from astrid.guard.sandbox.fallback.landlock import Landlock
 from astrid.guard.sandbox.fallback.seatbelt import Seatbelt
 from astrid.guard.sandbox.plan import Backend, Plan, UnavailableError, within
 
-REMEDY = "For the full sandbox, install bubblewrap and let it make user namespaces (see docs/sandbox.md)."
+REMEDY = "`astrid doctor` shows how to get the full sandbox."
 
 
 def choose_backend(
@@ -22,7 +22,7 @@ def choose_backend(
 ) -> Backend:
     """The strongest that can run `trial`. `folder` and `shared` are for bubblewrap, and `private` for Landlock."""
     if os.uname().sysname == "Darwin":
-        return Seatbelt(trial)
+        return Seatbelt(trial, writable)
     # A program that a command could have written must not be the one that confines the next.
     on_path = [os.path.realpath(each) for each in os.get_exec_path(environment) if os.path.isabs(each)]
     search_path = os.pathsep.join(each for each in on_path if not within(each, writable))
@@ -33,5 +33,6 @@ def choose_backend(
             lesser = Landlock(trial, private)
         except UnavailableError as second:
             raise UnavailableError(f"{cause}; {second}") from second
-        lesser.advice = f"Landlock cannot protect files inside the workspace, so more asks ({cause}). {REMEDY}"
+        alone = " alone, so more of them ask" if lesser.confinement == "partial" else ""
+        lesser.advice = f"Commands run under Landlock{alone} ({cause}). {REMEDY}"
         return lesser

@@ -1,14 +1,12 @@
-"""Which sandbox is in force, what is said about it, and Seatbelt's profile as far as it can be checked anywhere."""
+"""Which sandbox is in force, and what is said about it."""
 
 import os
-import re
 import subprocess
 import sys
 
 import pytest
 
-from astrid.guard.sandbox.fallback import restrict, seatbelt
-from astrid.guard.sandbox.plan import Plan
+from astrid.guard.sandbox.fallback import restrict
 from tests.support.sandboxed import Box, put
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux")
@@ -23,8 +21,10 @@ async def test_a_bubblewrap_that_cannot_start_is_explained(user_home, monkeypatc
         pytest.skip("this kernel has no Landlock")
     put(user_home / "programs/bwrap", "#!/bin/sh\necho 'bwrap: no namespaces' >&2; exit 1").chmod(0o755)
     box = Box(user_home / "project", user_home, {"PATH": f"{user_home}/programs:{os.environ['PATH']}"})
-    assert (await box.sandbox.start(), box.sandbox.name) == (("partial", "Landlock") if landlock else ("none", "none"))
-    assert "no namespaces" in box.sandbox.advice and "install bubblewrap" in box.sandbox.advice
+    assert (await box.sandbox.start(), box.sandbox.name) == (
+        ("monitored", "Landlock") if landlock else ("none", "none")
+    )
+    assert "no namespaces" in box.sandbox.advice and "astrid doctor" in box.sandbox.advice
     assert await box.ok("echo a") == "a"
     await box.close()
 
@@ -42,26 +42,18 @@ def test_doctor_names_the_sandbox_and_what_is_wrong(user_home):
         environment = {"PATH": os.environ["PATH"], "HOME": str(user_home), **variables}
         argv = [sys.executable, "-c", "from astrid.cli.main import main; main()", "doctor"]
         done = subprocess.run(argv, cwd=user_home / "project", env=environment, capture_output=True, text=True)
-        return done.returncode, dict(" ".join(line.split()).split(" ", 1) for line in done.stdout.splitlines())
+        return done.returncode, dict(
+            " ".join(line.split()).split(" ", 1) for line in done.stdout.splitlines() if " " in line
+        )
 
     (user_home / "project").mkdir()
     code, rows = doctor(ANTHROPIC_API_KEY="made-up", ANTHROPIC_BASE_URL="http://127.0.0.1:9")
     assert code == 0 and list(rows) == ["sandbox", "rewind", "git", "ripgrep", "settings", "model", "store", "agents"]
+    if sys.platform == "linux":
+        (user_home / "empty").mkdir()
+        _, rows = doctor(PATH=str(user_home / "empty"))
+        assert "not installed" in rows["sandbox"] and rows["For"] == "the full sandbox:"
+        assert "bubblewrap util-linux" in " ".join(rows.values())
     put(user_home / ".astrid/config.toml", "[sandbox]\nenabled = false")
     code, rows = doctor()
     assert code == 1 and rows["sandbox"].startswith("warning off") and "astrid login" in rows["model"]
-
-
-@pytest.mark.parametrize("access", ["workspace", "network"])
-def test_seatbelts_profile_denies_after_it_allows_and_holds_no_path(access):
-    root = '/w") (allow default'
-    rights = {f"{root}/a/.git": "read", f"{root}/.env": "masked", root: "write"}
-    flag, profile, *definitions = seatbelt.arguments(Plan(rights, {}, "/t", access))
-    assert flag == "-p" and profile.startswith("(version 1)\n(deny default)") and root not in profile
-    assert profile.count("(") == profile.count(")") and ("network-outbound" in profile) == (access == "network")
-    paths = dict(each.removeprefix("-D").split("=", 1) for each in definitions)
-    rules = re.findall(r'\((allow|deny) ([^()]*) \(\w+ \(param "(\w+)"', profile)
-    assert [(verb, paths[name].replace(root, "")) for verb, what, name in rules if "write" in what] == [
-        *[("allow", "/t"), ("allow", ""), ("deny", "/.env"), ("deny", "/a/.git")],
-        *[("deny", ""), ("deny", "/a")],
-    ]

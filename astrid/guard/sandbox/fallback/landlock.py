@@ -1,57 +1,63 @@
-"""The lesser sandbox on Linux. Landlock can only grant, so all that lies in a granted folder is granted too."""
+"""The sandbox on Linux without bubblewrap. Landlock can only grant, so all in a granted folder is granted too."""
 
-import contextlib
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from astrid.core.effects import Confinement
 from astrid.guard.sandbox.fallback import restrict
-from astrid.guard.sandbox.plan import Plan, UnavailableError, probe, within
+from astrid.guard.sandbox.plan import Plan, UnavailableError, parents, probe, stamp
+from astrid.store.checkpoints.session import why_unobserved
 
 _DEVICES = ("w/dev/null", "w/dev/zero", "w/dev/full", "r/dev/random", "r/dev/urandom", "r/proc")
+# A monitored program starts in a process session of its own, so this can only be a terminal that it has made.
+_OWN_TERMINAL = "w/dev/tty"
 
 
 class Landlock:
     name = "Landlock"
-    confinement: Confinement = "partial"
     advice = ""
     remaps_temp = False
 
     def __init__(self, trial: Plan, private: Sequence[str]) -> None:
-        if restrict.version() < restrict.TRUNCATE_VERSION or os.uname().machine not in restrict.MACHINES:
+        self._version = restrict.version()
+        if self._version < restrict.TRUNCATE_VERSION or os.uname().machine not in restrict.MACHINES:
             raise UnavailableError("Landlock needs Linux 6.2 or later, on x86-64 or ARM64")
-        self._private = private
+        self._private = frozenset(private)
+        self.confinement: Confinement = "partial" if why_unobserved() else "monitored"
         probe(self.wrap(trial, ["/bin/sh", "-c", ":"], "/"))
 
     def wrap(self, plan: Plan, argv: Sequence[str], cwd: str) -> list[str]:
-        holes = [path for path in self._private if path in plan.rights]
-        granted = [(path, right[0]) for path, right in plan.rights.items() if right in ("read", "write")]
-        rules = [rule for path, letter in granted for rule in _around(path, letter, holes)]
+        rules = [right[0] + path for path, right in plan.rights.items() if right in ("read", "write")]
+        holes = self._holes(plan)
+        rules += [*_DEVICES, f"w{plan.temp}", *(f"h{hole}" for hole in sorted(holes))]
+        # The rules around a hole hold on to files, not names. So a shell that was started ahead must not be used once
+        # an entry of those folders has been added or replaced.
+        split = sorted(folder for folder in restrict.above(holes) if plan.right_of(folder) in ("read", "write"))
+        rules.append(f"#{hash(tuple(map(stamp, split)))}")
         kind = "online" if plan.access == "network" else "offline"
-        return [*_script(), kind, *_DEVICES, f"w{plan.temp}", *rules, "--", *argv]
+        if plan.monitored:
+            kind, rules = "monitored", [*rules, _OWN_TERMINAL]
+        return [*_script(), kind, str(self._version), *rules, "--", *argv]
 
     def close(self) -> None:
         """It holds nothing between commands."""
 
+    def _holes(self, plan: Plan) -> set[str]:
+        """Nothing can be created beside a hole. So in a writable folder, all but credentials is left to the monitor."""
+        writable = {path for path, right in plan.rights.items() if right == "write"}
+        return {
+            path
+            for path, right in plan.rights.items()
+            if path in self._private or (right in ("masked", "hidden") and writable.isdisjoint(parents(path)))
+        }
+
 
 def without_abstract_sockets() -> list[str]:
     """What to put before an argv. Empty where the kernel is too old."""
-    return [*_script(), "abstract", "--"] if restrict.version() >= restrict.SCOPES_VERSION else []
+    version = restrict.version()
+    return [*_script(), "abstract", str(version), "--"] if version >= restrict.SCOPES_VERSION else []
 
 
 def _script() -> list[str]:
     return [os.path.realpath(sys.executable), "-I", "-S", restrict.__file__]
-
-
-def _around(path: str, letter: str, holes: list[str]) -> Iterator[str]:
-    """Rules for all of `path` but the holes in it, entry by entry."""
-    inside = [hole for hole in holes if within(hole, [path])]
-    if not inside:
-        yield letter + path
-    elif path not in inside:
-        yield "l" + path
-        with contextlib.suppress(OSError), os.scandir(path) as entries:
-            for entry in entries:
-                if not entry.is_symlink():
-                    yield from _around(entry.path, letter, inside)
