@@ -26,6 +26,7 @@ async def open_session(
     mode: Mode | None = None,
     tools: Iterable[Callable[..., object]] = (),
     allow: Sequence[str] = (),
+    deny: Sequence[str] = (),
     on_approval: OnApproval | None = None,
     on_question: OnQuestion | None = None,
     resume: str | None = None,
@@ -44,13 +45,14 @@ async def open_session(
         raise UsageError(f"{folder} is not a folder. Give `workspace` one that exists.")
     if fork and not resume:
         raise UsageError("`fork` needs a session to copy. Give its id as `resume`.")
-    if isinstance(allow, str):
-        raise UsageError(f"`allow` is a list of rules. Write allow=[{allow!r}].")
     flags = dict(settings or {})
     flags |= {name: value for name, value in (("model", model), ("mode", mode)) if value}
-    if allow:
-        permissions = flags.get("permissions", {})
-        flags["permissions"] = {**permissions, "allow": [*permissions.get("allow", ()), *allow]}
+    for verdict, rules in (("allow", allow), ("deny", deny)):
+        if isinstance(rules, str):
+            raise UsageError(f"`{verdict}` is a list of rules. Write {verdict}=[{rules!r}].")
+        if rules:
+            permissions = flags.get("permissions", {})
+            flags["permissions"] = {**permissions, verdict: [*permissions.get(verdict, ()), *rules]}
     options = Options(
         folder,
         flags,

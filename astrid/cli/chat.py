@@ -28,8 +28,10 @@ def arguments(parser: ArgumentParser) -> None:
     add("--worktree", action="store_true", help="work in a new git worktree, apart from your files")
     add("--mode", choices=get_args(Mode), help="what runs unasked (default: safe)")
     add("--allow", action="append", metavar="RULE", help="allow for this run, such as 'bash(pytest *)'")
+    add("--deny", action="append", metavar="RULE", help="refuse for this run, such as 'bash(git push *)'")
     add("--add-dir", action="append", metavar="FOLDER", help="treat another folder as part of the workspace")
     add("--no-sandbox", action="store_true", help="run commands directly, with all your rights")
+    add("--unrestricted", action="store_true", help="no sandbox and no approvals, for a throwaway container")
     add("--trust", action="store_true", help="trust the project's configuration for this run")
     add("--max-turns", type=_positive(int), metavar="N", help="stop a turn after N model calls")
     add("--max-budget-usd", type=_positive(float), metavar="USD", help="stop once the session has cost this much")
@@ -51,6 +53,7 @@ def run(given: Namespace) -> int:
         agent=given.agent,
         worktree=f"main-{os.urandom(3).hex()}" if given.worktree else None,
         entered=worktrees.add,
+        unrestricted=given.unrestricted,
     )
     try:
         return _talk(options, given)
@@ -104,7 +107,7 @@ def _flags(given: Namespace) -> dict[str, Any]:
         mode=given.mode,
         add_dirs=given.add_dir,
         sandbox={"enabled": False} if given.no_sandbox else None,
-        permissions=stated(allow=_allowed(given.allow) if given.allow else None),
+        permissions=stated(allow=_rules(given.allow, "allow"), deny=_rules(given.deny, "deny")),
         limits=stated(steps=given.max_turns),
         budget=stated(session_usd=given.max_budget_usd),
     )
@@ -119,7 +122,9 @@ def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
     return number
 
 
-def _allowed(texts: list[str]) -> list[str]:
-    from astrid.guard.claude_rules import allowing
+def _rules(texts: list[str] | None, verdict: str) -> list[str]:
+    if not texts:
+        return []
+    from astrid.guard.claude_rules import from_flag
 
-    return [rule for text in texts for rule in allowing(text)]
+    return [rule for text in texts for rule in from_flag(text, verdict)]

@@ -18,6 +18,7 @@ MODES: dict[Mode, str] = {
     "guided": "Edits and commands in the workspace run unasked. The user is asked for anything beyond it.",
     "autonomous": "Nearly everything runs unasked, and the user may be away. Decide for yourself, with care.",
 }
+UNRESTRICTED = "There is no sandbox, so `access` is not needed, and nobody is asked. Decide for yourself, with care."
 SOURCES = ("date", "mode", "spark", "role", "skills", "agents", "mcp", "capsules")
 INSTRUCTIONS = "instructions in "
 WITHDRAWN = "What this source said before no longer applies."
@@ -36,11 +37,11 @@ class Briefing:
         self._root = root
         self._own_prompt = own_prompt
 
-    def parts(self, mode: Mode, warn: Callable[[str], None]) -> Parts:
+    def parts(self, mode: Mode, warn: Callable[[str], None], unrestricted: bool = False) -> Parts:
         """The parts that can change in the course of a session, as they are now."""
         parts = {
             "date": f"Today is {date.today()}.",
-            "mode": f"The mode is `{mode}`. {MODES[mode]}",
+            "mode": UNRESTRICTED if unrestricted and mode != "plan" else f"The mode is `{mode}`. {MODES[mode]}",
             "spark": describe(self.spark.refresh(warn)),
         }
         for file, text in self.instructions.read(warn).items():

@@ -228,6 +228,14 @@ class Status(Tagged, frozen=True, tag="status"):
     agents: int = 0  # sub-agents at work
     jobs: int = 0  # commands in the background
     todos: tuple[Todo, ...] = ()
+    unrestricted: bool = False  # no sandbox and no approvals
+
+    @property
+    def shown_mode(self) -> str:
+        """Of the modes, only `plan` makes a difference to an unrestricted session."""
+        if not self.unrestricted:
+            return self.mode
+        return "plan, unrestricted" if self.mode == "plan" else "unrestricted"
 
     @property
     def working(self) -> bool:

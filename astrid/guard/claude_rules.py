@@ -66,12 +66,12 @@ def translate(file: SettingsFile, project: Project) -> Translation:
     return result
 
 
-def allowing(text: str) -> list[str]:
-    """astrid's rules for one given to `--allow`. Claude Code's start with a capital."""
+def from_flag(text: str, verdict: str) -> list[str]:
+    """astrid's rules for one given to `--allow` or `--deny`. Claude Code's start with a capital."""
     result = Translation()
     if text[:1].isupper():
-        _add_rule(result, text.strip(), "allow", SettingsFile(Path(), True, {}))
-    return list(result.values.get(("permissions", "allow"), [text]))
+        _add_rule(result, text.strip(), verdict, SettingsFile(Path(), True, {}))
+    return list(result.values.get(("permissions", verdict), [text]))
 
 
 def _texts(value: object) -> list[str]:

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from msgspec import Struct
 
+from astrid.guard.discards import Discard
 from astrid.guard.git_commands import git_sets_config, split_git
 from astrid.guard.readonly import TEXT_ONLY
 from astrid.guard.words import Word, has_flag, operands
@@ -17,6 +18,9 @@ _SYSTEM_FOLDERS = ("/bin", "/usr/bin", "/sbin", "/usr/sbin")
 _WRITERS = frozenset({"rm", "rmdir", "unlink", "shred", "touch", "mkdir", "tee", "truncate", "chmod", "chown"})
 _COPIERS = frozenset({"cp", "mv", "ln", "install", "rsync"})
 _OUTPUTS = ("--output", "--target-directory")
+_EXCLUDING = ("--exclude", "--exclude-dir", "--ignore", "--ignore-pattern", "--glob", "--deselect")
+_NAMES_ONLY = frozenset({"ls", "find", "stat", "test", "du", "df", "tree", "realpath", "readlink", "cd"})
+_GIT_NAMES_ONLY = ("status", "ls-files", "check-ignore")
 _GREPS = frozenset({"grep", "egrep", "fgrep", "rg"})
 _INTERPRETERS = SHELLS | {"python", "node", "ruby", "perl", "php", "lua", "rscript", "osascript", "fish", "pwsh"}
 # Any of their later words may be a command.
@@ -34,6 +38,8 @@ class Command(Struct, frozen=True):
     danger: str = ""  # why it always needs the user's word
     destroys: tuple[str, ...] = ()  # the real paths that it deletes or overwrites
     moves: tuple[tuple[str, str], ...] = ()  # from where, and to where
+    discard: Discard | None = None
+    elevates: bool = False  # it asks for another user's rights, which a sandbox never gives
 
     @property
     def known(self) -> bool:
@@ -76,6 +82,7 @@ class Argument(Struct, frozen=True):
     write: bool = False
     deep: bool = False  # also all that is below it
     truncates: bool = False
+    opens: bool = True
 
 
 def program(text: str) -> str:
@@ -92,7 +99,8 @@ def file_arguments(name: str, arguments: Sequence[Word]) -> Iterator[Argument]:
     """Every word that may name a file."""
     if name in TEXT_ONLY:
         return
-    named = operands(arguments)
+    skipping = (*_EXCLUDING, "-g") if name == "rg" else _EXCLUDING
+    named = operands([word for before, word in pairwise([Word.of(""), *arguments]) if before.text not in skipping])
     if name in _GREPS | {"sed"} and not has_flag(arguments, "-e -f --regexp --expression --file --files"):
         named = named[1:]  # the pattern or script
     if name == "git" and git_sets_config(arguments):
@@ -117,6 +125,13 @@ def file_arguments(name: str, arguments: Sequence[Word]) -> Iterator[Argument]:
         yield from _attached(name, word)
 
 
+def opens_no_file(name: str, arguments: Sequence[Word]) -> bool:
+    """Whether a read-only command looks only at the names and sizes of the files that it is given."""
+    if name == "git":
+        return any(word.text in _GIT_NAMES_ONLY for word in split_git(arguments)[1][:1])
+    return name in _NAMES_ONLY
+
+
 def skips_secrets(name: str, arguments: Sequence[Word]) -> bool:
     """Whether a search through folders leaves out hidden files such as `.env` anyway."""
     if name == "rg":
@@ -133,7 +148,7 @@ def _only_source(arguments: Sequence[Word], option: str) -> bool:
 
 def _attached(name: str, word: Word) -> Iterator[Argument]:
     """The file in `--file=x`, `of=x`, `@x`, `HEAD:x` or `-fx`."""
-    if not word.known or word.text.startswith(("--exclude", "--ignore", "--glob")):
+    if not word.known or word.text.startswith((*_EXCLUDING, ":!", ":^", ":(exclude")):
         return
     for mark in "=@:":
         key, _, value = word.text.partition(mark)

@@ -1,13 +1,14 @@
-"""Which git commands only read, and which throw work away."""
+"""Which git commands only read, and which destroy git's own data."""
 
-import os
 from collections.abc import Sequence
 
-from astrid.guard.patterns import UNKNOWN
-from astrid.guard.words import Folders, Word, has_flag, operands
+from astrid.guard.words import Word, has_flag, operands
 
 _VALUED = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env", "--attr-source")
-_READING = "status diff log show blame shortlog describe rev-parse rev-list ls-files ls-tree merge-base show-ref grep"
+_READING = (
+    "status diff log show blame shortlog describe rev-parse rev-list ls-files ls-tree merge-base show-ref grep "
+    "check-ignore"
+)
 _ACTING = "--output --ext-diff --textconv --open-files-in-pager -O --show-signature --help --no-index --untracked"
 _LISTING = {  # these only read while they have no other arguments
     "branch": "-a -r -v -vv -l --all --remotes --list --show-current --merged --no-merged",
@@ -16,14 +17,12 @@ _LISTING = {  # these only read while they have no other arguments
     "reflog": "show",
 }
 _EVERYDAY = "add branch checkout cherry-pick commit merge mv rebase reset restore revert rm stash switch tag"
-_DISCARDING = {
+_DESTROYING = {
     "branch": "-D -M -C -f --force",
-    "checkout": "-f -B -p --force --patch --ours --theirs --pathspec-from-file",
+    "checkout": "-B",
     "gc": "--prune",
     "push": "-f -d --force-with-lease --delete --mirror --prune",
-    "reset": "--hard --merge",
-    "rm": "-f --force",
-    "switch": "-f -C --force --discard-changes",
+    "switch": "-C",
     "update-ref": "-d --stdin",
     "worktree": "-f --force",
 }
@@ -60,35 +59,26 @@ def git_sets_config(arguments: Sequence[Word]) -> bool:
     return len(named) > 2 and named[0] == "config" and named[1] != "get"
 
 
-def git_discards(arguments: Sequence[Word], folders: Folders) -> bool:
+def git_destroys(arguments: Sequence[Word]) -> bool:
+    """Whether it can lose commits, stashes or a repository. No checkpoint holds those."""
     _, rest = split_git(arguments)
     if not rest:
         return False
     name, given = rest[0].text, rest[1:]
     named = [word.text for word in operands(given)]
-    if has_flag(given, _DISCARDING.get(name, "")):
+    if has_flag(given, _DESTROYING.get(name, "")):
         return True
     match name:
-        case "clean":
-            return not any(word.text == "--dry-run" or word.text.rstrip("dxX") in ("-n", "-dn") for word in given[:1])
+        case "clean":  # forced twice, it deletes nested repositories
+            return sum(word.text.count("f") for word in given if word.text.startswith("-")) > 1
         case "filter-branch" | "filter-repo" | "prune":
             return True
-        case "restore":
-            return has_flag(given, "-W --worktree") or not has_flag(given, "-S --staged")
         case "stash" | "reflog":
             return bool({"drop", "clear", "expire", "delete"}.intersection(named[:1]))
         case "push":
             return any(text.startswith(("+", ":")) for text in named)
         case "reset":
-            return any(word.shape.startswith((UNKNOWN, "-")) and not word.known for word in given)
-        case "checkout":
-            return not has_flag(given, "-b --orphan") and _names_paths(given, folders)
+            return has_flag(given, "--hard --merge") and bool(set(named) - {"HEAD"})
+        case "switch":
+            return any(word.text.startswith("--force-") for word in given)
     return False
-
-
-def _names_paths(given: Sequence[Word], folders: Folders) -> bool:
-    """One name that is not a file is a branch."""
-    named = operands(given)
-    if len(named) > 1 or any(word.text == "--" or not word.known or set(word.text) & set("*?[:") for word in given):
-        return True
-    return any(os.path.lexists(os.path.join(folder, word.text)) for word in named for folder in folders)

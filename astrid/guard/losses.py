@@ -107,6 +107,8 @@ def _found(arguments: Sequence[Word], folders: Folders) -> list[Word]:
     roots = roots or [Word.of(".")]
     starts = {resolve(root, folder) for root in roots for folder in folders}
     patterns = _name_patterns(tests)
+    if any(os.path.lexists(f"{start}/.git") for start in starts):  # a whole checkout is too wild a guess
+        roots = [Word.of(UNKNOWN)]
     if patterns is None or UNKNOWN in starts:
         return roots
     if all(map(is_cache, patterns)):

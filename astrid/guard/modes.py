@@ -50,15 +50,17 @@ class Need(Struct, frozen=True):
     allowed_by: Rule | None = None
     forced: tuple[Verdict, str] | None = None  # a verdict that no mode or allow rule loosens, and who gave it
     secret: str = ""  # the secret file that a command names
+    limit: Rule | None = None  # the deny or ask rule behind `forced`
 
     @classmethod
     def ruled(cls, verdict: Verdict, rule: Rule, subject: str, row: Row = "read", *, reads: bool = True) -> "Need":
         reason = f"The rule {rule.text} {'denies' if verdict == 'refuse' else 'asks about'} `{brief(subject)}`."
-        return cls(row, reason, reads, forced=(verdict, rule.credit))
+        return cls(row, reason, reads, forced=(verdict, rule.credit), limit=rule)
 
     @classmethod
     def uncertain(cls, rule: Rule, subject: str) -> "Need":
-        return cls("read", f"{subject} might match the rule {rule.text}.", True, forced=("ask", rule.credit))
+        reason = f"{subject} might match the rule {rule.text}. Spelt out in full, it can be checked."
+        return cls("read", reason, True, forced=("ask", rule.credit), limit=rule)
 
     @property
     def risk(self) -> Risk:

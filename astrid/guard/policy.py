@@ -16,6 +16,7 @@ from astrid.guard.rulebook import Allowance, Rulebook, pin
 from astrid.guard.rules import Rule
 
 MAX_REASONS = 8
+UNRESTRICTED = "--unrestricted"
 
 
 class Decision(Struct, frozen=True):
@@ -28,6 +29,7 @@ class Decision(Struct, frozen=True):
     reveals: tuple[Path, ...] = ()  # the secret files that a command names, and may open if it runs
     single_use: tuple[Rule, ...] = ()  # the grants that running it uses up
     ordered: bool = False  # even if it leaves the workspace alone, it may write to /tmp for the calls after it
+    denying: tuple[Rule, ...] = ()  # the rules that refuse it
 
 
 class Policy:
@@ -38,11 +40,12 @@ class Policy:
         ask: Sequence[Rule],
         deny: Sequence[Rule],
         holds: Callable[[Path], bool],
+        unrestricted: bool = False,
     ) -> None:
-        """`holds` says whether a checkpoint would bring back all that is at a path."""
-        self._boundary, self._holds = boundary, holds
+        """`holds` says whether a checkpoint would bring back all that is at a path. `unrestricted` never asks."""
+        self._boundary, self._holds, self._unrestricted = boundary, holds, unrestricted
         self._limits: list[tuple[Verdict, Rule]] = [("refuse", rule) for rule in deny]
-        self._limits += [("ask", rule) for rule in ask]
+        self._limits += [("ask", rule) for rule in ask if not unrestricted]
         self._allowed = pin(allow, boundary.root, follow=True)
         self._granted: list[Allowance] = []
         self.rulebook()
@@ -64,7 +67,7 @@ class Policy:
         needs = [Need.ruled(verdict, rule, tool) for verdict, rule in book.limits if rule.names_tool(tool)]
         for effect in effects:
             if isinstance(effect, Run):
-                needs += CommandNeeds(effect, confinement, book, self._holds)
+                needs += CommandNeeds(effect, confinement, book, self._holds, self._unrestricted)
             elif isinstance(effect, Reach):
                 needs.append(_reach_need(effect, tool, book))
             elif isinstance(effect, Use):
@@ -72,12 +75,22 @@ class Policy:
             else:
                 needs.append(book.path_need(os.path.realpath(effect.path), isinstance(effect, Write)))
         tool_rule = next((rule for rule in book.allow if rule.names_tool(tool)), None)
-        return _conclude([need.judge(mode, tool_rule) for need in needs], mode)
+        rulings = [need.judge(mode, tool_rule) for need in needs]
+        if self._unrestricted:
+            return _conclude([Ruling(Need("read", "", True), "run", UNRESTRICTED), *map(_unasked, rulings)], mode)
+        return _conclude(rulings, mode)
 
     def rulebook(self) -> Rulebook:
         """The rules as they are now. Each caller gets its own book, as several threads decide at once."""
         self._book = book = Rulebook(self._boundary, self._allowed + self._granted, self._limits)
         return book
+
+
+def _unasked(ruling: Ruling) -> Ruling:
+    """With no ask rules in force, a forced question is about a deny rule that might match, and that must hold."""
+    if ruling.verdict == "refuse":
+        return ruling
+    return Ruling(ruling.need, "refuse", ruling.by) if ruling.need.forced else Ruling(ruling.need, "run")
 
 
 def _use_need(use: Use, book: Rulebook) -> Need:
@@ -121,4 +134,5 @@ def _conclude(rulings: list[Ruling], mode: Mode) -> Decision:
         reveals=tuple(dict.fromkeys(Path(need.secret) for need in needs if need.secret and verdict != "refuse")),
         single_use=tuple(dict.fromkeys(it.allowed_by for it in rulings if it.allowed_by and it.allowed_by.once)),
         ordered=any(need.row == "walled" for need in needs),
+        denying=tuple(it.need.limit for it in deciding if verdict == "refuse" and it.by and it.need.limit),
     )

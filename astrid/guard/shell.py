@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from astrid.guard import syntax
-from astrid.guard.commands import Argument, Command, base_name, file_arguments, program, skips_secrets
-from astrid.guard.git_commands import git_discards, split_git
+from astrid.guard.commands import Argument, Command, base_name, file_arguments, opens_no_file, program, skips_secrets
+from astrid.guard.discards import discard_of
+from astrid.guard.git_commands import git_destroys, split_git
 from astrid.guard.losses import Losses
 from astrid.guard.patterns import UNKNOWN
 from astrid.guard.readonly import TEXT_ONLY, is_plain_variable, only_reads
@@ -48,6 +50,7 @@ class Touch(Struct, frozen=True):
     deep: bool = False
     hidden: bool = True  # whether going deep includes hidden files
     truncates: bool = False
+    opens: bool = True  # if not, only its name and size are looked at
 
 
 class Script(Struct):
@@ -241,6 +244,8 @@ class _Walk:
         self._spend(depth, len(words))
         if not words[0].known or words[0].text in _OPAQUE.split() or "=" in words[0].text:
             self.found.doubts.append(f"What `{words[0].text[:60]}` would run cannot be told beforehand.")
+            self.found.commands.append(Command(tuple(words)))
+            self._files("", [match for word in words[1:] for match in expand(word, folders)], folders, read_only=False)
             return folders
         path, name = program(words[0].text), base_name(words[0].text)
         words = (Word.of(path), *words[1:])
@@ -250,17 +255,17 @@ class _Walk:
             name == "printf" and not only_reads(name, arguments)
         )
         inner = unwrap(name, words[1:])
-        danger = "runs with another user's rights" if name in ("sudo", "doas", "su", "pkexec") else ""
+        elevates = name in ("sudo", "doas", "su", "pkexec")
         if inner and name != "find":
-            self.found.commands.append(Command(words, path == name and not danger, danger))
+            self.found.commands.append(Command(words, path == name and not elevates, elevates=elevates))
             return self._inner(name, inner, folders, depth + 1)
         places = self._git_folders(arguments, folders) if name == "git" else folders
-        if name == "git" and git_discards(words[1:], places):
-            danger = "can discard work for good"
+        danger = "can discard work for good" if name == "git" and git_destroys(words[1:]) else ""
+        discard = discard_of(arguments, places) if name == "git" else None
         read_only = path == name and not inner and only_reads(name, arguments)
         destroys, moves = self._losses.of(name, arguments, folders), self._losses.moves(name, arguments, folders)
         self._spend(depth, len(destroys) + len(moves))
-        self.found.commands.append(Command(words, read_only, danger, destroys, moves))
+        self.found.commands.append(Command(words, read_only, danger, destroys, moves, discard, elevates))
         self.found.touches += [Touch(path, write=True, incidental=True) for path in destroys]
         self._files(name, arguments, places, read_only)
         if inner:
@@ -303,6 +308,8 @@ class _Walk:
         named = list(file_arguments(name, arguments))
         if read_only and name not in TEXT_ONLY and name != "cd":
             named.append(Argument(Word.of(".")))
+        if read_only and opens_no_file(name, arguments):
+            named = [replace(argument, opens=False) for argument in named]
         hidden = not skips_secrets(name, arguments)
         for argument in named:
             self._touch(argument, folders, incidental=not read_only, hidden=hidden, follow=name != "rm")
@@ -320,5 +327,5 @@ class _Walk:
                 self.found.touches.append(Touch(known, argument.write, incidental=True))
             self.found.wipes |= argument.write and path.startswith(DISKS)
             self.found.touches.append(
-                Touch(path, argument.write, incidental, argument.deep, hidden, argument.truncates)
+                Touch(path, argument.write, incidental, argument.deep, hidden, argument.truncates, argument.opens)
             )

@@ -141,7 +141,7 @@ class Chat:
                 self._follow(event)
 
     def _follow(self, status: Status) -> None:
-        if (setting := f"Model {status.model}, mode {status.mode}, in {status.workspace}.") != self._setting:
+        if (setting := f"Model {status.model}, mode {status.shown_mode}, in {status.workspace}.") != self._setting:
             self._setting = setting
             self._console.line(setting)
         if status.working != self._working:

@@ -28,4 +28,11 @@ class Options(Struct, frozen=True):
     tools: "tuple[Tool, ...]" = ()  # the front end's own, for every agent
     flags_from: str = "command line"  # how an error names `flags`
     trust_with: str = "--trust"  # how the user sets `trust` in this front end, if they can
+    unrestricted: bool = False  # no sandbox and no approvals. It is no setting, so that nothing can store it
     scripted: "Model | None" = None  # the demo's model; its session is thrown away
+
+    @property
+    def denials(self) -> dict[str, Any]:
+        """The deny rules among `flags`, which hold for every session that this one leads to."""
+        deny = self.flags.get("permissions", {}).get("deny")
+        return {"permissions": {"deny": deny}} if deny else {}

@@ -12,6 +12,7 @@ from astrid.config.settings import Settings
 from astrid.config.trust import Project
 from astrid.context.roster import Roster
 from astrid.context.spark import SparkFiles
+from astrid.core.effects import Run
 from astrid.core.errors import UsageError
 from astrid.core.events import MAIN
 from astrid.core.files import write_atomically
@@ -52,6 +53,9 @@ class Services:
         self.home = home = log.database.home
         workspace = options.workspace
         self._turn = 0
+        self.unrestricted = options.unrestricted
+        # In a worktree, it readies that for a command and gives a note for the model. It blocks.
+        self.before_command: Callable[[Run], str] | None = None
         self.journal = journal = Journal(log, current_branch(workspace))
         self.approvals = Approvals(journal, options.attended)
         self.spending = Spending(settings.budget, journal)
@@ -107,7 +111,7 @@ class Services:
         )
         self.checkpoints.begin_turn(self._turn)
         allow, ask, deny = rules
-        self.policy = policy = Policy(boundary, allow, ask, deny, self.checkpoints.holds)
+        self.policy = policy = Policy(boundary, allow, ask, deny, self.checkpoints.holds, self.unrestricted)
         self.results = Results(self.redactor, boundary, self.spill, settings.limits)
         self.sandbox = Sandbox(workspace, boundary, home, folder, settings.sandbox, self._environment, policy.rulebook)
 

@@ -129,6 +129,7 @@ class Session:
             agents=len(self.team.live),
             jobs=sum(agent.desk.jobs.running for agent in self.agents),
             todos=main.conversation.todos,
+            unrestricted=self.services.unrestricted,
         )
 
     def subscribe(self, listener: Listener) -> None:

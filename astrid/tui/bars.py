@@ -67,7 +67,7 @@ class StatusLine(Bar):
         colours = {"plan": palette.accent, "safe": palette.success, "guided": palette.warning}
         model = status.model if roomy else status.model.rpartition("/")[2]
         left = row(
-            (status.mode, colours.get(status.mode, palette.error)),
+            (status.shown_mode, colours.get(status.shown_mode, palette.error)),
             *self._sandbox(status),
             *((DOT + text, palette.muted) for text in (model, status.branch) if text),
         )

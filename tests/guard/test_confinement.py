@@ -136,18 +136,10 @@ def test_ordinary_work_runs_unasked_in_a_full_sandbox(world, command):
     rsync -a --delete src/ data
     find data -delete
     find . -name '*.db' -delete
-    find . ! -name '*.py' -delete
-    find . -name '*.pyc' -o -type f -delete
     find . -name '*.db' -exec rm {} +
     find . -name '*.db' | xargs rm
     for f in data/*; do rm "$f"; done
-    f=a.py; read f; rm "$f"
-    rm -rf "$dir"
-    ls | xargs rm
-    find . -name '*.pyc' | sed s/pyc/db/ | xargs rm
     mv data /tmp/
-    mv data/big.db . && echo x >> big.db
-    mv data/big.db . && sed -i 1d big.db
     sed -i d data/big.db
     perl -pi -e s/a/b/ data/big.db
     mv data old && rm -rf old
@@ -156,6 +148,19 @@ def test_ordinary_work_runs_unasked_in_a_full_sandbox(world, command):
 """)
 def test_destroying_what_no_checkpoint_holds_asks_despite_broad_rules(world, command):
     assert verdicts(world, command, "full", allow=["bash", "bash(*)", "write(**)"]) == LAST_ROW
+
+
+@each(r"""
+    find . ! -name '*.py' -delete
+    find . -name '*.pyc' -o -type f -delete
+    f=a.py; read f; rm "$f"
+    rm -rf "$dir"
+    ls | xargs rm
+    find . -name '*.pyc' | sed s/pyc/db/ | xargs rm
+""")
+def test_deleting_what_cannot_be_told_asks_only_without_a_full_sandbox(world, command):
+    assert verdicts(world, command, "full") == "refuse ask run run"
+    assert verdicts(world, command, "partial") == verdicts(world, command, "waived", allow=["bash(*)"]) == LAST_ROW
 
 
 @pytest.mark.parametrize(
@@ -180,7 +185,7 @@ def test_a_deletion_through_a_variable_is_judged_by_its_place(world):
 
 @pytest.mark.parametrize(
     ("command", "rule"),
-    [("cat ~/notes.txt", "read(~/**)"), ("ls > /tmp/x", "write(/tmp/**)"), ("grep -r x .", "read(private/**)")],
+    [("cat ~/notes.txt", "read(~/**)"), ("ls > /tmp/x", "write(/tmp/**)"), ("rm -r src", "write(main.py)")],
 )
 def test_rules_still_bind_in_a_full_sandbox(world, command, rule):
     assert world.bash(command, "autonomous", walls="full", deny=[rule]).verdict == "refuse"
@@ -211,7 +216,7 @@ def test_only_a_named_secret_is_revealed(world):
     ],
 )
 def test_a_standing_rule_reveals_a_secret(world, rules, revealed):
-    assert world.policy(**rules).may_reveal(world.root / ".env") == revealed
+    assert world.policy(**rules).rulebook().may_reveal(world.root / ".env") == revealed
 
 
 def test_a_search_asks_about_a_tracked_secret_since_that_is_not_masked(tmp_path):
@@ -254,12 +259,12 @@ def test_with_no_sandbox_only_an_exact_rule_answers(world):
     assert verdicts(world, "pytest -q", "none", allow=["bash(pytest -q)"]) == "refuse run run run"
 
 
-def test_one_git_grant_covers_everyday_work_but_no_discarding(world):
+def test_one_git_grant_covers_everyday_work_but_no_loss_of_commits(world):
     rules = world.bash("git add -A", "guided", "git", "full").rules
     assert len(rules) == 1
     for command in ("git commit -m x", "git switch -c topic", "git stash && git stash pop"):
         assert verdicts(world, command, "full", "git", allow=rules) == "refuse run run run"
-    for command in ("git reset --hard", "git stash drop", "git switch -f main", "git filter-branch", "git clean -f"):
+    for command in ("git reset --hard HEAD~", "git stash drop", "git switch -C main", "git filter-branch"):
         assert verdicts(world, command, "full", "git", allow=rules) == LAST_ROW
     assert verdicts(world, "git push", "full", "network", allow=rules) == "refuse ask ask run"
 

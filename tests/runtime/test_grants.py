@@ -105,9 +105,9 @@ async def test_nothing_is_spent_if_one_grant_is_gone(folder):
 async def test_a_single_use_grant_reveals_no_secret_to_other_commands(folder):
     instance = Instance(folder)
     await instance.grants.add(["read(.env)"], "workspace", once=True)
-    assert not instance.policy.may_reveal(instance.root / ".env")
+    assert not instance.policy.rulebook().may_reveal(instance.root / ".env")
     await instance.grants.add(["read(.env)"], "workspace")
-    assert instance.policy.may_reveal(instance.root / ".env")
+    assert instance.policy.rulebook().may_reveal(instance.root / ".env")
 
 
 def test_astrids_that_grant_at_once_lose_nothing(folder):

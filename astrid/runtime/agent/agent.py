@@ -248,7 +248,7 @@ class Agent:
         return self.conversation.history
 
     def _parts(self, warn: Callable[[str], None]) -> Parts:
-        parts = self.briefing.parts(self.mode, warn)
+        parts = self.briefing.parts(self.mode, warn, self.services.unrestricted)
         roster = self.services.roster.refresh(warn)
         if self.definition:
             self.definition = roster.get(self.definition.name, self.definition)

@@ -46,7 +46,7 @@ async def _status(session: Session, argument: str) -> Response:
         "folder": status.workspace,
         "branch": status.branch,
         "model": f"{status.model}, {session.main.model.effort or 'default'} effort",
-        "mode": status.mode,
+        "mode": status.shown_mode,
         "sandbox": f"{sandbox.name} ({confinement})",
         "instructions": ", ".join(map(str, instruction_files(session.main.conversation.told))),
         "context": f"{status.context_tokens:,}{window} tokens",

@@ -45,7 +45,9 @@ async def _resume(session: Session, argument: str) -> Response:
         raise UsageError(f"{folder} no longer exists. `astrid sessions show {info.id}` prints the session.")
     # What the command line trusted and allowed was meant for the folder that it ran in.
     flags = {name: value for name, value in _flags(session).items() if name in ("model", "limits", "budget")}
-    return Switch(Options(folder, flags, info.id, attended=options.attended), f"Now working in {folder}.")
+    return Switch(
+        Options(folder, flags | options.denials, info.id, attended=options.attended), f"Now working in {folder}."
+    )
 
 
 def _flags(session: Session) -> dict[str, Any]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import os
-import shlex
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Literal, NoReturn, get_args
 
 from msgspec.structs import replace
@@ -18,6 +18,7 @@ from astrid.core.messages import DENIED, THEIR_REASON, Diff
 from astrid.core.text import valid
 from astrid.guard.policy import Decision
 from astrid.runtime.gate.call import Call, DeniedError
+from astrid.runtime.gate.refusals import refused, unanswered
 
 if TYPE_CHECKING:
     from astrid.runtime.agent.agent import Agent
@@ -49,7 +50,7 @@ class Clearance:
             with self._agent.asking():
                 return await self._put_to_user(call)
         if decision.verdict == "refuse":
-            await self._deny(call, decision.by, f"Refused. {' '.join(decision.reasons)}")
+            await self._deny(call, decision.by, refused(decision, self._agent.mode, self._services.workspace))
         await self._audit(call, "allowed", decision.by)
         return decision
 
@@ -62,7 +63,7 @@ class Clearance:
         match said.permission, decision.verdict:
             case "deny", "run" | "ask":
                 return replace(decision, verdict="refuse", by=said.by, reasons=(f"A hook blocked it. {said.reason}",))
-            case "ask", "run":
+            case "ask", "run" if not self._services.unrestricted:
                 return replace(decision, verdict="ask", by=said.by, reasons=(f"A hook asks. {said.reason}",))
             case "allow", "ask" if (await self.decide(call.tool, call.action.effects, "autonomous")).verdict == "run":
                 return replace(decision, verdict="run", by=said.by)
@@ -93,9 +94,8 @@ class Clearance:
         if any(clean(rule) != rule for rule in rules):  # a grant is stored, and must not hold a secret
             rules = ()
         if not self._services.approvals.attended:
-            flags = " ".join(f"--allow {shlex.quote(rule)}" for rule in rules)
-            way_out = f"The user can let it run with {flags}" if flags else "It can only run in an attended session."
-            message = f"Refused: this needs approval, and nobody can be asked. {' '.join(reasons)} {way_out}"
+            decide = partial(self.decide, call.tool)
+            message = await unanswered(reasons, rules, call.action.effects, self._agent.mode, decide)
             await self._deny(call, f"{decision.by}, unattended", message)
         scopes: tuple[Scope, ...] = get_args(Scope) if rules else ("once",)
         # The user judges the real command, so this title is not redacted. It is shown and never stored.

@@ -24,7 +24,10 @@ NAMES_SHOWN = 8
 def configure(options: Options, home: Path) -> tuple[Project, Config]:
     follow(home, options.workspace)
     project = Project(options.workspace, home, trust=options.trust)
-    config = Config.load(home, project, options.flags, options.flags_from)
+    flags = options.flags | ({"sandbox": {"enabled": False}} if options.unrestricted else {})
+    config = Config.load(home, project, flags, options.flags_from)
+    if options.unrestricted:
+        config.warnings.append("Unrestricted: there is no sandbox, and nothing asks for approval. Deny rules hold.")
     for file in settings_files(project):
         translation = translate(file, project)
         config.add(str(file.path), translation.values)

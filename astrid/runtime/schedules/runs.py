@@ -23,7 +23,7 @@ def job_options(job: Job, host: Options) -> Options:
     flags = {"mode": job.mode, "model": job.model, "budget": budget}
     return Options(
         host.workspace,
-        {name: value for name, value in flags.items() if value},
+        {name: value for name, value in flags.items() if value} | host.denials,
         trust=host.trust,
         attended=False,
         agent=job.agent,

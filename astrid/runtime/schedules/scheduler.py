@@ -122,7 +122,9 @@ class Scheduler:
 
     async def _resume(self, wakeup: Wakeup) -> None:
         host = self._host.options
-        options = Options(host.workspace, resume=wakeup.session, trust=host.trust, attended=False, schedule=wakeup.name)
+        options = Options(
+            host.workspace, host.denials, resume=wakeup.session, trust=host.trust, attended=False, schedule=wakeup.name
+        )
         try:
             session = await Session.open(options)
         except SessionBusyError:

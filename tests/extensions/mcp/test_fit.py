@@ -10,7 +10,7 @@ import pytest
 from astrid.core.errors import ToolError, UsageError
 from astrid.core.events import Picked, Remark
 from astrid.extensions.mcp.catalogue import tool_spec
-from astrid.guard.claude_rules import allowing
+from astrid.guard.claude_rules import from_flag
 from tests.support.mcp_server import LONG
 from tests.support.model import Call, Say
 
@@ -149,7 +149,7 @@ def test_the_command_line(astrid, project):
 
 
 def test_allow_takes_claudes_spelling(astrid, server, project):
-    assert allowing("Nothing(x)") == ["Nothing(x)"]
+    assert from_flag("Nothing(x)", "allow") == ["Nothing(x)"]
     server.script(Say("", Call("write_file", file_path="a.txt", content="a")), Say("Done."))
     run = astrid("-p", "go", "--allow", "Bash(ls:*)", "--allow", "Edit(*.txt)")
     assert run.returncode == 0 and (project / "a.txt").exists(), run.stderr

@@ -1,0 +1,47 @@
+"""What a model is told when no person said no: the cause, and what would be allowed."""
+
+import shlex
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+from typing import get_args
+
+from msgspec.structs import replace
+
+from astrid.core.effects import Effect, Mode, Run, stricter
+from astrid.guard.policy import Decision
+
+ISOLATION = "the worktree's isolation"  # the source of the rule that keeps writes out of the user's checkout
+Decide = Callable[[tuple[Effect, ...], Mode], Awaitable[Decision]]
+
+
+def refused(decision: Decision, mode: Mode, workspace: Path) -> str:
+    if decision.by == f"{mode} mode":
+        way = "Reading, searching and read-only commands run now. This can run once the user leaves plan mode."
+    elif ISOLATION in decision.by:
+        way = f"Change the copy in {workspace} instead."
+    elif decision.denying:
+        sources = ", ".join(dict.fromkeys(rule.source for rule in decision.denying))
+        way = f"Only the user can lift it ({sources}). A call without the part that it covers is not affected."
+    else:  # a hook or a guard, which gives its own advice
+        way = ""
+    return " ".join(filter(None, ["Refused.", *decision.reasons, way]))
+
+
+async def unanswered(
+    reasons: Sequence[str], rules: Sequence[str], effects: tuple[Effect, ...], mode: Mode, decide: Decide
+) -> str:
+    """For a call that would ask, where nobody can answer."""
+    ways = [" ".join(f"--allow {shlex.quote(rule)}" for rule in rules)] if rules else []
+    narrower = ""
+    if (await decide(effects, mode)).verdict == "ask":  # or else it is a hook that asks
+        for looser in (it for it in get_args(Mode) if stricter(it, mode) != it):
+            if (await decide(effects, looser)).verdict == "run":
+                ways.insert(0, f"--mode {looser}")
+                break
+        confined = tuple(replace(it, access="workspace") if isinstance(it, Run) else it for it in effects)
+        if confined != effects and (await decide(confined, mode)).verdict == "run":
+            narrower = "Without `access` it runs now, in the sandbox."
+    way = (
+        f"The user can let it run with {', or with '.join(ways)}" if ways else "It can only run in an attended session."
+    )
+    return " ".join(filter(None, ["Refused: this needs approval, and nobody can be asked.", *reasons, narrower, way]))
