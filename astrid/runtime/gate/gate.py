@@ -16,6 +16,7 @@ from astrid.core.errors import AstridError, ToolError
 from astrid.core.events import CallOutput, CallStarted, Event, Remark
 from astrid.core.messages import DENIED, CallStatus, Exit, ToolCall, ToolResult
 from astrid.core.text import valid
+from astrid.core.threads import to_the_end
 from astrid.core.tools import Action, Output, Running
 from astrid.guard.policy import Decision
 from astrid.guard.redaction import Redactor
@@ -118,6 +119,7 @@ class Gate:
         effects = call.action.effects
         decision = await self._clearance.clear(call, decision or await self._clearance.decide(call.tool, effects))
         await self._learn_secrets(call, decision)
+        before = await self._before_command(call, decision)
         write_back = self._write_back.around(call, decision.read_only)
         async with write_back as notes, self._checkpoint(call, decision) as checkpoint:
             with live_output(self._services.redactor, call.id, call.show) as show:
@@ -126,7 +128,7 @@ class Gate:
                     call.id, show, decision.read_only, decision.reveals, self._warn, clear, checkpoint, job_ended
                 )
                 output = await call.action.run(running)
-        if notes:
+        if notes := before + notes:
             output = replace(output, content="\n".join([output.content, *(f"[{note}]" for note in notes)]))
         for effect in effects:
             if isinstance(effect, Read | Write | Run):
@@ -139,6 +141,16 @@ class Gate:
                 _, sequel = _failure(error)
             output = replace(output, content=f"{output.content}\n{sequel.content}")
         return output
+
+    async def _before_command(self, call: Call, decision: Decision) -> list[str]:
+        prepare = self._services.before_command
+        if decision.read_only or not prepare:
+            return []
+        runs = (effect for effect in call.action.effects if isinstance(effect, Run))
+        notes = [note for run in runs if (note := await to_the_end(partial(prepare, run)))]
+        for note in notes:
+            self._warn(note)
+        return notes
 
     async def _clear_further(self, call: Call, title: str, effect: Effect) -> None:
         action = replace(call.action, title=title, effects=(effect,))

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+from functools import partial
 from pathlib import Path
 
 from astrid.config.home import astrid_home
@@ -12,6 +13,7 @@ from astrid.runtime.changes import as_text
 from astrid.runtime.services import Services
 from astrid.runtime.wording import counted
 from astrid.runtime.worktrees.handover import kept_for
+from astrid.runtime.worktrees.history import leave_out_unfinished
 from astrid.runtime.worktrees.shelf import Shelf, Tree, fresh_name, top_of
 from astrid.runtime.worktrees.snapshot import Change
 from astrid.runtime.worktrees.tools import shelf_of, shown
@@ -91,6 +93,7 @@ def _enter(services: Services, tree: Tree, folder: Path, *, keep_added: bool) ->
     ask, deny = ([mirror.limit(rule, outer.root) for rule in rules] for rules in limits)
     boundary = MirroredBoundary(tree.workspace, tuple(added), (folder / "spill",), services.home, mirror, outer)
     services.root_at(tree.workspace, boundary, [allow, ask, [*deny, mirror.fence()]], folder)
+    services.before_command = partial(leave_out_unfinished, tree)
     services.grants.serve(services.policy)
     return tree.claim(shared=True)
 

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -18,10 +18,11 @@ from astrid.core.locks import Lock
 from astrid.core.spelling import did_you_mean
 from astrid.guard.losses import is_cache
 from astrid.guard.repository import GitError, repository_root
-from astrid.runtime.worktrees.snapshot import SUBMODULE, Change, call, changes_since, listed, snapshot
+from astrid.runtime.worktrees.snapshot import SUBMODULE, Change, call, changes_between, listed, snapshot
 from astrid.runtime.worktrees.trash import throw_away
 from astrid.store.sessions import remove_folder
 
+UNFINISHED = "Uncommitted changes"  # the subject of the commit that holds them
 _AUTHOR = {f"GIT_{who}_{what}": "astrid" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
 
 
@@ -30,6 +31,7 @@ class Record(msgspec.Struct):
     inner: bytes  # the way from the repository's top to the workspace
     created: float
     paths: list[bytes] = []  # those that had changed at the last look
+    left: str = ""  # the commit of unfinished work that it started from, once it has moved off that
 
 
 class Tree(Struct, frozen=True):
@@ -56,10 +58,19 @@ class Tree(Struct, frozen=True):
         except BlockingIOError:
             raise UsageError(f"An agent is still working in the worktree {self.name}. Let it end first.") from None
 
+    @contextlib.contextmanager
+    def settled(self) -> Iterator[None]:
+        """Hold the record, with its base as it is on the disk. An agent at work may move that while another looks."""
+        with Lock(self.folder / "record.lock", wait=True):
+            saved = msgspec.json.decode((self.folder / "record.json").read_bytes(), type=Record)
+            self.record.base, self.record.left = saved.base, saved.left
+            yield
+
     def changes(self) -> list[Change]:
-        changes = changes_since(self.top, self.record.base)
-        self.record.paths = [os.fsencode(change.path) for change in changes]
-        self.save()
+        with self.settled():
+            changes = changes_between(self.top, self.record.base, snapshot(self.top))
+            self.record.paths = [os.fsencode(change.path) for change in changes]
+            self.save()
         return changes
 
     def extras(self) -> list[str]:
@@ -69,7 +80,8 @@ class Tree(Struct, frozen=True):
         modules = [row.partition("\t")[2] for row in listed(self.top, "--stage") if row.startswith(SUBMODULE)]
         paths = [path for path in (*ignored, *nested, *modules) if _holds_work(self.top, path)]
         visited = call(self.top, "log", "--walk-reflogs", "--format=%H", "HEAD").split()
-        left = call(self.top, "rev-list", "-1", *set(visited), "--not", "HEAD", self.record.base, "--branches")
+        start = self.record.left or self.record.base
+        left = call(self.top, "rev-list", "-1", *set(visited), "--not", "HEAD", start, "--branches")
         return [*paths, *([f"the commit {left[:12]}"] if left else [])]
 
     def save(self) -> None:
@@ -143,7 +155,7 @@ def _present_commit(top: Path, wanted: Callable[[Path], bool]) -> str:
     files = snapshot(top, wanted)
     if files == call(top, "rev-parse", f"{head}^{{tree}}"):
         return head
-    return call(top, "commit-tree", "--no-gpg-sign", "-p", head, "-m", "Uncommitted changes", files, variables=_AUTHOR)
+    return call(top, "commit-tree", "--no-gpg-sign", "-p", head, "-m", UNFINISHED, files, variables=_AUTHOR)
 
 
 def _holds_work(top: Path, path: str) -> bool:

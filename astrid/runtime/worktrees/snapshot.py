@@ -64,9 +64,9 @@ def snapshot(top: Path, wanted: Callable[[Path], bool] = lambda _: True) -> str:
         return call(top, "write-tree", reads_files=True, variables={"GIT_INDEX_FILE": index})
 
 
-def changes_since(top: Path, base: str) -> list[Change]:
+def changes_between(top: Path, old_tree: str, new_tree: str) -> list[Change]:
     """A rename is a deletion and a creation."""
-    fields = call(top, "diff-tree", "-r", "-z", "--no-renames", base, snapshot(top)).split("\0")
+    fields = call(top, "diff-tree", "-r", "-z", "--no-renames", old_tree, new_tree).split("\0")
     rows = {path: facts[1:].split()[:4] for facts, path in zip(fields[::2], fields[1::2], strict=False)}
     rows = {path: row for path, row in rows.items() if SUBMODULE not in row}
     blobs = _blobs(top, {name for row in rows.values() for name in row[2:] if name.strip("0")})

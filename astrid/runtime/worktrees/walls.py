@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from astrid.guard.boundary import Boundary, Zone
 from astrid.guard.patterns import PathMatcher, PathPattern, escape_path
 from astrid.guard.rules import Rule
+from astrid.runtime.gate.refusals import ISOLATION
 
 
 class Mirror(Struct, frozen=True):
@@ -33,7 +34,7 @@ class Mirror(Struct, frozen=True):
 
     def fence(self) -> Rule:
         """A deny rule for writes to the checkout, inside which astrid's home, and so the worktree, may lie."""
-        rule = Rule.parse(f"write({escape_path(str(self.origin))}/**)", "the worktree's isolation")
+        rule = Rule.parse(f"write({escape_path(str(self.origin))}/**)", ISOLATION)
         whole = PathMatcher(f"{self.origin}/", ("**",), False)
         outside = _Redirected.of(whole, lambda path: "/nowhere" if self.holds(path) else path)
         return replace(rule, path=_Computed(whole.base, whole.globs, False, lambda _: [outside]))
