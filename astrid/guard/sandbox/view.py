@@ -22,8 +22,8 @@ class View:
         # Git would take the rest of the repository for deleted if it could not see it. A home folder is too much.
         top = str(repository_root(boundary.root) or boundary.root)
         self._top = str(boundary.root) if within(self._user_home, [top]) else top
-        self._roots = outermost([self._top, *self.writable])
-        self._surveys = [Survey(root, boundary) for root in self._roots]
+        self.roots = outermost([self._top, *self.writable])
+        self._surveys = [Survey(root, boundary) for root in self.roots]
         self._boundary = boundary
         self._lent: dict[str, Survey] = {}
         self._checkouts: dict[str, tuple[object, Checkout]] = {}
@@ -51,9 +51,21 @@ class View:
             self._show(interpreter(venv))
         self._venvs = venvs
 
+    @property
+    def top(self) -> str:
+        """The root of the workspace's repository, or else the workspace."""
+        return self._top
+
+    def checkouts(self) -> list[Checkout]:
+        """Those whose git folders a command with git access may change."""
+        return [checkout for _, checkout in self._checkouts.values() if self._is_ours(checkout)]
+
+    def checkout_roots(self) -> list[str]:
+        return list(self._checkouts)
+
     def secret_files(self) -> list[str]:
         files = {os.path.realpath(path) for survey in self._surveys for path in survey.secret}
-        return sorted(file for file in files if within(file, self._roots) and os.path.isfile(file))
+        return sorted(file for file in files if within(file, self.roots) and os.path.isfile(file))
 
     def users_secrets(self) -> list[str]:
         """All but those that are still as a command left them."""
@@ -66,9 +78,10 @@ class View:
 
     def guarded(self, access: Access) -> dict[str, str]:
         """What exists and configures git or an agent, each with its target if it is a link."""
-        paths = outermost(path for each in self._surveys for path in each.protected if within(path, self.writable))
+        trees = self.roots if access == "git" else self.writable
+        paths = outermost(path for each in self._surveys for path in each.protected if within(path, trees))
         for _, checkout in self._checkouts.values():
-            paths += [lead for lead in checkout.leads() if within(lead, self.writable)]
+            paths += [lead for lead in checkout.leads() if within(lead, trees)]
             if access == "git" and self._is_ours(checkout):
                 paths += checkout.controls()
         return {path: os.readlink(path) if os.path.islink(path) else "" for path in paths if os.path.lexists(path)}
@@ -82,7 +95,7 @@ class View:
         stores = [checkout.folders[-1] for _, checkout in self._checkouts.values() if self._is_ours(checkout)]
         rights |= dict.fromkeys(stores, "read")
         for path in self.guarded(access):
-            if within(real := os.path.realpath(path), [*self.writable, *stores]) and os.path.exists(real):
+            if within(real := os.path.realpath(path), [*self.roots, *stores]) and os.path.exists(real):
                 rights.setdefault(real, "read")
         if access == "git":
             rights |= {store: mine for store in stores if os.path.isdir(store)}
@@ -125,7 +138,7 @@ class View:
         return [file for files in groups.values() for file in files if file not in tracked]
 
     def _show(self, paths: Iterable[str]) -> None:
-        real = showable(paths, self._user_home, self._roots)
-        self._shown = [path for path in outermost([*self._shown, *real.values()]) if not within(path, self._roots)]
+        real = showable(paths, self._user_home, self.roots)
+        self._shown = [path for path in outermost([*self._shown, *real.values()]) if not within(path, self.roots)]
         links = self._links | {name: path for name, path in real.items() if name != path}
         self._links = {name: links[name] for name in outermost(links) if not within(name, self._shown)}

@@ -32,3 +32,6 @@ class Monitor:
     def before(self, call: Syscall, write: Write | None, listener: Listener) -> Fail | Answered | Ask | None:
         """None lets the call go on. `write` is what it would change, if anything."""
         raise NotImplementedError
+
+    def answered(self, call: Syscall, error: int) -> None:
+        """Astrid has answered this monitor's `Ask`, and the call is about to get that answer. It must not raise."""

@@ -59,6 +59,7 @@ _SET_NO_NEW_PRIVS, _SET_CHILD_SUBREAPER, _IO_URING_SETUP = 38, 36, 425
 _NOTIFICATION, _RESPONSE = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
 _EMPTY = bytes(_NOTIFICATION.size)
 _PAGE, _PATH_MAX = 4096, 4096
+DONE = -1  # in place of an errno: the work of the call has been done for it
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -145,9 +146,10 @@ class Listener:
         return True
 
     def answer(self, call: Syscall, error: int = 0) -> None:
-        """Let the call run, or make it fail with this errno."""
+        """Let the call run, or make it fail with this errno, or make it succeed without running with `DONE`."""
         try:
-            fcntl.ioctl(self.descriptor, _SEND, _RESPONSE.pack(call.id, 0, -error, 0 if error else _CONTINUE))
+            response = _RESPONSE.pack(call.id, 0, 0 if error == DONE else -error, 0 if error else _CONTINUE)
+            fcntl.ioctl(self.descriptor, _SEND, response)
         except FileNotFoundError:
             call.finished = True
 

@@ -167,6 +167,7 @@ class Service:
             return
         call_id, error = pickle.loads(message)
         call, write, next_monitor = program.asking.pop(call_id)
+        program.monitors[next_monitor - 1].answered(call, error)
         if error:
             program.listener.answer(call, error)
         else:
