@@ -34,9 +34,11 @@ SOURCE, OUTSIDE, PRIVATE = Place("source"), Place("outside"), Place("private")
 class Places:
     """All paths are real and absolute."""
 
-    def __init__(self, roots: Iterable[str], private: Iterable[str]) -> None:
+    def __init__(self, roots: Iterable[str], private: Iterable[str], repository: str = "") -> None:
+        """`repository` is the work tree around the workspace. Writes there are recorded, but it is never searched."""
         self.roots = list(dict.fromkeys(roots))
-        self._given = {"/": OUTSIDE} | dict.fromkeys(private, PRIVATE) | dict.fromkeys(self.roots, SOURCE)
+        self._trees = [*self.roots, repository] if repository else self.roots
+        self._given = {"/": OUTSIDE} | dict.fromkeys(private, PRIVATE) | dict.fromkeys(self._trees, SOURCE)
         self._known = dict(self._given)
         self._created: set[str] = set()
 
@@ -71,13 +73,13 @@ class Places:
         folder, _, name = path.rpartition("/")
         if name in _OUTPUT_IF_NEW:
             self._created.add(path)
-        elif name in _MARKERS and folder not in self.roots and self.inside(folder) is SOURCE:
+        elif name in _MARKERS and folder not in self._trees and self.inside(folder) is SOURCE:
             self._created.add(folder)
             self.forget()
 
     def is_ignored(self, path: str, is_folder: bool) -> bool:
         """Whether a `.gitignore` file covers it, or a folder above it."""
-        root = next(root for root in self.roots if is_within(path, root))
+        root = next(root for root in self._trees if is_within(path, root))
         rules, folder = Rules.above(root), root
         for name in os.path.relpath(path, root).split("/"):
             rules = rules.inside(folder, [it for it in (IGNORE_FILE, ".git") if os.path.lexists(f"{folder}/{it}")])

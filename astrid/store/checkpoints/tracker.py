@@ -6,6 +6,7 @@ import os
 import stat
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -61,7 +62,7 @@ class Tracker:
             store.abandon(error)
             raise
         private = map(os.path.realpath, (setup.home, setup.store.parent))
-        self._places = places = Places(map(os.path.realpath, setup.roots), private)
+        self._places = places = Places(map(os.path.realpath, setup.roots), private, _repository(setup.roots[0]))
         self.recorder = ChangeRecorder(journal, places, open_files)
         self.observer = Observer(journal, places, self.recorder)
         self._scanner = Scanner(journal, places, warn)
@@ -239,3 +240,10 @@ class Tracker:
             self.recorder.forget_closed()  # their rows may go
             if self._pruner.prune():
                 self._warn("The oldest checkpoints were dropped to make room. Raise checkpoints.store_bytes for more.")
+
+
+def _repository(workspace: Path) -> str:
+    """Git changes its whole work tree, wherever in it astrid was started. A home folder is too much."""
+    real = workspace.resolve()
+    top = next((folder for folder in (real, *real.parents) if os.path.exists(folder / ".git")), real)
+    return "" if top == real or Path.home().resolve().is_relative_to(top) else str(top)

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from astrid.guard.repository import git
+from astrid.guard.sandbox.git.names import CONTROLS
 from astrid.guard.sandbox.plan import stamp
 
-# Each of these names programs to run, or leads git to another folder that could.
-CONTROLS = ("config", "config.worktree", "hooks", "commondir", "gitdir")
 _LEADS = r"^(core\.hookspath|include\.path|includeif\..*\.path)$"
 
 
@@ -18,7 +17,7 @@ class Checkout:
         self.root = root
         self.folders = _git_folders(root)  # its own first, the shared one last
         self._leads: tuple[object, list[str]] = (None, [])
-        self._tracked: tuple[object, set[str]] = (None, set())
+        self._tracked: tuple[object, dict[tuple[str, ...], set[str]]] = (None, {})
 
     def controls(self) -> list[str]:
         """Whether or not they exist."""
@@ -35,31 +34,36 @@ class Checkout:
                 if origin.startswith("file:") and value:
                     base = "" if name == "core.hookspath" else os.path.dirname(origin.removeprefix("file:"))
                     leads.append(os.path.normpath(os.path.join(self.root, base, value)))
+            # Husky's folder holds only stubs, which run the scripts beside it.
+            leads += [os.path.dirname(lead) for lead in leads if lead.endswith("/.husky/_")]
             self._leads = key, [lead for lead in leads if lead != self.root]
         return self._leads[1]
 
     def tracked(self, paths: list[str]) -> set[str]:
-        key = stamp(f"{self.folders[0]}/index"), paths
-        if key != self._tracked[0]:
+        """The tracked files at or below these paths."""
+        index, key = stamp(f"{self.folders[0]}/index"), tuple(paths)
+        if index != self._tracked[0] or len(self._tracked[1]) > 4:
+            self._tracked = index, {}
+        if key not in (answers := self._tracked[1]):
             names = git(Path(self.root), "--literal-pathspecs", "ls-files", "-z", "--", *paths) or ""
-            self._tracked = key, {os.path.join(self.root, name) for name in names.split("\0") if name}
-        return self._tracked[1]
+            answers[key] = {os.path.join(self.root, name) for name in names.split("\0") if name}
+        return answers[key]
 
 
 def _git_folders(root: str) -> list[str]:
     entry = os.path.join(root, ".git")
-    own = os.path.realpath(os.path.join(root, _line(entry).removeprefix("gitdir: ") or entry))
+    own = os.path.realpath(os.path.join(root, first_line(entry).removeprefix("gitdir: ") or entry))
     if not os.path.isfile(f"{own}/HEAD"):
         return [entry]
-    if not (shared := _line(f"{own}/commondir")):
+    if not (shared := first_line(f"{own}/commondir")):
         return [own]
     # A linked worktree is one that its repository knows of.
-    known = os.path.realpath(os.path.join(own, _line(f"{own}/gitdir"))) == entry
+    known = os.path.realpath(os.path.join(own, first_line(f"{own}/gitdir"))) == entry
     shared = os.path.realpath(os.path.join(own, shared))
     return [own, shared] if known and os.path.dirname(own) == f"{shared}/worktrees" else [entry]
 
 
-def _line(path: str) -> str:
+def first_line(path: str) -> str:
     with contextlib.suppress(OSError):
         if os.path.isfile(path):
             with open(path, "rb") as file:
