@@ -43,12 +43,14 @@ class Use(Struct, frozen=True):
 
 
 class Reach(Struct, frozen=True):
-    """A request to a host on the web."""
+    """A connection to a host."""
 
     host: str  # canonical
     port: int
     address: str = ""  # empty until it is looked up
     typed: bool = False  # the user wrote the link
+    registry: bool = False  # a package registry that the user's settings name, or a tool's default one
+    approved: bool = False  # an earlier answer about the same command covers it
 
     @property
     def private(self) -> bool:

@@ -48,6 +48,7 @@ class Running(Struct, frozen=True):
     clear: Callable[[str, Effect], Awaitable[None]] = _refused  # puts a further effect, with a title, to the gate
     checkpoint: Checkpoint = NO_CHECKPOINT
     job_ended: Callable[[Exit], None] = lambda _: None  # for a command that went on in the background
+    tell: Callable[[str], None] = lambda _: None  # like `warn`, for news that is no warning
 
 
 class Action(Struct, frozen=True):

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from fnmatch import fnmatchcase
 
 from msgspec import Struct
 
 from astrid.core.effects import Reach
-from astrid.core.hosts import canonical
+from astrid.core.hosts import authority, canonical
 
+REGISTRIES = "@registries"
 _NUMERIC = re.compile(r"[\d*.]*\d[\d*.]*")
 
 
@@ -19,6 +21,8 @@ class HostPattern(Struct, frozen=True):
 
     @classmethod
     def parse(cls, text: str) -> HostPattern:
+        if text.strip().lower() == REGISTRIES:
+            return cls(REGISTRIES, None)
         found = re.fullmatch(r"(?:\[([^\]]+)\]|([^:/]+))(?::(\d{1,5}))?", text.strip())
         if not found or not 0 < int(found[3] or 1) < 65536:
             raise ValueError("the brackets must hold a host and perhaps a port, as in *.python.org or [::1]:8000")
@@ -30,6 +34,8 @@ class HostPattern(Struct, frozen=True):
         return cls(host.lower().removesuffix("."), port)
 
     def covers(self, reach: Reach) -> bool:
+        if self.host == REGISTRIES:
+            return reach.registry
         # 10.* means addresses: anyone can name a host 10.example.com.
         names = [reach.address]
         if not _NUMERIC.fullmatch(self.host) or _NUMERIC.fullmatch(reach.host):
@@ -40,4 +46,11 @@ class HostPattern(Struct, frozen=True):
         """A private address must be named exactly. A name will not do, as its owner can point it anywhere."""
         if not reach.private:
             return self.covers(reach)
-        return self.covers(reach) and self.host in (reach.address, "localhost")
+        return self.covers(reach) and self.host in (reach.address, "localhost", REGISTRIES)
+
+
+def is_listed(reach: Reach, places: Collection[str]) -> bool:
+    """A place is a host, with its port unless that is 80 or 443."""
+    names = [reach.host, reach.address] if reach.host == "localhost" else [reach.host]
+    ports = [reach.port, None] if reach.port in (80, 443) else [reach.port]
+    return any(authority(name, port) in places for name in names for port in ports)

@@ -10,6 +10,7 @@ from msgspec import Struct
 from astrid.core.effects import Confinement, Effect, Mode, Reach, Risk, Run, Use, Write
 from astrid.core.hosts import authority
 from astrid.guard.boundary import Boundary
+from astrid.guard.hosts import REGISTRIES
 from astrid.guard.modes import Need, Row, Ruling, Verdict
 from astrid.guard.needs import CommandNeeds
 from astrid.guard.rulebook import Allowance, Rulebook, pin
@@ -101,17 +102,22 @@ def _use_need(use: Use, book: Rulebook) -> Need:
 
 def _reach_need(reach: Reach, tool: str, book: Rulebook) -> Need:
     row: Row = "private host" if reach.private else "read" if reach.typed else "external"
+    row = "read" if reach.approved else row
+    # The rule `bash` allows commands in the sandbox, and has never allowed them the network.
+    by_tool = not reach.private and tool != "bash"
     for verdict, rule in book.limits:
         if rule.host and rule.host.covers(reach):
             return Need.ruled(verdict, rule, reach.host, row)
     allowing = (
         rule
         for rule in book.allow
-        if (rule.host.allows(reach) if rule.host else rule.names_tool(tool) and not reach.private)
+        if (rule.host.allows(reach) if rule.host else by_tool and rule.names_tool(tool))
     )
     place = authority(reach.address, reach.port) if reach.private else authority(reach.host)
     reason = f"It connects to {place}{', a private address' if reach.private else ''}."
-    return Need(row, reason, True, f"host({place})", next(allowing, None))
+    if reach.registry:
+        reason += f" That is one of your package registries, and {REGISTRIES} stands for them all."
+    return Need(row, reason, True, f"host({REGISTRIES if reach.registry else place})", next(allowing, None))
 
 
 def _conclude(rulings: list[Ruling], mode: Mode) -> Decision:

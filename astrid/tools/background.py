@@ -36,7 +36,7 @@ class Job:
         self.reported = False  # whether the model knows of its end
         self.waiters = 0
         self._process, self._execution = process, execution
-        self._notes_told = 0
+        self._notes_told: set[str] = set()
         self._started = time.monotonic()
         self._ended: float | None = None
         self._news = asyncio.Event()
@@ -64,7 +64,8 @@ class Job:
     def report(self, output: str) -> str:
         """Some of its output, and how it stands."""
         self.reported = not self.running
-        notes, self._notes_told = self._execution.notes[self._notes_told :], len(self._execution.notes)
+        notes = [note for note in self._execution.notes if note not in self._notes_told]
+        self._notes_told.update(notes)
         rows = [output, f"[Job {self.id} {self.state}.]", *(f"[{note}]" for note in notes)]
         return "\n".join(filter(None, rows))
 

@@ -113,6 +113,11 @@ class Bubblewrap:
             self._rooms.pop(next(iter(self._rooms))).close()
         return f"/proc/{self._keeper_id}/root/proc/{room.inner_id}/ns/mnt"
 
+    @property
+    def can_be_entered(self) -> bool:
+        """Whether commands share the session's network namespace."""
+        return bool(self._nsenter and self._unshare)
+
     def enter(self) -> list[str]:
         """What to put before an argv to run it in the session's user namespace. `--net` adds its network."""
         if not (self._keeper and self._keeper.alive):

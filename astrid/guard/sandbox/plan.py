@@ -30,6 +30,7 @@ class Request(Struct, frozen=True):
     cwd: Path | None = None  # where the command will start
     monitored: bool = False  # whether the plan's monitors will run. That takes an observed program
     own_files: tuple[str, ...] = ()  # that it may read wherever they lie, such as a hook's script
+    lent_hosts: tuple[str, ...] = ()  # with a credential, all that it may reach
 
 
 class Plan(Struct, dict=True):

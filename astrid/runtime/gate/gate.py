@@ -125,7 +125,15 @@ class Gate:
             with live_output(self._services.redactor, call.id, call.show) as show:
                 clear, job_ended = partial(self._clear_further, call), partial(self._job_ended, call)
                 running = Running(
-                    call.id, show, decision.read_only, decision.reveals, self._warn, clear, checkpoint, job_ended
+                    call.id,
+                    show,
+                    decision.read_only,
+                    decision.reveals,
+                    self._warn,
+                    clear,
+                    checkpoint,
+                    job_ended,
+                    self._tell,
                 )
                 output = await call.action.run(running)
         if notes := before + notes:
@@ -159,6 +167,9 @@ class Gate:
 
     def _warn(self, text: str) -> None:
         self._show(Remark(self._services.results.clean(text), "warning"))
+
+    def _tell(self, text: str) -> None:
+        self._show(Remark(self._services.results.clean(text)))
 
     def _job_ended(self, call: Call, ending: Exit) -> None:
         self._agent.team.ended_jobs.append(ToolResult(call.id, "ok", "", call.title, ending))
