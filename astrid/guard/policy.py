@@ -109,9 +109,7 @@ def _reach_need(reach: Reach, tool: str, book: Rulebook) -> Need:
         if rule.host and rule.host.covers(reach):
             return Need.ruled(verdict, rule, reach.host, row)
     allowing = (
-        rule
-        for rule in book.allow
-        if (rule.host.allows(reach) if rule.host else by_tool and rule.names_tool(tool))
+        rule for rule in book.allow if (rule.host.allows(reach) if rule.host else by_tool and rule.names_tool(tool))
     )
     place = authority(reach.address, reach.port) if reach.private else authority(reach.host)
     reason = f"It connects to {place}{', a private address' if reach.private else ''}."

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from astrid.guard.sandbox.fallback.calls import give, right_of
 from astrid.guard.sandbox.fallback.socket_tables import abstract_sockets, bound_sockets
+from astrid.guard.sandbox.network.monitor import was_allowed
 from astrid.store.checkpoints.monitor import Answered, Fail, Monitor
 from astrid.store.checkpoints.seccomp import NAMES, Listener, Syscall
 from astrid.store.checkpoints.syscalls import Write
@@ -57,7 +58,7 @@ class SocketMonitor(Monitor):
             return errno.ENETUNREACH
         port = int.from_bytes(address[2:4])
         is_tcp = sys.platform == "linux" and os.getxattr(_descriptor(call), "system.sockprotoname").startswith(b"TCP")
-        if is_tcp and port in self._ports:
+        if is_tcp and (port in self._ports or was_allowed(call)):
             return 0
         if receivers := bound_sockets("tcp" if is_tcp else "udp", host, port):
             return 0 if receivers <= _own else errno.ECONNREFUSED

@@ -18,7 +18,8 @@ _AF_NETLINK, _SOCK_DIAG, _BY_FAMILY, _REQUEST, _DUMP, _LISTEN = 16, 4, 20, 1, 0x
 _HEADER = struct.Struct("IHHII")
 _QUERY = struct.Struct("BBBxI2s2s16s16sIII")
 _FOUND = struct.Struct("BBxx2s2s16s16s28xI")
-_NO_COOKIE = 0xFFFFFFFF
+_NO_COOKIE = (0xFFFFFFFF, 0xFFFFFFFF)
+_LO = 1  # the interface. Without it, a socket that is bound to the interface is not found
 _SET_FLAGS, _UP = 0x8914, 1
 _SECONDS = 10
 
@@ -85,7 +86,7 @@ class Namespace:
             return []
         ports = [(end[1] if end else 0).to_bytes(2) for end in (local, remote)]
         addresses = [socket.inet_pton(family, end[0]) if end else b"" for end in (local, remote)]
-        query = _QUERY.pack(family, socket.IPPROTO_TCP, 0, 1 << _LISTEN, *ports, *addresses, 0, _NO_COOKIE, _NO_COOKIE)
+        query = _QUERY.pack(family, socket.IPPROTO_TCP, 0, 1 << _LISTEN, *ports, *addresses, _LO, *_NO_COOKIE)
         with self._querying:
             self._diagnostics = self._diagnostics or self.make(_AF_NETLINK, socket.SOCK_DGRAM, _SOCK_DIAG)
             self._diagnostics.send(_HEADER.pack(_HEADER.size + len(query), _BY_FAMILY, flags, 0, 0) + query)

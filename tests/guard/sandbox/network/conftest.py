@@ -7,7 +7,10 @@ import pytest
 
 from astrid.core.events import Outcome
 from astrid.core.messages import ToolResult
+from astrid.guard.sandbox import choice
 from astrid.guard.sandbox.network import router
+from astrid.guard.sandbox.plan import UnavailableError
+from astrid.store.checkpoints import seccomp
 from tests.support.model import Call, Say
 
 PUBLIC, PRIVATE = "127.0.0.2", "127.0.0.3"  # the first stands in for a public address
@@ -68,12 +71,26 @@ def lookups(monkeypatch):
     return asked
 
 
+@pytest.fixture(params=["monitored", "unmonitored", "Landlock"])
+def watching(request, monkeypatch):
+    """Each way in which a connection is traced to its command."""
+
+    def absent(*_, **__):
+        raise UnavailableError("bubblewrap is not installed")
+
+    if request.param == "unmonitored":
+        monkeypatch.setattr(seccomp, "why_unavailable", lambda: "another program listens")
+    elif request.param == "Landlock":
+        monkeypatch.setattr(choice, "Bubblewrap", absent)
+    return request.param
+
+
 @pytest.fixture
 def begin(start):
     async def begin(**options):
         driver = await start(model="local/test", **{"mode": "guided"} | options)
-        if await driver.session.services.sandbox.start() != "full":
-            pytest.skip("needs the full sandbox")
+        if await driver.session.services.sandbox.start() not in ("full", "monitored"):
+            pytest.skip("needs a sandbox that holds every wall")
         return driver
 
     return begin

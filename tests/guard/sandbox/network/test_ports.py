@@ -88,7 +88,7 @@ async def test_commands_of_any_access_reach_it(begin, run, project, servers):
         assert await run(driver, "python3 ask.py", access=access) == "HI"
 
 
-async def test_the_model_is_told_only_of_a_server_that_lives_on(begin, run, project):
+async def test_the_model_is_told_only_of_a_server_that_lives_on(watching, begin, run, project):
     (project / "echo.py").write_text(ECHO)
     port, driver = free_port(), await begin()
     start = f"python3 echo.py 127.0.0.1 {port} & until (: <>/dev/tcp/127.0.0.1/{port}) 2>&-; do sleep 0.05; done"

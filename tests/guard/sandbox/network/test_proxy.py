@@ -10,18 +10,11 @@ from astrid.core.events import Answer, Approval, Settled
 from astrid.core.messages import ToolResult
 from astrid.guard.sandbox.network import relay
 from astrid.guard.sandbox.network.upstream import Upstream
-from astrid.store.checkpoints import seccomp
 from tests.guard.sandbox.network.conftest import PRIVATE, PUBLIC, Handler
 from tests.support.model import Call, Say
 
 HELLO = "hello from outside"
 WAYS = {"plain": "", "tunnel": "-p", "socks": '-x "socks5h${ALL_PROXY#http}"'}
-
-
-@pytest.fixture(params=["monitored", "unmonitored"])
-def watching(request, monkeypatch):
-    if request.param == "unmonitored":
-        monkeypatch.setattr(seccomp, "why_unavailable", lambda: "another program listens")
 
 
 def audited(home):
