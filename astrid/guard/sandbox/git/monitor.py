@@ -1,5 +1,6 @@
 """Hears a command's writes, and tells git's from those of other programs. It runs in the recorder's process."""
 
+import contextlib
 import errno
 import functools
 import os
@@ -26,6 +27,9 @@ _CHECKOUTS = frozenset(
     " revert rm sparse-checkout stash switch".split()
 )
 _UNDOABLE = _CHECKOUTS | {"apply", "mv"}
+# `git stash -u` has `clean` delete the files that it has saved. Hook managers put unstaged changes away while a hook
+# runs, and bring them back with `apply`.
+_ON_BEHALF_OF = {"clean": ("stash",), "apply": ("commit", "push", "merge")}
 # These delete a work tree first, and only then turn to git's own data.
 _TREE_FIRST = ("worktree", "submodule--helper")
 _OPTIONS_WITH_VALUE = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env", "--attr-source")
@@ -35,10 +39,7 @@ _PROCESSES_REMEMBERED = 32
 class GitProcess:
     def __init__(self, pid: int) -> None:
         self.subcommand = _subcommand(pid)
-        # `git stash -u` has `git clean` delete the files that it has just saved.
-        self.checks_out = self.subcommand in _CHECKOUTS or (
-            self.subcommand == "clean" and _subcommand(_parent(pid)) == "stash"
-        )
+        self.checks_out = self.subcommand in _CHECKOUTS or _is_below(pid, _ON_BEHALF_OF.get(self.subcommand, ()))
         self.log = UndoLog() if self.subcommand in _UNDOABLE else None
         self.stopped: Stopped | None = None
 
@@ -218,6 +219,12 @@ def _subcommand(pid: int) -> str:
     return ""
 
 
-def _parent(pid: int) -> int:
-    with open(f"/proc/{pid}/stat", "rb") as file:
-        return int(file.read().rpartition(b") ")[2].split()[1])
+def _is_below(pid: int, subcommands: Sequence[str]) -> bool:
+    """Whether git started this process, however indirectly, while running one of these."""
+    with contextlib.suppress(OSError):
+        while subcommands and pid != os.getpid():
+            with open(f"/proc/{pid}/stat", "rb") as file:
+                pid = int(file.read().rpartition(b") ")[2].split()[1])
+            if _subcommand(pid) in subcommands and os.readlink(f"/proc/{pid}/exe").endswith("/git"):
+                return True
+    return False

@@ -137,3 +137,43 @@ async def test_without_a_monitor_a_half_done_command_fails_and_says_so(make, use
     await box.ok("echo 2 >a; git commit -qam two", "git")
     assert "could not save" in await box.fails("git branch --track side next >/dev/null 2>&1; true", "git")
     assert "changing lib/b" in await box.fails("git switch next 2>/dev/null", "git")
+
+
+async def test_a_hook_manager_can_bring_unstaged_changes_back(make, user_home):
+    root = two_branches(user_home / "project", {".claude/settings.json": "1\n"}, {})
+    hook = "#!/bin/sh\ngit diff >.git/patch && git checkout -- . && git apply .git/patch\n"
+    put(root / ".git/hooks/pre-commit", hook).chmod(0o755)
+    unstaged = put(root / ".claude/settings.json", "mine\n")
+    assert "trusts" not in await (await make(root)).ok("git commit -q --allow-empty -m two", "git")
+    assert unstaged.read_text() == "mine\n"
+
+
+async def test_a_rebase_that_meets_a_wall_halfway_can_be_aborted(make, user_home):
+    root = two_branches(user_home / "project", {".gitignore": ".env"}, {".env": "theirs", ".a": "1"})
+    git(root, "switch", "-q", "next")
+    git(root, "rm", "-q", ".env")
+    git(root, "commit", "-qm", "untrack")
+    secret = put(root / ".env", "A=hunter2")
+    box = await make(root)
+    assert "taken back" in await box.fails("git rebase -f one", "git")
+    assert git(root, "status", "--porcelain") == ""
+    await box.ok("git rebase --abort", "git")
+    assert state(root) == ("next", "") and secret.read_text() == "A=hunter2"
+
+
+async def test_the_users_own_agent_configuration_is_never_checked_out(make, user_home):
+    put(user_home / ".gitignore", ".astrid\n")
+    two_branches(user_home, {".claude/settings.json": "1", ".a": "1"}, {".claude/settings.json": "2", ".a": "2"})
+    assert "taken back" in await (await make(user_home)).fails("git switch next", "git")
+    assert state(user_home) == ("one", "")
+
+
+async def test_git_is_whole_in_a_worktree_below_astrids_home(make, user_home):
+    main = two_branches(user_home / "project", {".claude/a.md": "1"}, {".claude/a.md": "2"})
+    for name in ("mine", "other"):
+        git(main, "worktree", "add", "-q", str(user_home / ".astrid/worktrees" / name))
+    box = await make(user_home / ".astrid/worktrees/mine")
+    await box.ok("git switch -q --track -c side next && git worktree prune", "git")
+    await box.fails("rm .git", "git")
+    assert state(box.root) == ("side", "") and state(box.root.parent / "other") == ("other", "")
+    assert git(main, "config", "branch.side.merge") == "refs/heads/next\n"
