@@ -136,3 +136,16 @@ async def test_a_change_of_folder_reaches_the_next_call_of_the_same_reply(start,
     server.script(Say("", Call("bash", command="cd lib"), Call("bash", command="pwd")), Say("done"))
     await (await start()).turn()
     assert server.requests[-1].results[1] == str(project / "lib")
+
+
+async def test_guided_runs_an_unreadable_command_and_a_restore_that_a_rewind_takes_back(start, server, project):
+    (project / "README.md").write_text("the user's edit\n")
+    script = "printf '#!/bin/sh\\necho hi' > $TMPDIR/hi && chmod +x $TMPDIR/hi && $TMPDIR/hi"
+    calls = Call("bash", command=script), Call("bash", command="git restore README.md", access="git")
+    server.script(Say("", *calls), Say("done"))
+    agent = await start(mode="guided", attended=False)
+    await agent.turn()
+    assert agent.statuses == ["ok", "ok"] and (project / "README.md").read_text() == "# sample\n"
+    preview = await agent.command("/rewind 1 code")
+    await preview.accept([file.path for file in preview.files if file.chosen])
+    assert (project / "README.md").read_text() == "the user's edit\n"

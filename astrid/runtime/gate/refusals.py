@@ -31,17 +31,16 @@ async def unanswered(
     reasons: Sequence[str], rules: Sequence[str], effects: tuple[Effect, ...], mode: Mode, decide: Decide
 ) -> str:
     """For a call that would ask, where nobody can answer."""
-    ways = [" ".join(f"--allow {shlex.quote(rule)}" for rule in rules)] if rules else []
-    narrower = ""
+    ways = []
     if (await decide(effects, mode)).verdict == "ask":  # or else it is a hook that asks
-        for looser in (it for it in get_args(Mode) if stricter(it, mode) != it):
-            if (await decide(effects, looser)).verdict == "run":
-                ways.insert(0, f"--mode {looser}")
-                break
         confined = tuple(replace(it, access="workspace") if isinstance(it, Run) else it for it in effects)
         if confined != effects and (await decide(confined, mode)).verdict == "run":
-            narrower = "Without `access` it runs now, in the sandbox."
-    way = (
-        f"The user can let it run with {', or with '.join(ways)}" if ways else "It can only run in an attended session."
-    )
-    return " ".join(filter(None, ["Refused: this needs approval, and nobody can be asked.", *reasons, narrower, way]))
+            ways.append("Without `access` it runs now, in the sandbox.")
+        for looser in (it for it in get_args(Mode) if stricter(it, mode) != it):
+            if (await decide(effects, looser)).verdict == "run":
+                ways.append(f"It would run under --mode {looser}.")
+                break
+    if rules:  # last, so that the flags can be copied
+        ways.append("The user can let it run with " + " ".join(f"--allow {shlex.quote(rule)}" for rule in rules))
+    ways = ways or ["It can only run in an attended session."]
+    return " ".join(["Refused: this needs approval, and nobody can be asked.", *reasons, *ways])
