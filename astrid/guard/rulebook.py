@@ -44,6 +44,14 @@ class Rulebook:
         rule = self.path_need(os.path.realpath(path), write=False).allowed_by
         return rule is not None and not rule.once
 
+    def readable_places(self) -> list[tuple[str, str]]:
+        """The files and whole folders that standing rules let be read: each as it was pinned, and as it is named."""
+        return [
+            (os.path.normpath(place.base), os.path.normpath(self.boundary.root / rule.path.base))
+            for rule, place in self._allowed
+            if rule.kind == "read" and rule.path and place and place.globs in ((), ("**",)) and not rule.once
+        ]
+
     def shown(self, path: str) -> str:
         return path.removeprefix(os.path.join(self.boundary.root, ""))
 
