@@ -11,7 +11,7 @@ from astrid.store.sessions import SessionInfo, claim, remove_folder
 
 # By name, as ASTRID_HOME may be a folder that holds other things too.
 _SESSIONS = f"sessions/{'[0-9a-f]' * 12}"
-_OWN_CACHES = ("cache/models", "cache/front-matter")
+_OWN_CACHES = ("cache/models", "cache/front-matter", "workspaces/*/cache")  # the last is from before home layers
 _DAMAGED = "astrid.damaged-*.db"
 
 
@@ -38,8 +38,8 @@ def sweep(home: Path, remaining: Sequence[SessionInfo], days: int) -> bool:
     except SessionBusyError:
         return False
     used = {workspace_folder(home, Path(info.workspace)) for info in remaining}
-    caches = [folder for folder in folders("workspaces/*/cache") if folder.parent not in used]
-    for folder in (*caches, *unused("workspaces/*/capsules/*"), *folders(*_OWN_CACHES)):
+    layers = [folder for folder in folders("workspaces/*/home") if folder.parent not in used]
+    for folder in (*layers, *unused("workspaces/*/capsules/*"), *folders(*_OWN_CACHES)):
         remove_folder(folder)
     return True
 

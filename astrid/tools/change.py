@@ -11,7 +11,6 @@ from pathlib import Path
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from astrid.core.effects import Read, Write
 from astrid.core.errors import ToolError
 from astrid.core.files import write_atomically
 from astrid.core.messages import Diff, FileVersion
@@ -64,13 +63,16 @@ def change(desk: Desk, *steps: Step) -> Action:
 
     async def run(running: Running) -> Output:
         plan = previewed or await asyncio.to_thread(_plan, desk, title, paths, steps)
-        await running.checkpoint.intend({file.path: file.after for file in plan.files})
+        lasting = [file for file in plan.files if not desk.is_temporary(file.path)]
+        if lasting:
+            await running.checkpoint.intend({file.path: file.after for file in lasting})
         await to_the_end(lambda: _write(desk, plan.files))  # or it could land after its checkpoint has closed
         output = _result(desk, plan)
-        found = await desk.diagnostics.after((f.path, (f.origin or f).before, f.after) for f in plan.files)
+        found = await desk.diagnostics.after((f.path, (f.origin or f).before, f.after) for f in lasting)
         return replace(output, content=output.content + found)
 
-    return Action(title, tuple(effect for path in paths for effect in (Read(path), Write(path))), run, preview)
+    effects = tuple(effect for path in paths for effect in desk.changing(path))
+    return Action(title, effects, run, preview, ordered=any(map(desk.is_temporary, paths)))
 
 
 def _result(desk: Desk, plan: _Plan) -> Output:

@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from astrid.config.settings import DiagnosticSettings
-from astrid.core.effects import Effect, Read
+from astrid.core.effects import Effect, Read, Write
 from astrid.core.errors import ToolError
 from astrid.core.limits import Limits
 from astrid.core.messages import FileVersion
@@ -58,15 +58,31 @@ class Desk:
         self.leftovers: dict[asyncio.Task[None], Callable[[], Awaitable[object]]] = {}  # see `_watch_leftovers`
         self.diagnostics = Diagnostics(self, diagnostics, limits_reads)
         self._may_read = may_read
+        self._attached: set[Path] = set()
 
     def fit_window(self, tokens: int | None) -> None:
         """In a small window, no one result may take more than about a sixth."""
         most = self._set_limits.result_bytes
         self.limits = replace(self._set_limits, result_bytes=min(most, max(1000, tokens // 2)) if tokens else most)
 
-    def resolve(self, path_text: str) -> Path:
-        """The real path that the model means, whether or not it exists."""
-        return _real(self.as_named(path_text))
+    def resolve(self, path_text: str, *, creates: bool = False) -> Path:
+        """The real path that the model means, whether or not it exists. /tmp is the one that commands see."""
+        named, temp = self.as_named(path_text), self.sandbox.temp
+        real = _real(named)
+        if not (temp and (place := temp.place_of(named))) or real in self._attached:
+            return real
+        # The user may speak of a file in their own /tmp. The gate then judges it like any outside the workspace.
+        users = not os.path.lexists(place) and os.path.exists(real) and (not creates or valid(str(real)) in self.seen)
+        return real if users else temp.follow(place)
+
+    def resolve_attachment(self, path_text: str) -> Path:
+        """The user's /tmp is the real one, and the name goes on meaning their file."""
+        if os.path.isfile(path := _real(self.as_named(path_text))):
+            self._attached.add(path)
+        return path
+
+    def is_temporary(self, path: Path) -> bool:
+        return bool((temp := self.sandbox.temp) and temp.holds(path))
 
     def as_named(self, path_text: str) -> Path:
         """That path before its links are followed."""
@@ -78,14 +94,25 @@ class Desk:
         return path if os.path.lexists(path) else _as_on_disk(path)
 
     def label(self, path: Path) -> str:
+        if (temp := self.sandbox.temp) and temp.holds(path):
+            return valid(str(temp.name_for_commands(path)))
         return valid(str(path.relative_to(self.root) if path.is_relative_to(self.root) else path))
 
     def may_read(self, path: Path) -> bool:
+        if (temp := self.sandbox.temp) and temp.holds(path):
+            return not temp.is_limited(path, write=False)
         return path.is_relative_to(self.spill) or self._may_read(path)
 
     def reading(self, path: Path) -> tuple[Effect, ...]:
-        """The effects of reading `path`: none for a spill file, which holds what the model was already allowed."""
+        """The effects of reading `path`: none for a spill or temporary file, which holds what was already allowed."""
+        if (temp := self.sandbox.temp) and temp.holds(path):
+            return (Read(temp.usual_name(path)),) if temp.is_limited(path, write=False) else ()
         return () if path.is_relative_to(self.spill) else (Read(path),)
+
+    def changing(self, path: Path) -> tuple[Effect, ...]:
+        if (temp := self.sandbox.temp) and temp.holds(path):
+            return *self.reading(path), *([Write(temp.usual_name(path))] if temp.is_limited(path, write=True) else ())
+        return Read(path), Write(path)
 
     def confirm(self, path: Path) -> None:
         """The gate judged a real path. A link put there since would lead somewhere that it did not judge."""

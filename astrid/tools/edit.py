@@ -43,7 +43,7 @@ class EditFile(Arguments, frozen=True):
 def write_file(desk: Desk, call: WriteFile) -> Action:
     if call.file_path.endswith("/"):
         raise ToolError("file_path ends in a slash, so it names a folder. Name a file; its folders are made for it.")
-    return change(desk, writing(desk, desk.resolve(call.file_path), call.content))
+    return change(desk, writing(desk, desk.resolve(call.file_path, creates=True), call.content))
 
 
 def writing(desk: Desk, path: Path, content: str) -> Step:

@@ -37,13 +37,13 @@ def apply_patch(desk: Desk, call: ApplyPatch) -> Action:
 
 
 def _step(desk: Desk, section: Section) -> Step:
-    path = desk.resolve(section.path)
+    path = desk.resolve(section.path, creates=section.verb == "Add")
     label = desk.label(path)
     if section.verb == "Add":
         return writing(desk, path, "".join(f"{line}\n" for hunk in section.hunks for _, line in hunk.rows))
     if (section.verb == "Delete" or section.move_to) and os.path.islink(desk.as_named(section.path)):
         raise ToolError(f"{section.path} is a symbolic link. Nothing was written; delete or move a link with bash.")
-    target = desk.resolve(section.move_to) if section.move_to else path
+    target = desk.resolve(section.move_to, creates=True) if section.move_to else path
 
     def rewrite(text: str | None) -> tuple[str | None, str]:
         if text is None:

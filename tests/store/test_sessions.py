@@ -42,7 +42,8 @@ def test_cleanup_takes_what_can_be_made_again_and_names_what_cannot(astrid, serv
     astrid("-p", "go", "--mode", "autonomous")
     store = home / ".astrid"
     (own,) = store.glob("workspaces/*")
-    needless = [store / "sessions/0123456789ab/tmp/locked/file", own / "cache/pip/file", own / "capsules/0a1b/file"]
+    needless = [store / "sessions/0123456789ab/tmp/locked/file", own / "home/1/home/file", own / "capsules/0a1b/file"]
+    needless.append(own / "cache/pip/file")
     kept = [own / "aside/0a1b/.mcp.json", own / "memory/notes.md", own / "capsules/recent/file"]
     for path in needless + kept:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -52,7 +53,7 @@ def test_cleanup_takes_what_can_be_made_again_and_names_what_cannot(astrid, serv
         os.utime(old, (0, 0))
     audit = (store / "audit/log.jsonl").read_bytes()
     astrid("sessions", "cleanup")
-    assert [path.exists() for path in needless] == [False, True, False]
+    assert [path.exists() for path in needless] == [False, True, False, False]
     assert str(kept[0]) in astrid("sessions", "cleanup", "--days", "0", "--yes").stdout
     assert [path for path in needless + kept if path.exists()] == kept
     assert (list(store.glob("sessions/*")), (store / "audit/log.jsonl").read_bytes()) == ([], audit)

@@ -1,19 +1,24 @@
 """The full sandbox on Linux: one process and network namespace for the session, and mounts to suit each command."""
 
+import hashlib
 import json
 import os
 import shutil
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from astrid.core.effects import Confinement
+from astrid.core.files import write_atomically
 from astrid.guard.sandbox.fallback import landlock
 from astrid.guard.sandbox.holder import Holder
-from astrid.guard.sandbox.mounts import Base, entries, mounts, newcomers
+from astrid.guard.sandbox.mounts import SPARE, Base, Mounts
 from astrid.guard.sandbox.plan import Plan, UnavailableError, probe
 
 # For any other user id, bubblewrap would nest a second user namespace, which owns none of the other namespaces.
 _AS_ROOT = ("--unshare-user", "--uid", "0", "--gid", "0")
 _ROOMS = 4
+_MASKER, _PAUSE = os.path.join(os.path.dirname(__file__), "masker.py"), "--wait-for-masks"
 
 
 class Bubblewrap:
@@ -25,10 +30,15 @@ class Bubblewrap:
 
     def __init__(self, search_path: str, trial: Plan, folder: str, *, shared: bool = True) -> None:
         """Unless `shared`, each command gets namespaces of its own, and there is nothing to close."""
-        found = {
-            name: shutil.which(name, path=search_path) or "" for name in ("bwrap", "nsenter", "unshare", "setpriv")
-        }
-        self._bwrap, self._nsenter, self._unshare, self._setpriv = found.values()
+        self._bwrap = shutil.which("bwrap", path=search_path) or ""
+        # The others run inside the sandbox, where commands can write to the toolchains in the home folder.
+        folders = sorted(search_path.split(os.pathsep), key=lambda folder: not folder.startswith(("/usr/", "/bin")))
+        search_path = os.pathsep.join(folders)
+        found = [
+            shutil.which(name, path=search_path) or "" for name in ("nsenter", "unshare", "setpriv", "bash", "cat")
+        ]
+        self._nsenter, self._unshare, self._setpriv = found[:3]
+        self.programs = {path for it in (self._bwrap, *found) if it for path in (it, os.path.realpath(it))}
         if not shared:
             self._nsenter = ""
         if not self._bwrap:
@@ -46,6 +56,11 @@ class Bubblewrap:
         lonely = "nsenter (from util-linux) is missing or was refused, so no command can reach another's server."
         self.advice = "" if self._nsenter else lonely
 
+    @property
+    def keeps_mounts(self) -> bool:
+        """Whether every command starts from the mounts of the session's namespaces."""
+        return bool(self._nsenter and self._unshare)
+
     def wrap(self, plan: Plan, argv: Sequence[str], cwd: str) -> list[str]:
         self._latest = plan
         if not (
@@ -55,7 +70,7 @@ class Bubblewrap:
             and plan.access == "workspace"
             and not plan.network_namespace
         ):
-            return [*self._afresh(plan), "--chdir", cwd, "--", *argv]
+            return [*self._afresh(plan, cwd), *argv]
         enter = [*self.enter(), "--net", f"--mount={self._room(plan)}"]
         user = [self._unshare, f"--map-user={os.getuid()}", f"--map-group={os.getgid()}", f"--wd={cwd}"]
         # Any other user loses its capabilities by starting a program, and no mount lets one gain any.
@@ -77,8 +92,8 @@ class Bubblewrap:
             return False
         return True
 
-    def _afresh(self, plan: Plan) -> list[str]:
-        online, late = plan.access == "network", newcomers(plan, self._first)
+    def _afresh(self, plan: Plan, cwd: str) -> list[str]:
+        online = plan.access == "network"
         # Abstract sockets belong to the host's network, so no mount can hide them.
         bwrap = [*(landlock.without_abstract_sockets() if online else ()), self._bwrap]
         # Other commands must not reach into one that has more access than they do, so it gets its own processes.
@@ -87,28 +102,47 @@ class Bubblewrap:
             network = f"--net={plan.network_namespace}" if plan.network_namespace else "--net"
             # bubblewrap may mount a new /proc only where one is fully visible, and the keeper's is partly covered.
             own_processes = [self._unshare, "--pid", "--kill-child", "--mount-proc"] if apart else []
-            words = [*self.enter(), "--mount", *(() if online else [network]), *own_processes, *bwrap]
-            words += mounts(plan, self._base if self._base.suits(plan) else None, late)
+            words = [*self.enter(), "--mount", *(() if online else [network]), *own_processes]
+            mounts = Mounts(plan, self._base if self._base.suits(plan) else None, self._first)
+            words += [*self._masker(mounts), *bwrap, *mounts.words]
             words += ["--unshare-pid", "--proc", "/proc"] if apart else ["--bind", "/proc", "/proc"]
         else:
-            words = [*bwrap, "--unshare-pid", "--unshare-ipc", *(() if online else ["--unshare-net"])]
-            words += [*mounts(plan, None, late), "--proc", "/proc"]
+            mounts = Mounts(plan, None, self._first)
+            words = [
+                *self._masker(mounts),
+                *bwrap,
+                "--unshare-pid",
+                "--unshare-ipc",
+                *(() if online else ["--unshare-net"]),
+            ]
+            words += [*mounts.words, "--proc", "/proc"]
         if apart:
             words.append("--die-with-parent")  # nothing stays behind that can write to .git
         if "/" not in plan.rights:
             words += ["--remount-ro", "/"]
-        if late:  # a second bubblewrap mounts these, from where no link leads out of the sandbox
-            words += [*_AS_ROOT, "--cap-add", "ALL", "--", self._bwrap, "--dev-bind", "/", "/", *entries(plan, late)]
+        if mounts.late_words:
+            words += [*_AS_ROOT, "--cap-add", "ALL", "--", self._bwrap, "--dev-bind", "/", "/", *mounts.late_words]
         # In a user namespace of its own, a command cannot use another's mounts by way of /proc.
-        return [*words, "--unshare-user", "--uid", str(os.getuid()), "--gid", str(os.getgid()), "--cap-drop", "ALL"]
+        words += ["--unshare-user", "--uid", str(os.getuid()), "--gid", str(os.getgid()), "--cap-drop", "ALL"]
+        return [*words, "--chdir", cwd, "--", *([_PAUSE] if mounts.masks else ())]
+
+    def _masker(self, mounts: Mounts) -> list[str]:
+        if not mounts.masks:
+            return []
+        data = os.fsencode("\0".join(mounts.masks))
+        listing = Path(f"{self._base.folder}-masks", hashlib.sha256(data).hexdigest()[:16])
+        if not listing.exists():
+            write_atomically(listing, data)
+        return [os.path.realpath(sys.executable), "-I", "-S", _MASKER, str(listing), SPARE]
 
     def _room(self, plan: Plan) -> str:
-        key = tuple(plan.rights.items()), tuple(plan.links.items()), tuple(plan.stamps.values())
+        layer = plan.layer and plan.layer.version
+        key = tuple(plan.rights.items()), tuple(plan.links.items()), tuple(plan.stamps.values()), layer
         room = self._rooms.pop(key, None)
         if room and not room.alive:
             room.close()
             room = None
-        self._rooms[key] = room = room or Holder([*self._afresh(plan), "--"], self._search_path)
+        self._rooms[key] = room = room or Holder(self._afresh(plan, "/"), self._search_path)
         if len(self._rooms) > _ROOMS:
             self._rooms.pop(next(iter(self._rooms))).close()
         return f"/proc/{self._keeper_id}/root/proc/{room.inner_id}/ns/mnt"

@@ -8,9 +8,9 @@ from astrid.guard.boundary import Boundary
 from astrid.guard.repository import repository_root
 from astrid.guard.sandbox.choice import choose_backend
 from astrid.guard.sandbox.git.checkouts import Checkout
-from astrid.guard.sandbox.home.toolchains import private_paths, showable, toolchains
-from astrid.guard.sandbox.mounts import TEMPS
-from astrid.guard.sandbox.plan import Plan, Right, concealed, outermost, within
+from astrid.guard.sandbox.home.known import KnownPaths
+from astrid.guard.sandbox.home.toolchains import private_paths, showable, toolchains, tools_secrets
+from astrid.guard.sandbox.plan import TEMPS, Plan, Right, concealed, outermost, within
 from astrid.guard.sandbox.survey import Survey
 
 
@@ -27,9 +27,11 @@ def confine(
 ) -> list[str]:
     """Paths are real. What is secret or protected stays so in those `granted`. Blocks; raises `UnavailableError`."""
     user_home, workspace = os.path.realpath(Path.home()), [os.path.normpath(folder) for folder in boundary.folders]
+    known = KnownPaths(user_home, os.environ)
+    names = [*toolchains(user_home, os.environ), *known.programs, *known.caches]
     real = {  # unlike a command, it gets no toolchain that would show it some of the workspace
         name: path
-        for name, path in showable(toolchains(user_home, os.environ), user_home, workspace).items()
+        for name, path in showable(names, user_home, workspace).items()
         if not within(path, workspace)
         and (path == "/usr" or not any(within(it, [path]) for it in (*TEMPS, *workspace)))
     }
@@ -37,7 +39,8 @@ def confine(
     hidden = [folder for folder in workspace if within(folder, rights)]
     rights |= {**dict.fromkeys(hidden, "hidden"), **granted}
     guards = _guards(granted, boundary)
-    private = sorted(path for path in private_paths(home, user_home) if within(path, rights))
+    secrets = {path for path in tools_secrets(known) if not within(path, workspace)}
+    private = outermost(path for path in private_paths(home, user_home) | secrets if within(path, rights))
     guards |= {path: concealed(path) for path in private if os.access(path, os.R_OK)}
     aliases = outermost(name for name, path in real.items() if name != path)
     links = {name: real[name] for name in aliases if not within(name, rights)}

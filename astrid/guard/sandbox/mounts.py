@@ -3,9 +3,12 @@
 import os
 from collections.abc import Collection, Mapping
 
-from astrid.guard.sandbox.plan import Plan, Right, parents, within
+from msgspec.structs import replace
 
-TEMPS = ("/tmp", "/var/tmp")
+from astrid.guard.sandbox.plan import TEMPS, Layer, Plan, Right, outermost, parents, within
+
+SPARE = "/.sandbox"  # an empty folder, for mounts that are made in two steps
+_MOST_MASKS = 100  # bubblewrap reads the whole table of mounts for each one, and takes at most 9,000 arguments
 
 
 class Base:
@@ -14,13 +17,13 @@ class Base:
     def __init__(self, plan: Plan, folder: str) -> None:
         self.folder = folder
         writable = [path for path, right in plan.rights.items() if right == "write"]
-        changing = [*TEMPS, *(path for path in plan.rights if any(within(each, [path]) for each in writable))]
+        changing = [*_remade(plan), *(path for path in plan.rights if any(within(each, [path]) for each in writable))]
         self.rights = {
             path: right
             for path, right in plan.rights.items()
             if not within(path, changing) and path not in plan.substitutes
         }
-        self.links = _lasting(plan.links)
+        self.links = _lasting(plan)
         self._stamps = [plan.stamps[path] for path in self.rights]
         self._above = {folder for path in self.rights for folder in parents(path)} - self.rights.keys()
 
@@ -35,7 +38,7 @@ class Base:
             self.rights.items() <= plan.rights.items()
             and self._stamps == [plan.stamps[path] for path in self.rights]
             and self._above.isdisjoint(plan.rights)
-            and self.links == _lasting(plan.links)
+            and self.links == _lasting(plan)
         )
 
 
@@ -46,42 +49,113 @@ def newcomers(plan: Plan, first: Plan) -> list[str]:
         path
         for path, right in plan.rights.items()
         if right in ("read", "write") and plan.stamps[path][:2] != first.stamps.get(path, ())[:2]
+        if path not in plan.substitutes  # the second bubblewrap would not find its source
         if within(os.path.dirname(path), writable) and plan.rights.get(plan.holder(path) or "") != "hidden"
     ]
 
 
-def mounts(plan: Plan, base: Base | None, without: Collection[str]) -> list[str]:
-    """With a base, only what that lacks."""
-    skipped = {*without, *(base.rights if base else ())}
-    rights = {path: right for path, right in plan.rights.items() if path not in skipped}
-    links = {link: target for link, target in plan.links.items() if not (base and link in base.links)}
-    words = ["--dev-bind", base.folder, "/"] if base else ["--dev", "/dev"]
-    temps = [temp for temp in TEMPS if not within(temp, rights)]
-    words += [word for temp in temps for word in ("--bind", plan.temp, temp)]
-    # The way to a workspace under /tmp must not run through folders that a command could swap for links.
-    ways = {
-        f"{temp}/{path.removeprefix(temp).split('/')[1]}"
-        for temp in temps
-        for path in (*rights, *links)
-        if path.startswith(temp + "/")
-    }
-    sealed = sorted(ways - rights.keys() - links.keys())
-    words += [word for way in sealed for word in ("--tmpfs", way)]
-    words += entries(plan, rights)
-    for link, target in links.items():
-        words += ["--ro-bind-try" if link in ways else "--symlink", target, link]
-    sealed += [path for path, right in rights.items() if right == "hidden"]
-    return words + _seal(sealed)
+class Mounts:
+    """With a base, only what that lacks. `first` is the plan with which the session began."""
+
+    def __init__(self, plan: Plan, base: Base | None, first: Plan) -> None:
+        late = newcomers(plan, first)
+        self._plan = plan = _beside_layer(plan, plan.layer) if plan.layer else plan
+        self._pins = plan.pins()
+        self.masks: list[str] = []  # for the masker, if there are too many for bubblewrap
+        masks = [path for path, right in plan.rights.items() if right == "masked"]
+        skipped = {*late, *(path for path in (base.rights if base else ()) if path not in plan.substitutes)}
+        if len(masks) + sum(map(len, self._pins.values())) > _MOST_MASKS:
+            for holder, pins in self._pins.items():
+                self.masks += ["h" + holder, *("p" + pin for pin in sorted(pins, reverse=True))]
+            self.masks += ["m" + path for path in masks if path not in skipped]
+            self._pins = {}
+            skipped.update(masks)
+        self._rights = {path: right for path, right in plan.rights.items() if path not in skipped}
+        self._links = {link: target for link, target in plan.links.items() if not (base and link in base.links)}
+        self._sealed: list[str] = []
+        self._late_ways: list[str] = []
+        self.words = ["--dev-bind", base.folder, "/"] if base else ["--dev", "/dev"]
+        self._add_temps()
+        self._add_home()
+        if self.masks or self._late_ways:
+            self._add_empty([SPARE])
+        self.words += self._entries(self._rights)
+        for link, target in self._links.items():
+            way = os.path.dirname(link) in TEMPS
+            self.words += ["--ro-bind-try" if way else "--symlink", target, self._place(link)]
+        self.words += _seal(
+            [*self._sealed, *(self._place(it) for it, right in self._rights.items() if right == "hidden")]
+        )
+        # A second bubblewrap mounts these, from where no link leads out of the sandbox.
+        self.late_words = [word for way in self._late_ways for word in ("--bind-try", SPARE + way, way)]
+        self.late_words += ["--tmpfs", SPARE, *_seal([SPARE])] if self._late_ways else []
+        self.late_words += self._entries([path for path in late if path in plan.rights])
+
+    def _add_temps(self) -> None:
+        temps = [temp for temp in TEMPS if not within(temp, self._rights)]
+        self.words += [word for temp in temps for word in ("--bind", self._plan.temp, temp)]
+        # The way to a workspace under /tmp must not run through folders that a command could swap for links.
+        ways = {
+            f"{temp}/{path.removeprefix(temp).split('/')[1]}"
+            for temp in temps
+            for path in (*self._rights, *self._links, self._plan.home)
+            if path.startswith(temp + "/")
+        }
+        self._add_empty(sorted(ways - self._rights.keys() - self._links.keys()))
+
+    def _add_home(self) -> None:
+        plan, layer = self._plan, self._plan.layer
+        if not layer:
+            if plan.home in _remade(plan) and plan.home not in TEMPS and not plan.right_of(plan.home):
+                self._add_empty([plan.home])
+            return
+        self._sealed = [folder for folder in self._sealed if folder != layer.home]
+        self.words += ["--bind", layer.source, layer.home]
+        tops = [it for it in (*self._rights, *self._links) if layer.covers(it) and not plan.holder(it)]
+        for way in sorted({layer.way(it) for it in outermost(tops) if not within(os.path.dirname(it), layer.overlays)}):
+            if way in self._links:
+                layer.make_place(way, self._links.pop(way))
+            elif way not in layer.fixed:
+                layer.make_place(way, way not in plan.rights or plan.is_folder(way))
+                self._late_ways.append(way)
+            elif way not in plan.rights:
+                self._add_empty([way])
+
+    def _add_empty(self, folders: list[str]) -> None:
+        self.words += [word for folder in folders for word in ("--tmpfs", folder)]
+        self._sealed += folders
+
+    def _place(self, path: str) -> str:
+        return SPARE + path if within(path, self._late_ways) else path
+
+    def _entries(self, paths: Collection[str]) -> list[str]:
+        words, plan = [], self._plan
+        place = self._place if paths is self._rights else str
+        for path in sorted(paths):
+            words += (mount := _mount(plan.substitutes.get(path, path), plan.rights[path], place(path)))
+            if pins := sorted(self._pins.get(path, ()), reverse=True):
+                # A mount point cannot be renamed, even when covered. Covering them lets files move between folders.
+                words += [*(word for pin in pins for word in ("--tmpfs", place(pin))), *mount]
+        return words
 
 
-def entries(plan: Plan, paths: Collection[str]) -> list[str]:
-    words, pins = [], plan.pins()
-    for path in sorted(paths):
-        words += (mount := _mount(plan.substitutes.get(path, path), plan.rights[path], path))
-        if pins.get(path):
-            # A mount point cannot be renamed, even when covered. Covering them lets files still move between folders.
-            words += [*(word for pin in sorted(pins[path], reverse=True) for word in ("--tmpfs", pin)), *mount]
-    return words
+def _beside_layer(plan: Plan, layer: Layer) -> Plan:
+    """What is left to mount once the layer is there."""
+    rights = {path: right for path, right in plan.rights.items() if layer.provided.get(path) != right}
+    rest = replace(plan, rights=rights, links=dict(plan.links), substitutes=dict(plan.substitutes))
+    for link, target in plan.links.items():
+        if link in layer.open or link in layer.fixed:  # a mount point cannot become a link
+            rest.rights[link], rest.substitutes[link] = "read", rest.links.pop(link)
+        elif within(link, layer.overlays) or within(target, [link]):
+            del rest.links[link]
+    for path, right in layer.provided.items():  # another entry may cover it
+        if rest.holder(path) and plan.rights.get(path) == right and not within(path, layer.overlays):
+            rest.rights[path] = right
+    for real, source in layer.overlays.items():
+        in_place = source == layer.source + real.removeprefix(layer.home) and not rest.holder(real)
+        if not in_place and real not in rights and plan.right_of(real) == "read":
+            rest.rights[real], rest.substitutes[real] = "write", source
+    return rest
 
 
 def _mount(path: str, right: Right, place: str) -> list[str]:
@@ -100,5 +174,10 @@ def _seal(folders: list[str]) -> list[str]:
     return [word for folder in folders for word in ("--remount-ro", folder)]
 
 
-def _lasting(links: Mapping[str, str]) -> dict[str, str]:
-    return {link: target for link, target in links.items() if not within(link, TEMPS)}
+def _remade(plan: Plan) -> list[str]:
+    """The folders that are mounted anew for each plan."""
+    return [*TEMPS, plan.home] if plan.home not in ("", "/") else [*TEMPS]
+
+
+def _lasting(plan: Plan) -> Mapping[str, str]:
+    return {link: target for link, target in plan.links.items() if not within(link, _remade(plan))}

@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # "masked" is a file that cannot be opened, and "hidden" a folder that looks empty.
 Right = Literal["read", "write", "masked", "hidden"]
 PROBE_SECONDS = 10
+TEMPS = ("/tmp", "/var/tmp")
 
 
 class Request(Struct, frozen=True):
@@ -31,6 +32,27 @@ class Request(Struct, frozen=True):
     monitored: bool = False  # whether the plan's monitors will run. That takes an observed program
     own_files: tuple[str, ...] = ()  # that it may read wherever they lie, such as a hook's script
     lent_hosts: tuple[str, ...] = ()  # with a credential, all that it may reach
+
+
+class Layer(Struct, frozen=True):
+    """A writable stand-in for the user's home folder, which is ready in the session's namespaces."""
+
+    home: str
+    source: str  # where it is mounted there
+    files: str  # where its writes land
+    overlays: Mapping[str, str]  # by the user's folder, where that is mounted with the layer's writes on top
+    provided: Mapping[str, Right]  # the entries of the plan that it already shows or hides
+    open: frozenset[str]  # its folders that lead to tools' files, such as ~/.cache
+    fixed: frozenset[str]  # places that no command can rename, which makes them safe to mount on
+    make_place: Callable[[str, bool | str], None]  # makes a path a folder if True, a file if False, or else a link
+    version: object
+
+    def covers(self, path: str) -> bool:
+        return path.startswith(self.home + "/")
+
+    def way(self, path: str) -> str:
+        """What must be mounted on to show `path`: the first folder on the way to it that is not open, or itself."""
+        return next((it for it in reversed(parents(path)) if self.covers(it) and it not in self.open), path)
 
 
 class Plan(Struct, dict=True):
@@ -47,9 +69,26 @@ class Plan(Struct, dict=True):
     denied: dict[str, str] = {}  # the files and folders that `read` rules keep from it, each with its rule
     denied_checkouts: list[str] = []  # the git checkouts that those rules reach into
     ports: list[int] = []  # on the loopback of the host, open to a command that has no network namespace
-    # These two need a backend with mounts and namespaces of its own.
+    home: str = ""  # the real path of the user's home folder
+    # These need a backend with mounts and namespaces of its own.
     substitutes: dict[str, str] = {}  # for an entry of `rights`, the file or folder that is shown in its place
     network_namespace: str = ""  # the path of one to join, in place of the session's
+    layer: Layer | None = None  # lies under `rights`, which say what is shown of the user's own files
+
+    def is_layered(self, path: str) -> bool:
+        """Whether a command can write there, with the result landing in the layer."""
+        if not (layer := self.layer):
+            return False
+        entry = path if path in self.rights else self.holder(path)
+        if entry and layer.provided.get(entry) != self.rights[entry]:
+            return any(within(path, [it]) and within(it, [entry]) for it in layer.overlays)
+        return bool(entry) or (
+            layer.covers(path) and (layer.way(path) in layer.open or layer.way(path) not in layer.fixed)
+        )
+
+    def is_folder(self, entry: str) -> bool:
+        right = self.rights.get(entry)
+        return right == "hidden" or (right != "masked" and os.path.isdir(self.substitutes.get(entry, entry)))
 
     def right_of(self, path: str) -> Right | None:
         """None where it is out of reach."""

@@ -21,11 +21,11 @@ from astrid.guard.sandbox.environment import without_secrets
 from astrid.guard.sandbox.fallback.part import Fallback
 from astrid.guard.sandbox.git.part import Git
 from astrid.guard.sandbox.home.part import Home
-from astrid.guard.sandbox.mounts import TEMPS
+from astrid.guard.sandbox.home.temp import SharedTemp
 from astrid.guard.sandbox.network.part import Network
 from astrid.guard.sandbox.own_files import OwnFiles
 from astrid.guard.sandbox.part import Context, Execution, Part
-from astrid.guard.sandbox.plan import Backend, Launch, Plan, Request, Right, UnavailableError, parents, within
+from astrid.guard.sandbox.plan import TEMPS, Backend, Launch, Plan, Request, Right, UnavailableError, parents, within
 from astrid.guard.sandbox.view import View
 from astrid.guard.sandbox.withheld.part import Withheld
 
@@ -115,6 +115,10 @@ class Sandbox:
     def on_host(self, path: Path, access: Access) -> Path | None:
         """Where a folder that a command knows as `path` really is, or None if the command would not see it."""
         plan, text = self._latest, str(path)
+        if plan and (layer := plan.layer) and access != "full" and layer.covers(text) and plan.is_layered(text):
+            written = layer.files / path.relative_to(layer.home)
+            if written.is_dir():
+                return written
         if not (self._backend and plan) or access == "full" or within(text, [*plan.rights, plan.temp]):
             return path
         if not self._backend.remaps_temp:
@@ -122,6 +126,13 @@ class Sandbox:
         if any(text in parents(entry) for entry in plan.rights):
             return path
         return next((plan.temp / path.relative_to(temp) for temp in TEMPS if within(text, [temp])), None)
+
+    @property
+    def temp(self) -> SharedTemp | None:
+        """None without a sandbox, and until it has started."""
+        if not (self._backend and self._latest):
+            return None
+        return SharedTemp(self._latest, self._backend.remaps_temp, self._view.writable, self._home, self._rules)
 
     async def close(self) -> None:
         def close() -> None:

@@ -8,7 +8,9 @@ from astrid.core.effects import Access
 from astrid.guard.boundary import Boundary
 from astrid.guard.repository import repository_root
 from astrid.guard.sandbox.git.checkouts import Checkout
-from astrid.guard.sandbox.home.toolchains import interpreter, private_paths, showable, toolchains
+from astrid.guard.sandbox.home.inventory import Inventory
+from astrid.guard.sandbox.home.known import KnownPaths
+from astrid.guard.sandbox.home.toolchains import interpreter, private_paths, showable, toolchains, tools_secrets
 from astrid.guard.sandbox.plan import Plan, Right, concealed, outermost, parents, stamp, within
 from astrid.guard.sandbox.survey import Survey
 
@@ -31,8 +33,12 @@ class View:
         self._shown: list[str] = []
         self._links: dict[str, str] = {}
         self._venvs: set[tuple[str, tuple[int, ...]]] = set()
+        self._named_home = os.path.normpath(user_home)
         self._show([*toolchains(user_home, environment), *more])
-        self.private = sorted(private_paths(home, user_home) - {*self.writable})
+        self.inventory = Inventory(KnownPaths(user_home, environment), self.writable)
+        self._credentials = private_paths(home, user_home) - {*self.writable}
+        self.private: list[str] = []  # never replaced, as a backend holds on to it
+        self._private_in_sight: tuple[object, list[str]] = None, []
 
     def refresh(self) -> None:
         for folder in set(self._boundary.lent) - self._lent.keys():
@@ -89,6 +95,7 @@ class View:
     def plan(
         self, temp: str, own: Mapping[str, Right], access: Access, read_only: bool, reveal: Callable[[Path], bool]
     ) -> Plan:
+        self._look_at_home()
         mine: Right = "read" if read_only else "write"
         rights: dict[str, Right] = dict.fromkeys([*self._shown, self._top], "read")
         rights |= dict.fromkeys(outermost(self.writable), mine)
@@ -105,14 +112,29 @@ class View:
                 rights[os.path.normpath(folder)] = "read"
                 files = (file for file in survey.secret if os.path.isfile(file) and not os.path.islink(file))
                 rights |= {file: "masked" for file in files if not reveal(Path(file))}
-        plan = Plan(rights, dict(self._links), temp, access)
-        for path in self.private:
+        plan = Plan(rights, dict(self._links), temp, access, home=self._user_home)
+        sight = (*self._shown, *self._lent, *self.roots, *stores), self.inventory.version
+        if self._private_in_sight[0] != sight:
+            self._private_in_sight = sight, [path for path in self.private if within(path, sight[0])]
+        private = self._private_in_sight[1]
+        for path in private:
             holder = path if path in rights else plan.holder(path)
             if holder and rights[holder] != "hidden" and os.access(path, os.R_OK):
                 rights[path] = concealed(path)
-        plan.masked = [path for path, right in rights.items() if right == "masked" and path not in self.private]
+        plan.masked = [path for path, right in rights.items() if right == "masked" and path not in private]
         rights |= own
         return plan
+
+    def keep_private(self, paths: Iterable[str]) -> None:
+        """Landlock can leave out of a shown folder only what is private."""
+        if new := set(paths) - self._credentials:
+            self._credentials |= new
+            self.private[:] = sorted({*self.private, *new})
+
+    def place_of(self, name: str) -> str:
+        """Where commands find a file that may lie in a folder which is shown through a link."""
+        link = next((folder for folder in parents(name) if folder in self._links), None)
+        return self._links[link] + name.removeprefix(link) if link else name
 
     def from_repository(self, file: str) -> str:
         checkout = self._checkout_of(file)
@@ -121,6 +143,19 @@ class View:
     def close(self) -> None:
         for survey in (*self._surveys, *self._lent.values()):
             survey.close()
+
+    def _look_at_home(self) -> None:
+        if not self.inventory.refresh():
+            return
+        self._show(self.inventory.folders)
+        self._links |= {name: place for name, place in self.inventory.links.items() if not within(name, self._shown)}
+        # In the workspace, a tool's settings and its folders of logs are files like any other.
+        secrets = {
+            path
+            for path in tools_secrets(self.inventory.known)
+            if not within(path, self.roots) or (path not in self.inventory.known.settings and os.path.isfile(path))
+        }
+        self.private[:] = sorted(self._credentials | secrets)
 
     def _is_ours(self, checkout: Checkout) -> bool:
         """A nested `.git` file may point anywhere, and gains no access by that."""
@@ -140,5 +175,8 @@ class View:
     def _show(self, paths: Iterable[str]) -> None:
         real = showable(paths, self._user_home, self.roots)
         self._shown = [path for path in outermost([*self._shown, *real.values()]) if not within(path, self.roots)]
-        links = self._links | {name: path for name, path in real.items() if name != path}
+        # The home folder may be reached through a link, and is then shown under its real name alone.
+        named, home = self._named_home, self._user_home
+        real = {home + it.removeprefix(named) if within(it, [named]) else it: path for it, path in real.items()}
+        links = self._links | {name: path for name, path in {**real, named: home}.items() if name != path}
         self._links = {name: links[name] for name in outermost(links) if not within(name, self._shown)}

@@ -61,7 +61,9 @@ def _mentioned(agent: Agent, names: list[str]) -> list[Path]:
     """A word that names no file, such as a decorator or a handle, is just text."""
     found = []
     for name in names[: 50 * MOST_FILES]:
-        spellings = (agent.desk.resolve(spelling) for spelling in (name, name.rstrip(".,;:!?)'`")) if spelling)
+        spellings = (
+            agent.desk.resolve_attachment(spelling) for spelling in (name, name.rstrip(".,;:!?)'`")) if spelling
+        )
         found.append(next((path for path in spellings if os.path.exists(path)), None))
     return list(dict.fromkeys(filter(None, found)))
 

@@ -43,6 +43,7 @@ class Gate:
     async def prepare(self, asked: ToolCall) -> Prepared:
         results, mode = self._services.results, self._agent.mode
         try:
+            await self._settle_temp(asked)
             call = await self._hooks.before(self._resolve(asked, self._show))
             decision = await self._clearance.decide(call.tool, call.action.effects)
         except Exception as error:
@@ -56,6 +57,7 @@ class Gate:
         if asked.name not in MAY_ONLY_READ or self._hooks.watch(asked.name):
             return None
         try:
+            await self._settle_temp(asked)
             call, mode = self._resolve(asked, show), self._agent.mode
             decision = await self._clearance.decide(call.tool, call.action.effects)
         except Exception:  # `prepare` meets it again, and tells the model
@@ -71,6 +73,11 @@ class Gate:
             return self._resolve(asked, self._show).title
         except Exception:
             return ""
+
+    async def _settle_temp(self, asked: ToolCall) -> None:
+        """Which folder /tmp means depends on whether there is a sandbox."""
+        if "/tmp" in asked.arguments:
+            await self._services.sandbox.start()
 
     def _resolve(self, asked: ToolCall, show: Callable[[Event], None]) -> Call:
         tool, arguments, action = self._agent.toolbox.resolve(asked.name, asked.arguments)

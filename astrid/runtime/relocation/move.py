@@ -113,7 +113,7 @@ def _merge(source: Path, target: Path) -> None:
         return
     if not os.path.lexists(target):
         source.rename(target)
-    elif source.name in ("cache", "capsules"):  # they can be made again, and the files in them are not astrid's
+    elif source.name in ("cache", "home", "capsules"):  # they can be made again, and their files are not astrid's
         remove_folder(source)
     elif source.is_dir() and target.is_dir():
         for entry in source.iterdir():

@@ -14,12 +14,14 @@ from tests.support.sandboxed import git, put, repository
 pytestmark = pytest.mark.parametrize("kind", ["bubblewrap", "Landlock"])
 
 
-async def test_it_writes_only_to_the_workspace_the_temp_folder_and_the_cache(box, user_home):
-    await box.ok("echo 1 >made; echo 2 >$TMPDIR/kept; echo 3 >$XDG_CACHE_HOME/kept")
-    assert await box.ok("cat made $TMPDIR/kept $XDG_CACHE_HOME/kept") == "1\n2\n3"
-    for place in (user_home / "new", user_home.parent / "new", Path("/usr/astrid-test"), Path("/astrid-test")):
+async def test_it_writes_only_to_the_workspace_the_temp_folder_and_its_own_home(box, user_home):
+    await box.ok("echo 1 >made; echo 2 >$TMPDIR/kept; echo 3 >~/kept")
+    assert await box.ok("cat made $TMPDIR/kept ~/kept") == "1\n2\n3"
+    for place in (user_home.parent / "new", Path("/usr/astrid-test"), Path("/astrid-test")):
         assert 'access "full"' in await box.fails(f"touch {place}")
         assert not place.exists()
+    await box.run(f"touch {user_home}/new")
+    assert not (user_home / "new").exists() and not (user_home / "kept").exists()
     await box.fails("touch other", read_only=True)
     assert await box.ok("grep CapEff /proc/self/status") == "CapEff:\t" + "0" * 16
     assert await box.ok("yes | head -1") == "y"
@@ -31,10 +33,10 @@ async def test_it_sees_toolchains_and_gits_identity_but_no_more_of_the_home(make
     put(user_home / ".config/git/ignore", "*.bak\n")
     box = await make(repository(user_home / "project"), readable=("~/sdk",))
     assert await box.ok("cat ~/.pyenv/version ~/sdk/file") == "texttext"
-    for name in ("diary.txt", ".cargo/credentials.toml", ".ssh/id_rsa", "other/file", ".gitconfig"):
+    for name in ("diary.txt", ".cargo/credentials.toml", ".ssh/id_rsa", "other/file"):
         assert 'access "full"' in await box.fails(f"cat ~/{name}")
     assert await box.ok("touch x.bak; git status -s; git config user.name") == "Ada"
-    assert "hunter2" not in await box.ok("git config --list")
+    assert "hunter2" not in await box.ok("cat ~/.gitconfig; git config --list")
     assert await box.ok("cat ~/diary.txt", "full") == "dear diary"
 
 

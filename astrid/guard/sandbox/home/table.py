@@ -37,6 +37,16 @@ START_UP_FILES = """
 """
 START_UP_FOLDERS = "~/.ssh $GNUPGHOME $XDG_CONFIG_HOME/git $XDG_CONFIG_HOME/gh $XDG_CONFIG_HOME/fish"
 
+# A command with more access gets these from where the user has them, whatever is in the layer.
+TRUSTED_PROGRAMS = "bash sh env git git-lfs ssh ssh-keygen gh gpg curl cat grep head tail ls sed"
+# Seeds with thousands of entries wait for a command that names the program, or a workspace that has the file.
+NEEDED_BY = {
+    "$CARGO_HOME/registry/cache $CARGO_HOME/registry/index": ("cargo", "Cargo.toml"),
+    "$GOMODCACHE/cache/download": ("go", "go.mod"),
+    "~/.m2/repository": ("mvn", "pom.xml"),
+    "~/.yarn/berry/cache": ("yarn", "yarn.lock"),
+}
+
 TOOLS = {
     "shell": Tool(
         {"ZDOTDIR": "~", "GNUPGHOME": "~/.gnupg"},
@@ -189,13 +199,14 @@ TOOLS = {
         programs="~/.goenv",
         caches="$GOMODCACHE $GOBIN $GOPATH/pkg/sumdb $GOCACHE ~/Library/Caches/go-build",
         settings={"$GOENV ~/Library/Application%20Support/go/env": "properties"},
+        seeds={"$GOMODCACHE/cache/download": 16},
         registries="proxy.golang.org sum.golang.org",
     ),
     "maven": Tool(
         caches="~/.m2/repository ~/.m2/wrapper",
         settings={"~/.m2/settings.xml ~/.m2/toolchains.xml": "xml"},
         hidden="~/.m2/settings-security.xml",
-        seeds={"~/.m2/wrapper/dists": 1},
+        seeds={"~/.m2/wrapper/dists": 1, "~/.m2/repository": 16},
         registries="repo.maven.apache.org repo1.maven.org",
     ),
     "gradle": Tool(

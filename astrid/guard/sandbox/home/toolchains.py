@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from astrid.guard.boundary import CREDENTIALS
-from astrid.guard.sandbox.mounts import TEMPS
-from astrid.guard.sandbox.plan import within
+from astrid.guard.sandbox.home.known import KnownPaths
+from astrid.guard.sandbox.plan import TEMPS, within
 
 LINUX = """
     /usr /bin /sbin /lib /lib32 /lib64 /etc /etc/resolv.conf /nix/store /gnu/store /snap /run/current-system/sw
@@ -21,16 +21,7 @@ MACOS = """
 """
 # Root owns these, and so needs no capability to read them.
 SYSTEM_SECRETS = ("/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/gshadow-", "/etc/ssh", "/etc/ssl/private")
-IN_HOME = """
-    .pyenv .rustup .cargo/bin .cargo/registry .cargo/git .nvm .volta .fnm .nodenv .bun/bin .deno/bin .rbenv .rvm .asdf
-    .sdkman/candidates .jenv .goenv go/pkg/mod .ghcup .opam .rye .nix-profile .m2/repository .tool-versions
-    miniconda3 anaconda3 miniforge3 .conda/envs .local/pipx .local/share/pipx .local/share/uv/python
-    .local/share/uv/tools .local/share/mise .local/share/fnm .local/share/pnpm .local/share/virtualenvs
-"""
-ROOT_VARIABLES = """
-    PYENV_ROOT RUSTUP_HOME NVM_DIR VOLTA_HOME ASDF_DATA_DIR GOROOT JAVA_HOME CONDA_PREFIX
-    SSL_CERT_FILE SSL_CERT_DIR REQUESTS_CA_BUNDLE NODE_EXTRA_CA_CERTS
-"""
+ROOT_VARIABLES = "GOROOT JAVA_HOME CONDA_PREFIX SSL_CERT_FILE SSL_CERT_DIR REQUESTS_CA_BUNDLE NODE_EXTRA_CA_CERTS"
 BESIDE_BIN = ("lib", "lib64", "libexec", "include", "pyvenv.cfg")
 IN_CONDA = ("ssl", "share")  # not `etc`, where people set variables
 
@@ -51,10 +42,16 @@ def private_paths(home: Path, user_home: str) -> set[str]:
     return set(map(os.path.realpath, [str(home), *credentials, *SYSTEM_SECRETS]))
 
 
+def tools_secrets(known: KnownPaths) -> set[str]:
+    """The known tools' credentials and logs, and the settings files that may hold credentials."""
+    names = [*known.hidden(), *(name for name, form in known.settings.items() if form != "plain")]
+    return {os.path.realpath(name) if os.path.lexists(os.path.dirname(name)) else name for name in names}
+
+
 def toolchains(home: str, environment: Mapping[str, str]) -> Iterator[str]:
-    """The system's folders too."""
+    """The system's folders too, but not those of the table of known tools."""
     yield from (MACOS if sys.platform == "darwin" else LINUX).split()
-    yield from (os.path.join(home, name) for name in IN_HOME.split())
+    yield f"{home}/.nix-profile"
     yield from (environment[name] for name in ROOT_VARIABLES.split() if name in environment)
     for folder in map(os.path.normpath, os.get_exec_path(environment)):
         if folder.startswith("/opt/") and not within(folder, [home]):
