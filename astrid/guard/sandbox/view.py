@@ -37,7 +37,7 @@ class View:
         self._show([*toolchains(user_home, environment), *more])
         self.inventory = Inventory(KnownPaths(user_home, environment), self.writable)
         self._credentials = private_paths(home, user_home) - {*self.writable}
-        self.private: list[str] = []  # never replaced, as a backend holds on to it
+        self.private: list[str] = []
         self._private_in_sight: tuple[object, list[str]] = None, []
 
     def refresh(self) -> None:
@@ -125,12 +125,6 @@ class View:
         rights |= own
         return plan
 
-    def keep_private(self, paths: Iterable[str]) -> None:
-        """Landlock can leave out of a shown folder only what is private."""
-        if new := set(paths) - self._credentials:
-            self._credentials |= new
-            self.private[:] = sorted({*self.private, *new})
-
     def place_of(self, name: str) -> str:
         """Where commands find a file that may lie in a folder which is shown through a link."""
         link = next((folder for folder in parents(name) if folder in self._links), None)
@@ -155,7 +149,7 @@ class View:
             for path in tools_secrets(self.inventory.known)
             if not within(path, self.roots) or (path not in self.inventory.known.settings and os.path.isfile(path))
         }
-        self.private[:] = sorted(self._credentials | secrets)
+        self.private = sorted(self._credentials | secrets)
 
     def _is_ours(self, checkout: Checkout) -> bool:
         """A nested `.git` file may point anywhere, and gains no access by that."""

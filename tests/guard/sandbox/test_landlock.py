@@ -204,8 +204,8 @@ async def test_git_and_an_agents_settings_survive(box):
 
 async def test_modes_outside_the_workspace_stay(box, user_home):
     before = (user_home / "diary.txt").stat()
-    await box.fails("chmod 777 ~/diary.txt")
-    await box.fails("touch -c ~/diary.txt")
+    await box.fails(f"chmod 777 {user_home}/diary.txt")
+    await box.fails(f"touch -c {user_home}/diary.txt")
     assert (user_home / "diary.txt").stat() == before
 
 

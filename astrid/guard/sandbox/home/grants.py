@@ -58,14 +58,12 @@ class Grants:
         plan.rights[folder] = "read"
         plan.links = {name: target for name, target in plan.links.items() if not within(name, [folder])}
         private = [path for path in context.view.private if within(path, [folder])]
-        secrets = sorted({*survey.secret, *sockets, *private})
-        for path in secrets:
+        for path in sorted({*survey.secret, *sockets, *private}):
             shown = plan.right_of(path) == "read" and not within(path, known)
             if shown and os.path.exists(path) and not os.path.islink(path):
                 plan.rights[path] = concealed(path)
                 if path in survey.secret and plan.rights[path] == "masked":
                     plan.masked.append(path)
-        context.view.keep_private(path for path in secrets if plan.rights.get(path) in ("masked", "hidden"))
 
 
 def _sockets(folder: str) -> list[str]:
