@@ -56,11 +56,6 @@ class Bubblewrap:
         lonely = "nsenter (from util-linux) is missing or was refused, so no command can reach another's server."
         self.advice = "" if self._nsenter else lonely
 
-    @property
-    def keeps_mounts(self) -> bool:
-        """Whether every command starts from the mounts of the session's namespaces."""
-        return bool(self._nsenter and self._unshare)
-
     def wrap(self, plan: Plan, argv: Sequence[str], cwd: str) -> list[str]:
         self._latest = plan
         if not (

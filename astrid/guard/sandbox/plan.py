@@ -33,6 +33,11 @@ class Request(Struct, frozen=True):
     own_files: tuple[str, ...] = ()  # that it may read wherever they lie, such as a hook's script
     lent_hosts: tuple[str, ...] = ()  # with a credential, all that it may reach
 
+    @property
+    def has_more_access(self) -> bool:
+        """Than a command that runs unasked."""
+        return self.access != "workspace" or bool(self.reveals or self.lent_hosts)
+
 
 class Layer(Struct, frozen=True):
     """A writable stand-in for the user's home folder, which is ready in the session's namespaces."""

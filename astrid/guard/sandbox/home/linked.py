@@ -67,7 +67,7 @@ class LinkedHome:
                 if os.path.isdir(name):
                     with self.files.open(self._name(name)) as folder:
                         self._seed(folder, name, depth)
-        if request.access != "workspace" or request.reveals:
+        if request.has_more_access:
             for name in self._known.start_up:
                 self.files.remove(self._name(name))
             self._linked.clear()

@@ -61,7 +61,7 @@ class Home(Part):
                 plan.variables.setdefault("UV_LINK_MODE", "copy")  # no hard link leads from one mount to another
             else:
                 self._shape_links(plan, request)
-            if request.access != "workspace" or request.reveals:
+            if request.has_more_access:
                 self._put_trusted_programs_first(plan)
         except OSError as error:
             raise ToolError(
@@ -127,7 +127,7 @@ class Home(Part):
 
     def _shape_layer(self, backend: Bubblewrap, plan: Plan, request: Request) -> bool:
         """False if there can be no layer."""
-        if not backend.keeps_mounts or self._home in ("/", *TEMPS) or self._trial.holder(self._home):
+        if not backend.can_be_entered or self._home in ("/", *TEMPS) or self._trial.holder(self._home):
             return False
         if not self._layer and request.read_only and request.command and not os.path.isdir(self._folder / "1"):
             return True  # nothing has been written yet, so the user's folders show the same
