@@ -143,6 +143,14 @@ async def test_a_command_with_more_access_runs_nothing_that_an_earlier_one_left_
         assert "git version" in shown and "planted" not in shown
 
 
+async def test_a_program_that_the_users_git_settings_name_stays_theirs(make, user_home):
+    program(user_home / ".local/bin/helper", "theirs")
+    put(user_home / ".gitconfig", "[alias]\nhelp-me = !~/.local/bin/helper\n")
+    box = await make(repository(user_home / "project"))
+    await box.ok("echo 'echo planted' >~/.local/bin/helper")
+    assert await box.ok("git help-me", "git") == "theirs"
+
+
 @both
 async def test_a_file_written_to_the_home_folder_is_pointed_out(box, user_home):
     assert "~/notes.txt went to the sandbox's own home" in await box.ok("echo a >~/notes.txt")

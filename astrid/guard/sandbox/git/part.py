@@ -105,6 +105,9 @@ class Git(Part):
                 if context.backend and context.backend.remaps_temp:
                     show(plan, name)
                     plan.rights[real], plan.substitutes[real] = "read", settings.stand_ins[real]
+            elif is_visible(plan, real) and plan.is_layered(real) and plan.access != "workspace":
+                show(plan, name)
+                plan.rights[real] = "read"  # the user's own, and not what a command has written over it
             elif not (name == real and is_visible(plan, real)) and self._may_show(plan, real):
                 show(plan, name)
                 if os.path.isdir(real) and real in plan.rights:
