@@ -38,6 +38,7 @@ class OpenChange:
     syscalls: list[Syscall] = field(default_factory=list)
     due: float | None = None  # when it is next looked at
     count: WriteCount | None = None
+    renamed_from: "OpenChange | None" = None
     checks_while_open: int = 0  # in a row, at which the file was open although all announced writes had ended
 
 
@@ -90,6 +91,11 @@ class ChangeRecorder:
             return False
         self._batch_due = self._batch_due or time.monotonic() + LATER
         return True
+
+    def note_rename(self, source: str, target: str) -> None:
+        """If someone else writes to the source just before the rename, their work ends up at the target."""
+        if source in self.open and target in self.open:
+            self.open[target].renamed_from = self.open[source]
 
     def open_count(self, path: str) -> int:
         """How many times the agent has the file open. If it is renamed, they are closed under the new name."""
@@ -258,6 +264,10 @@ class ChangeRecorder:
     def _close(self, change: OpenChange, found: os.stat_result | None) -> None:
         new = self._new_state(change, found)
         self._count(change)  # only now, so that it covers every write that `new` holds
+        if origin := change.renamed_from:
+            self._count(origin)
+            change.source = "uncertain" if origin.source == "uncertain" else change.source
+            change.renamed_from = None
         self._stop_counting(change)
         self._write_row(change, new)
         del self.open[change.path]
