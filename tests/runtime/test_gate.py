@@ -149,3 +149,14 @@ async def test_guided_runs_an_unreadable_command_and_a_restore_that_a_rewind_tak
     preview = await agent.command("/rewind 1 code")
     await preview.accept([file.path for file in preview.files if file.chosen])
     assert (project / "README.md").read_text() == "the user's edit\n"
+
+
+async def test_a_write_rule_holds_for_a_path_that_only_running_the_command_tells(start, server, project):
+    for name in ("uv.lock", "a.txt"):
+        (project / name).write_text("old\n")
+    agent = await start(mode="guided", permissions={"deny": ["write(*.lock)"]})
+    loop = 'for f in $(grep -rl old . --exclude-dir .git); do sed -i s/old/new/ "$f"; done'
+    server.script(Say("", Call("bash", command=loop)), Say("done"))
+    await agent.turn()
+    assert [(project / name).read_text() for name in ("uv.lock", "a.txt")] == ["old\n", "new\n"]
+    assert agent.statuses == ["failed"] and "write(*.lock)" in server.requests[-1].results[-1]
