@@ -17,6 +17,7 @@ from astrid.guard.boundary import Boundary
 from astrid.guard.rulebook import Rulebook
 from astrid.guard.sandbox.choice import REMEDY, choose_backend
 from astrid.guard.sandbox.denied.part import DeniedHistory, DeniedReads
+from astrid.guard.sandbox.denied.writes import DeniedWrites
 from astrid.guard.sandbox.environment import without_secrets
 from astrid.guard.sandbox.fallback.part import Fallback
 from astrid.guard.sandbox.git.part import Git
@@ -31,7 +32,7 @@ from astrid.guard.sandbox.withheld.part import Withheld
 
 T = TypeVar("T")
 # Each sees the plan as those before it left it.
-PARTS = (Home, OwnFiles, DeniedReads, Git, DeniedHistory, Network, Withheld, Fallback)
+PARTS = (Home, OwnFiles, DeniedReads, DeniedWrites, Git, DeniedHistory, Network, Withheld, Fallback)
 
 
 class Sandbox:

@@ -103,6 +103,7 @@ class Observer:
             is_top = old_name == source
             self._touch(step, old_name, self._places.of(old_name), look(old_name), call, leaving if is_top else None)
             self._touch(step, new_name, self._places.of(new_name), look(new_name), call, arriving if is_top else None)
+            self._recorder.note_rename(old_name, new_name)
             self._created.paths.discard(old_name)
             self._journal.store.commit_if_long()
 
