@@ -18,6 +18,7 @@ class Ask(NamedTuple):
     """The call waits while astrid is given `question`, and then goes on or fails as astrid says."""
 
     question: object
+    required: bool = True  # if not, the call goes on when astrid is no longer there to answer
 
 
 class Monitor:
@@ -27,6 +28,7 @@ class Monitor:
     """
 
     # What it hears besides writes: names from `seccomp.OPTIONAL`. Each paused call costs about 20 microseconds.
+    # Only a monitor that has one of `seccomp.READS` here is given the calls that open a file to read it.
     syscalls: frozenset[str] = frozenset()
 
     def before(self, call: Syscall, write: Write | None, listener: Listener) -> Fail | Answered | Ask | None:

@@ -7,14 +7,15 @@ import contextlib
 import errno
 import fcntl
 import os
+import pickle
 import signal
 import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from astrid.store.checkpoints import seccomp
-from astrid.store.checkpoints.monitor import Monitor
-from astrid.store.checkpoints.seccomp import Listener, Syscall
+from astrid.store.checkpoints.monitor import Ask, Fail, Monitor
+from astrid.store.checkpoints.seccomp import READS, Listener, Syscall
 from astrid.store.checkpoints.syscalls import Write
 
 _IGNORED_HERE = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGIO, signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
@@ -30,7 +31,34 @@ class Program:
     last_calls: dict[int, Syscall] = field(default_factory=dict)  # by thread
     monitors: Sequence[Monitor] = ()
     questions: socket.socket | None = None
-    asking: dict[int, tuple[Syscall, Write | None, int]] = field(default_factory=dict)  # each with the next monitor
+    # The calls that wait for astrid, each with the next monitor and whether it fails without an answer.
+    asking: dict[int, tuple[Syscall, Write | None, int, bool]] = field(default_factory=dict)
+
+    def passes_monitors(self, call: Syscall, write: Write | None, first: int, is_read: bool) -> bool:
+        """If not, the call has been answered, or waits for astrid."""
+        for number, monitor in enumerate(self.monitors[first:], first):
+            if is_read and READS.isdisjoint(monitor.syscalls):
+                continue
+            try:
+                verdict = monitor.before(call, write, self.listener)
+                if isinstance(verdict, Ask):
+                    if self._send(call, verdict):
+                        self.asking[call.id] = call, write, number + 1, verdict.required
+                    else:
+                        verdict = Fail(errno.EIO) if verdict.required else None
+            except Exception:  # a guard that cannot run never means yes
+                verdict = Fail(errno.EIO)
+            if isinstance(verdict, Fail):
+                self.listener.answer(call, verdict.errno)
+            if verdict is not None:
+                return False
+        return True
+
+    def _send(self, call: Syscall, ask: Ask) -> bool:
+        with contextlib.suppress(OSError):
+            if self.questions:
+                return bool(self.questions.send(pickle.dumps((call.id, ask.question)), socket.MSG_DONTWAIT))
+        return False
 
 
 def ignore_signals() -> None:

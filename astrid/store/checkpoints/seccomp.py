@@ -40,14 +40,18 @@ _MACHINES = {
     ),
 }
 _AUDIT_ARCH, _SECCOMP, _NUMBERS = _MACHINES.get(os.uname().machine, (0, 0, {}))
-# Calls that change no file, and are only paused for a monitor. "read" stands for opening a file without writing to it.
+# Calls that change no file, and are only paused for a monitor.
 _OPTIONAL_NUMBERS = {
     "x86_64": {"socket": 41, "connect": 42, "listen": 50, "sendto": 44, "sendmsg": 46, "sendmmsg": 307},
     "aarch64": {"socket": 198, "connect": 203, "listen": 201, "sendto": 206, "sendmsg": 211, "sendmmsg": 269},
 }.get(os.uname().machine, {})
-OPTIONAL = frozenset({"read", *_OPTIONAL_NUMBERS})
+# "read" stands for opening a file without writing to it. "read by path" leaves out the opens that are relative to a
+# folder's descriptor, of which a recursive search makes one for each file, and those that only locate a file (O_PATH).
+READS = frozenset({"read", "read by path"})
+OPTIONAL = READS | _OPTIONAL_NUMBERS.keys()
 NAMES = {number: name for name, number in (_NUMBERS | _OPTIONAL_NUMBERS).items()}
 WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+AT_FDCWD, O_PATH = 0xFFFFFF9C, getattr(os, "O_PATH", 0)
 
 # From <linux/seccomp.h>, <linux/filter.h> and <linux/prctl.h>.
 _SET_MODE_FILTER, _SPEC_ALLOW, _NEW_LISTENER, _WAIT_KILLABLE = 1, 4, 8, 32
@@ -238,7 +242,12 @@ def _program(optional: frozenset[str]) -> ctypes.Array[ctypes.c_char]:
     numbers = _NUMBERS | {name: number for name, number in _OPTIONAL_NUMBERS.items() if name in optional}
     steps = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, _AUDIT_ARCH), allow, (_LOAD, 0, 0, 0)]
     for name, number in numbers.items():
-        if name in only_if:
+        if name in only_if and name != "utimensat" and "read by path" in optional:
+            flags = (_LOAD, 0, 0, 16 + 8 * only_if[name][0])
+            by_path = [(_LOAD, 0, 0, 16), (_IF_EQUAL, 1, 0, AT_FDCWD), allow] if name == "openat" else []
+            writing, locating = [(_IF_ANY_BIT, 0, 1, WRITING_FLAGS), notify], [(_IF_ANY_BIT, 0, 1, O_PATH), allow]
+            steps += when(number, flags, *writing, *locating, *by_path, notify)
+        elif name in only_if:
             argument, bits = only_if[name]
             steps += when(number, (_LOAD, 0, 0, 16 + 8 * argument), (_IF_ANY_BIT, 0, 1, bits), notify, allow)
         else:

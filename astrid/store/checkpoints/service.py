@@ -17,12 +17,12 @@ from typing import Any, TypeVar
 
 from astrid.core.errors import AstridError
 from astrid.store.checkpoints import programs, seccomp
-from astrid.store.checkpoints.monitor import Ask, Fail, Monitor
+from astrid.store.checkpoints.monitor import Monitor
 from astrid.store.checkpoints.open_files import OpenFiles
 from astrid.store.checkpoints.programs import Program
 from astrid.store.checkpoints.seccomp import Syscall
 from astrid.store.checkpoints.store import explain
-from astrid.store.checkpoints.syscalls import Write, decode, plain_creation
+from astrid.store.checkpoints.syscalls import Write, decode, plain_creation, read_open
 from astrid.store.checkpoints.tracker import Tracker
 from astrid.store.checkpoints.types import Ending, OpenStep, Setup
 
@@ -89,7 +89,7 @@ class Service:
         if program := self._programs.get(descriptor):
             if not events & select.POLLIN:
                 self._program_ended(program)
-            elif call := program.listener.receive():
+            elif (call := program.listener.receive()) and not self._answer_read(program, call):
                 self._before_write(program, call)
         elif program := self._questions.get(descriptor):
             self._hear_answer(program)
@@ -98,6 +98,16 @@ class Service:
             self._reap()
         elif self._control and descriptor == self._control.fileno():
             self._request(self._control)
+
+    def _answer_read(self, program: Program, call: Syscall) -> bool:
+        """Whether it only opens a file to read. That is the commonest call, and it never needs the store."""
+        if not read_open(call):
+            return False
+        if last := program.last_calls.get(call.thread):
+            last.finished = True
+        if not program.monitors or program.passes_monitors(call, None, 0, True):
+            program.listener.answer(call)
+        return True
 
     def _before_write(self, program: Program, call: Syscall) -> None:
         listener = program.listener
@@ -130,20 +140,10 @@ class Service:
     def _go_on(self, program: Program, call: Syscall, write: Write | None, first_monitor: int) -> None:
         """Put the call to the monitors, and then record its write."""
         listener = program.listener
-        for number, monitor in enumerate(program.monitors[first_monitor:], first_monitor):
-            try:
-                verdict = monitor.before(call, write, listener)
-                if isinstance(verdict, Ask):
-                    assert program.questions
-                    program.questions.send(pickle.dumps((call.id, verdict.question)), socket.MSG_DONTWAIT)
-                    program.asking[call.id] = call, write, number + 1
-            except Exception:  # a guard that cannot run never means yes
-                verdict = Fail(errno.EIO)
-            if isinstance(verdict, Fail):
-                listener.answer(call, verdict.errno)
-            if verdict is not None:
-                return
-        if not (program.steps and (step := self._steps.get(program.steps[-1]))):
+        is_read = write is None and read_open(call) is not None
+        if not program.passes_monitors(call, write, first_monitor, is_read):
+            return
+        if is_read or not (program.steps and (step := self._steps.get(program.steps[-1]))):
             listener.answer(call)
             return
 
@@ -166,7 +166,7 @@ class Service:
             self._close_questions(program)
             return
         call_id, error = pickle.loads(message)
-        call, write, next_monitor = program.asking.pop(call_id)
+        call, write, next_monitor, _ = program.asking.pop(call_id)
         program.monitors[next_monitor - 1].answered(call, error)
         if error:
             program.listener.answer(call, error)
@@ -174,13 +174,17 @@ class Service:
             self._go_on(program, call, write, next_monitor)
 
     def _close_questions(self, program: Program) -> None:
-        while program.asking:
-            program.listener.answer(program.asking.popitem()[1][0], errno.EIO)
         if questions := program.questions:
             self._poll.unregister(questions)
             del self._questions[questions.fileno()]
             questions.close()
         program.questions = None
+        while program.asking:
+            call, write, next_monitor, required = program.asking.popitem()[1]
+            if required:
+                program.listener.answer(call, errno.EIO)
+            else:
+                self._go_on(program, call, write, next_monitor)
 
     def _request(self, control: socket.socket) -> None:
         """Each request is one byte with descriptors: a socket for the reply, a file with the request, and any more."""
@@ -395,7 +399,7 @@ class Service:
             listeners.register(descriptor, select.POLLIN)
         waiting = [self._programs[descriptor] for descriptor, events in listeners.poll(0) if events & select.POLLIN]
         for program in waiting:
-            if call := program.listener.receive():
+            if (call := program.listener.receive()) and not self._answer_read(program, call):
                 with contextlib.suppress(OSError):
                     if (write := decode(call)) and write.path.startswith((f"{self._setup.home}/", "/dev/")):
                         program.listener.answer(call)

@@ -4,7 +4,7 @@ import os
 import struct
 from typing import Literal, NamedTuple
 
-from astrid.store.checkpoints.seccomp import NAMES, OPTIONAL, WRITING_FLAGS, Syscall
+from astrid.store.checkpoints.seccomp import AT_FDCWD, NAMES, O_PATH, OPTIONAL, WRITING_FLAGS, Syscall
 
 Operation = Literal["open", "modify", "create", "mkdir", "remove", "link", "rename", "exchange"]
 
@@ -15,8 +15,7 @@ class Write(NamedTuple):
     source: str = ""  # what is renamed or linked to `path`
 
 
-_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _RENAME_EXCHANGE = 0xFFFFFF9C, 0x100, 2
-_O_PATH = getattr(os, "O_PATH", 0)
+_AT_SYMLINK_NOFOLLOW, _RENAME_EXCHANGE = 0x100, 2
 _EXCLUSIVE = os.O_CREAT | os.O_EXCL
 _AF_UNIX = struct.pack("H", 1)
 _MOST_LINKS = 40
@@ -38,6 +37,14 @@ _SIMPLE: dict[str, tuple[Operation, int | None, int]] = {
 }
 
 
+def read_open(call: Syscall) -> tuple[int, int] | None:
+    """For an `open` or `openat` that only reads: the folder's descriptor, and the address of the path."""
+    name, given = NAMES[call.number], call.arguments
+    if name == "openat":
+        return None if given[2] & WRITING_FLAGS else (given[0] & 0xFFFFFFFF, given[1])
+    return (AT_FDCWD, given[0]) if name == "open" and not given[1] & WRITING_FLAGS else None
+
+
 def plain_creation(call: Syscall) -> tuple[str, bool] | None:
     """For the two commonest calls, `mkdir` and `openat`: the path as it was given, and whether it is for a folder."""
     name = NAMES[call.number]
@@ -56,9 +63,9 @@ def decode(call: Syscall) -> Write | None:
     if name in _SIMPLE:
         operation, folder, path = _SIMPLE[name]
         follow = operation in ("open", "modify")
-        return Write(operation, resolve(call, _AT_FDCWD if folder is None else given[folder], given[path], follow))
+        return Write(operation, resolve(call, AT_FDCWD if folder is None else given[folder], given[path], follow))
     if name == "open":
-        return _open(call, _AT_FDCWD, given[0], given[1])
+        return _open(call, AT_FDCWD, given[0], given[1])
     if name == "openat2":
         (flags,) = struct.unpack("Q", call.read(given[2], 8))
         return _open(call, given[0], given[1], flags)
@@ -66,13 +73,13 @@ def decode(call: Syscall) -> Write | None:
         return None
     if name == "bind":
         is_named = given[2] > 2 and (start := call.read(given[1], 3))[:2] == _AF_UNIX and start[2]
-        return Write("create", resolve(call, _AT_FDCWD, given[1] + 2, False)) if is_named else None
+        return Write("create", resolve(call, AT_FDCWD, given[1] + 2, False)) if is_named else None
     if name == "fchmod":
         return Write("modify", os.readlink(f"/proc/{call.thread}/fd/{given[0] & 0xFFFFFFFF}"))
     if name in ("fchmodat2", "utimensat"):
         return Write("modify", resolve(call, given[0], given[1], not given[3] & _AT_SYMLINK_NOFOLLOW))
     if name in ("rename", "link"):
-        given = (_AT_FDCWD, given[0], _AT_FDCWD, given[1])
+        given = (AT_FDCWD, given[0], AT_FDCWD, given[1])
     source, target = resolve(call, given[0], given[1], False), resolve(call, given[2], given[3], False)
     if name.startswith("link"):
         return Write("link", target, source)
@@ -81,7 +88,7 @@ def decode(call: Syscall) -> Write | None:
 
 def _open(call: Syscall, folder: int, address: int, flags: int) -> Write | None:
     # O_TMPFILE includes O_DIRECTORY. Such a file counts once it is linked.
-    if not flags & WRITING_FLAGS or flags & (os.O_DIRECTORY | _O_PATH):
+    if not flags & WRITING_FLAGS or flags & (os.O_DIRECTORY | O_PATH):
         return None
     follow = not flags & os.O_NOFOLLOW and flags & _EXCLUSIVE != _EXCLUSIVE
     return Write("open", resolve(call, folder, address, follow))
@@ -97,7 +104,7 @@ def resolve(call: Syscall, folder: int, address: int, follow: bool) -> str:
         return name
     thread = f"/proc/{call.thread}/"
     if not name.startswith("/"):
-        way = f"{thread}cwd/{name}" if folder == _AT_FDCWD else f"{thread}fd/{folder}/{name}"
+        way = f"{thread}cwd/{name}" if folder == AT_FDCWD else f"{thread}fd/{folder}/{name}"
         if not name:  # AT_EMPTY_PATH
             return os.readlink(way[:-1])
     elif name.startswith(tuple(_OWN)):
@@ -122,7 +129,7 @@ def _link_target(path: str) -> str | None:
 
 
 def _real(folder: str) -> str:
-    descriptor = os.open(folder, _O_PATH | os.O_DIRECTORY)
+    descriptor = os.open(folder, O_PATH | os.O_DIRECTORY)
     try:
         return os.readlink(f"/proc/self/fd/{descriptor}")
     finally:
