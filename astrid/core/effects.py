@@ -24,6 +24,10 @@ class Read(Struct, frozen=True):
     path: Path  # real: absolute, with every link resolved
 
 
+class Show(Read, frozen=True):
+    """Lets sandboxed commands read a folder that is hidden from them."""
+
+
 class Write(Struct, frozen=True):
     path: Path
 

@@ -49,6 +49,7 @@ class Running(Struct, frozen=True):
     checkpoint: Checkpoint = NO_CHECKPOINT
     job_ended: Callable[[Exit], None] = lambda _: None  # for a command that went on in the background
     tell: Callable[[str], None] = lambda _: None  # like `warn`, for news that is no warning
+    attended: bool = False  # whether somebody is there to be asked
 
 
 class Action(Struct, frozen=True):

@@ -21,6 +21,7 @@ Row = Literal[
     "half walled",
     "unwalled read",
     "private host",
+    "show folder",
 ]
 
 _TABLE: dict[Row, tuple[Risk, tuple[Verdict, ...]]] = {
@@ -33,6 +34,7 @@ _TABLE: dict[Row, tuple[Risk, tuple[Verdict, ...]]] = {
     "guarded": ("high", ("refuse", "ask", "ask", "ask")),
     "own notes": ("low", ("refuse", "run", "run", "run")),
     "private host": ("high", ("ask", "ask", "ask", "ask")),
+    "show folder": ("medium", ("ask", "ask", "ask", "ask")),
     # A write that the sandbox stops or keeps private; a command under a partial sandbox; a read-only one under none.
     "walled": ("low", ("refuse", "run", "run", "run")),
     "half walled": ("medium", ("refuse", "ask", "ask", "run")),

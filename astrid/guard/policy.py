@@ -7,12 +7,13 @@ from typing import get_args
 
 from msgspec import Struct
 
-from astrid.core.effects import Confinement, Effect, Mode, Reach, Risk, Run, Use, Write
+from astrid.core.effects import Confinement, Effect, Mode, Reach, Risk, Run, Show, Use, Write
 from astrid.core.hosts import authority
 from astrid.guard.boundary import Boundary
 from astrid.guard.hosts import REGISTRIES
-from astrid.guard.modes import Need, Row, Ruling, Verdict
+from astrid.guard.modes import Need, Row, Ruling, Verdict, brief
 from astrid.guard.needs import CommandNeeds
+from astrid.guard.patterns import escape_path
 from astrid.guard.rulebook import Allowance, Rulebook, pin
 from astrid.guard.rules import Rule
 
@@ -71,6 +72,8 @@ class Policy:
                 needs += CommandNeeds(effect, confinement, book, self._holds, self._unrestricted)
             elif isinstance(effect, Reach):
                 needs.append(_reach_need(effect, tool, book))
+            elif isinstance(effect, Show):
+                needs.append(_show_need(str(effect.path), book))
             elif isinstance(effect, Use):
                 needs.append(_use_need(effect, book))
             else:
@@ -92,6 +95,12 @@ def _unasked(ruling: Ruling) -> Ruling:
     if ruling.verdict == "refuse":
         return ruling
     return Ruling(ruling.need, "refuse", ruling.by) if ruling.need.forced else Ruling(ruling.need, "run")
+
+
+def _show_need(folder: str, book: Rulebook) -> Need:
+    reason = f"A command reached for {brief(folder)}, which the sandbox hides. Commands would only read it."
+    limit = book.path_need(folder, write=False).forced
+    return Need("show folder", reason, True, f"read({escape_path(folder)}/**)", forced=limit)
 
 
 def _use_need(use: Use, book: Rulebook) -> Need:

@@ -64,6 +64,8 @@ class Job:
     def report(self, output: str) -> str:
         """Some of its output, and how it stands."""
         self.reported = not self.running
+        for update_notes in self._execution.before_report:
+            update_notes()
         notes = [note for note in self._execution.notes if note not in self._notes_told]
         self._notes_told.update(notes)
         rows = [output, f"[Job {self.id} {self.state}.]", *(f"[{note}]" for note in notes)]

@@ -39,6 +39,7 @@ class Context:
     view: View
     off_loop: OffLoop
     backend: Backend | None = None  # None while the first plan is made, with which a backend is tried
+    shown_once: set[str] = field(default_factory=set)  # hidden folders that the user lets the next command read
 
 
 @dataclass(eq=False)
@@ -54,6 +55,9 @@ class Execution:
     failed: bool = False  # set to make the call fail whatever the exit code
     follow_up: Action | None = None  # passes the gate next, as part of the same call
     waiting: int = 0  # questions to the user. While there are any, the command does not time out
+    before_report: list[Callable[[], None]] = field(
+        default_factory=list
+    )  # these bring a running job's notes up to date
 
     def note(self, text: str, *, tell_user: bool = False) -> None:
         if text not in self.notes:

@@ -1,5 +1,6 @@
 """A call on its way through the gate."""
 
+import asyncio
 from collections.abc import Callable
 
 from msgspec import Struct
@@ -23,6 +24,7 @@ class Call(Struct, frozen=True):
     title: str  # fit to show and store
     show: Callable[[Event], None]
     verdict: Verdict = SILENCE  # of its hooks
+    claimed: asyncio.Event | None = None  # for a call that was started early: set once the finished reply has it
 
     def further(self, action: Action, title: str) -> "Call":
         """One more action of this call, which no hook has seen."""

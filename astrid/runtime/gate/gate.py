@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
 from collections.abc import Callable, Iterator
@@ -52,13 +53,15 @@ class Gate:
             return Prepared.answered(result)
         return self._prepared(call, decision, mode)
 
-    async def prepare_harmless(self, asked: ToolCall, show: Callable[[Event], None]) -> Prepared | None:
+    async def prepare_harmless(
+        self, asked: ToolCall, show: Callable[[Event], None], claimed: asyncio.Event
+    ) -> Prepared | None:
         """Only a call that asks nobody and changes nothing, so that it can be run in vain."""
         if asked.name not in MAY_ONLY_READ or self._hooks.watch(asked.name):
             return None
         try:
             await self._settle_temp(asked)
-            call, mode = self._resolve(asked, show), self._agent.mode
+            call, mode = replace(self._resolve(asked, show), claimed=claimed), self._agent.mode
             decision = await self._clearance.decide(call.tool, call.action.effects)
         except Exception:  # `prepare` meets it again, and tells the model
             return None
@@ -142,13 +145,15 @@ class Gate:
                     job_ended,
                     self._tell,
                 )
-                output = await call.action.run(running)
+                output = await call.action.run(replace(running, attended=self._services.approvals.attended))
         if notes := before + notes:
             output = replace(output, content="\n".join([output.content, *(f"[{note}]" for note in notes)]))
         for effect in effects:
             if isinstance(effect, Read | Write | Run):
                 self._agent.briefing.instructions.reach(effect.cwd if isinstance(effect, Run) else effect.path)
         if output.then:
+            if call.claimed:  # nobody is asked about a call that may yet be void
+                await call.claimed.wait()
             try:
                 title = self._services.results.clean(output.then.title)
                 sequel = await self._perform(call.further(output.then, title), None)

@@ -16,12 +16,12 @@ class _Early:
     def __init__(self, asked: ToolCall, gate: Gate, show: Callable[[Event], None], before: "_Early | None") -> None:
         self.asked = asked
         self._show, self._held = show, list[Event]()
-        self._claimed = False
+        self._claimed = asyncio.Event()
         self.judging = asyncio.create_task(self._judge(gate, before))
         self.running = asyncio.create_task(self._run())
 
     async def claim(self) -> ToolResult:
-        self._claimed = True
+        self._claimed.set()
         for event in self._held:
             self._show(event)
         result = await self.running
@@ -30,14 +30,16 @@ class _Early:
 
     async def _judge(self, gate: Gate, before: "_Early | None") -> Prepared | None:
         """After a call that may change something, no read may start."""
-        return None if before and not await before.judging else await gate.prepare_harmless(self.asked, self._hear)
+        if before and not await before.judging:
+            return None
+        return await gate.prepare_harmless(self.asked, self._hear, self._claimed)
 
     async def _run(self) -> ToolResult | None:
         prepared = await self.judging
         return await prepared.run() if prepared else None
 
     def _hear(self, event: Event) -> None:
-        if self._claimed:
+        if self._claimed.is_set():
             self._show(event)
         elif isinstance(event, CallStarted):
             self._held.append(event)

@@ -23,6 +23,7 @@ class Grants:
         view, revealed = context.view, set()
         places = {place: name for place, name in book.readable_places() if not within(place, view.writable)}
         places |= {str(file): str(file) for file in request.reveals if not within(str(file), view.writable)}
+        places |= {folder: folder for folder in tuple(context.shown_once)}
         # A grant is for the place that it named, and not for where a link there leads now.
         real = showable(places, os.path.realpath(context.user_home), view.writable) if places else {}
         for path in sorted(path for place, path in real.items() if place == path):
