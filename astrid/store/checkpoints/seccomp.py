@@ -242,7 +242,7 @@ def _program(optional: frozenset[str]) -> ctypes.Array[ctypes.c_char]:
     numbers = _NUMBERS | {name: number for name, number in _OPTIONAL_NUMBERS.items() if name in optional}
     steps = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, _AUDIT_ARCH), allow, (_LOAD, 0, 0, 0)]
     for name, number in numbers.items():
-        if name in only_if and name != "utimensat" and "read by path" in optional:
+        if name in only_if and name.startswith("open") and "read by path" in optional:
             flags = (_LOAD, 0, 0, 16 + 8 * only_if[name][0])
             by_path = [(_LOAD, 0, 0, 16), (_IF_EQUAL, 1, 0, AT_FDCWD), allow] if name == "openat" else []
             writing, locating = [(_IF_ANY_BIT, 0, 1, WRITING_FLAGS), notify], [(_IF_ANY_BIT, 0, 1, O_PATH), allow]

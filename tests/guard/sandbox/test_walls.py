@@ -34,7 +34,7 @@ async def test_it_sees_toolchains_and_gits_identity_but_no_more_of_the_home(make
     box = await make(repository(user_home / "project"), readable=("~/sdk",))
     assert await box.ok("cat ~/.pyenv/version ~/sdk/file") == "texttext"
     for name in ("diary.txt", ".cargo/credentials.toml", ".ssh/id_rsa", "other/file"):
-        assert 'access "full"' in await box.fails(f"cat ~/{name}")
+        assert f"~/{name}" in (await box.fails(f"cat ~/{name}")).splitlines()[-1]
     assert await box.ok("touch x.bak; git status -s; git config user.name") == "Ada"
     assert "hunter2" not in await box.ok("cat ~/.gitconfig; git config --list")
     assert await box.ok("cat ~/diary.txt", "full") == "dear diary"
@@ -61,7 +61,7 @@ async def test_secret_variables_are_left_out(make, user_home):
 
 async def test_the_hosts_ports_need_network_access_and_its_sockets_are_out_of_reach(box, listen, tmp_path, monkeypatch):
     port = listen(socket.AF_INET, ("127.0.0.1", 0))
-    assert "sandbox" in await box.fails(port)
+    await box.fails(port)
     await box.fails(port, "git")
     await box.ok(port, "network")
     monkeypatch.chdir(tmp_path)

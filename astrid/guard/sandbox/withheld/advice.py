@@ -1,0 +1,166 @@
+"""Words a command's withheld attempts as notes, each with the narrowest way to allow them. It may block."""
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from astrid.core.text import first_few, valid
+from astrid.guard.patterns import escape_path
+from astrid.guard.sandbox.environment import OF_THE_HOST
+from astrid.guard.sandbox.part import Context
+from astrid.guard.sandbox.plan import Plan, parents, within
+from astrid.guard.sandbox.withheld.attempts import TEMPS, Attempt
+
+_NAMES_SHOWN, _RULES_SHOWN = 5, 3
+_FULL = 'call again with access "full"'
+_SHARED_BY_TOOLS = (".config", ".cache", ".local", ".local/share", ".local/state", "Library/Application Support")
+_NEVER_SHOWN = ("/proc", "/dev", "/run", "/private/var/run")
+_MASKED = (
+    "The sandbox masked these secret files: {names}. If the command needs one, name the file in the command, and the "
+    "user is asked. To let every command read it, the user can allow {rules}."
+)
+_HIDDEN = "The sandbox hides {names} from commands. To show it, the user can allow {rules}."
+
+
+class Advice(NamedTuple):
+    """Attempts with the same `text` share a note."""
+
+    text: str  # it may hold {names} and {rules}
+    name: str = ""
+    rule: str = ""
+    folder: str = ""  # that the user may be asked to show
+    tell_user: bool = False
+
+    @property
+    def subject(self) -> tuple[str, str]:
+        """What the model need not be told twice."""
+        return self.text, self.rule or self.name
+
+
+class Adviser:
+    def __init__(self, context: Context, plan: Plan) -> None:
+        self._context, self._plan = context, plan
+        self._home = os.path.realpath(context.user_home)
+
+    def advise(self, attempt: Attempt) -> Advice:
+        kind, target, program = attempt
+        match kind:
+            case "read":
+                return self._read(target)
+            case "write":
+                return self._write(target)
+            case "move":
+                return self._move(target)
+            case "socket":
+                is_agent = target == os.path.realpath(self._context.environment.get("SSH_AUTH_SOCK", "/"))
+                name = "the SSH agent" if is_agent else self._shown(target)
+                return Advice(f"The sandbox keeps the host's sockets closed: {{names}}. If needed, {_FULL}.", name)
+        what = target if kind == "connect" else f"a DNS lookup of {target}" if target else "a DNS lookup"
+        return Advice(
+            'The sandbox stopped direct use of the network: {names}. If needed, call again with access "network".',
+            f"{what} by {program}" if program else what,
+        )
+
+    def _read(self, path: str) -> Advice:
+        context, name = self._context, self._shown(path)
+        need = context.rules().path_need(path, write=False)
+        if need.forced:
+            text = "A read rule keeps {names} from every program: {rules}. Only the user can lift it."
+            return Advice(text, name, need.forced[1])
+        is_folder = os.path.isdir(path)
+        is_secret = context.boundary.classify(path) == "secret" or within(path, context.view.private)
+        if within(path, [*_NEVER_SHOWN, os.path.realpath(context.home)]) and path not in self._plan.masked:
+            return Advice(f"The sandbox never shows {{names}}. If needed, {_FULL}.", name)
+        if is_secret and is_folder:
+            return Advice(f"The sandbox hides credentials: {{names}}. If needed, {_FULL}.", name)
+        if is_secret or self._plan.right_of(path) == "masked":
+            return Advice(_MASKED, name, need.grant or "", tell_user=True)
+        if folder := self._folder_to_show(path if is_folder else os.path.dirname(path)):
+            return Advice(_HIDDEN, name, f"read({escape_path(folder)}/**)", folder)
+        if is_folder:
+            return Advice("The sandbox shows only part of {names}. Name a folder in it, or use list_directory.", name)
+        return Advice(_HIDDEN, name, f"read({escape_path(path)})")
+
+    def _folder_to_show(self, folder: str) -> str:
+        """Empty if it holds far more than one thing. A tool's own folder is taken whole, to spare more questions."""
+        shared = [self._home, *(f"{self._home}/{name}" for name in _SHARED_BY_TOOLS)]
+        too_wide = [*shared, str(self._context.workspace), *(temp.rstrip("/") for temp in TEMPS)]
+        if any(within(path, [folder]) for path in too_wide):
+            return ""
+        if folder.startswith(f"{self._home}/."):
+            return next(path for path in (folder, *parents(folder)) if os.path.dirname(path) in shared)
+        return folder
+
+    def _write(self, path: str) -> Advice:
+        context, name = self._context, self._shown(path)
+        if self._plan.right_of(path) == "masked":
+            return self._read(path)
+        _, in_git, rest = f"{path}/".partition("/.git/")
+        is_ours = context.boundary.contains(path) or self._plan.right_of(path) == "read"
+        if in_git and is_ours and self._plan.access != "git" and not rest.startswith("hooks/"):
+            return Advice('The sandbox keeps .git read-only. To change it, call again with access "git".')
+        if context.boundary.contains(path):
+            if context.boundary.classify(path, write=True) != "protected" and self._plan.right_of(path) == "read":
+                return Advice(f"The sandbox keeps {{names}} read-only for this command. If needed, {_FULL}.", name)
+            text = "The sandbox protects {names} from commands. Use edit_file or write_file, and the user is asked."
+            return Advice(text, name)
+        folder = next(filter(os.path.isdir, parents(path)), "/")
+        text = "The sandbox refused writes outside the workspace: {names}. "
+        if self._folder_to_show(folder) == folder and not within(folder, ["/usr", "/etc", *context.view.private]):
+            return Advice(f"{text}The user can add {{rules}}. For one command, {_FULL}.", name, f"--add-dir {folder}")
+        return Advice(f"{text}Write to $TMPDIR instead, or {_FULL}.", name)
+
+    def _move(self, folder: str) -> Advice:
+        masked = next((path for path in self._plan.masked if within(path, [folder])), "")
+        if masked:
+            text = f"A folder that holds a masked file cannot be renamed or deleted. {_MASKED}"
+            return self._read(masked)._replace(text=text)
+        text = f"The sandbox keeps {{names}} in place, as it holds a protected file. If needed, {_FULL}."
+        return Advice(text, self._shown(folder))
+
+    def _shown(self, path: str) -> str:
+        if path.startswith(inside := f"{self._context.workspace}/"):
+            return path.removeprefix(inside)
+        return "~" + path.removeprefix(self._home) if within(path, [self._home]) else path
+
+
+def about_variable(name: str) -> Advice:
+    if name.startswith(OF_THE_HOST):
+        return Advice(f"The sandbox leaves out variables of the host's session: {{names}}. If needed, {_FULL}.", name)
+    text = (
+        "The sandbox leaves these variables unset, as they look secret: {names}. "
+        "If commands need them, the user can add {rules} to the setting sandbox.pass_env."
+    )
+    return Advice(text, name, json.dumps(name), tell_user=True)
+
+
+def notes(advice: Sequence[Advice]) -> list[tuple[str, bool]]:
+    """Each with whether the user is told too."""
+    groups: dict[str, list[Advice]] = {}
+    for each in advice:
+        groups.setdefault(each.text, []).append(each)
+    return [
+        (
+            text.format(
+                names=_listed((it.name for it in group), _NAMES_SHOWN),
+                rules=_listed(_outermost([it.rule for it in group]), _RULES_SHOWN),
+            ),
+            group[0].tell_user,
+        )
+        for text, group in groups.items()
+    ]
+
+
+def _outermost(rules: list[str]) -> list[str]:
+    folders = [rule.removesuffix("**)") for rule in rules if rule.endswith("/**)")]
+    return [rule for rule in rules if not any(rule.startswith(it) and rule != f"{it}**)" for it in folders)]
+
+
+def _listed(names: Iterable[str], most: int) -> str:
+    return first_few([_printable(name) for name in dict.fromkeys(names)], most)
+
+
+def _printable(name: str) -> str:
+    """A command chooses these names, and must not be able to start a line of its own with one."""
+    return "".join(character if character.isprintable() else "?" for character in valid(name)[:300])

@@ -1,0 +1,81 @@
+"""Gathers what one command was not given, from its monitor and from its text."""
+
+import os
+from collections.abc import Collection
+
+from astrid.guard.sandbox.part import Context, Execution
+from astrid.guard.sandbox.plan import Plan, within
+from astrid.guard.sandbox.withheld import variables
+from astrid.guard.sandbox.withheld.advice import Advice, Adviser, about_variable
+from astrid.guard.sandbox.withheld.attempts import Attempt, Visibility
+from astrid.guard.sandbox.withheld.mentions import Mentions
+
+_MOST_WORDS = 30
+
+
+class Report:
+    def __init__(
+        self, context: Context, execution: Execution, plan: Plan, visibility: Visibility, left_out: set[str]
+    ) -> None:
+        self._context, self._execution, self._plan, self._visibility = context, execution, plan, visibility
+        self._request = request = execution.launch.request
+        self._cwd = str(request.cwd or context.workspace)
+        self.observed: list[Attempt] = []
+        self.told: set[tuple[str, str]] = set()
+        self.runs_code = (
+            bool(request.command) and not request.read_only and variables.runs_project_code(request.command)
+        )
+        self.unset = left_out - plan.variables.keys() - execution.launch.environment.keys()
+
+    def mentions(self) -> Mentions:
+        request = self._request
+        return Mentions(request.command, self._execution.output(), self._cwd, self._plan.variables, request.read_only)
+
+    def needs_files(self, mentions: Mentions, failed: bool) -> bool:
+        """False for most commands, which then cost no trip to a thread."""
+        masked = map(os.path.basename, self._plan.masked)
+        return bool(self.observed) or (failed and not self._request.monitored) or mentions.any_path(masked)
+
+    def paths(self, mentions: Mentions, failed: bool) -> list[tuple[Advice, bool]]:
+        """Each with whether the command surely reached for it, and did not merely name it. It may block."""
+        in_command, in_output = mentions.reads(self._visibility)
+        sure = list(self.observed)
+        if not self._request.monitored:
+            writes = mentions.writes(self._visibility, failed, f"{self._context.workspace}/.git")
+            sure += [attempt for attempt in writes if not self._plan.is_layered(attempt.target)]
+            sure += mentions.hosts() if failed and self._plan.access != "network" and self.runs_code else []
+        written = {attempt.target for attempt in sure if attempt.kind == "write"}
+        named = [it for it in (*in_command, *in_output) if not any(within(path, [it.target]) for path in written)]
+        sure += [it for it in named if failed or (it in in_command and it in in_output)]
+        # The part that enforces read rules explains the files that are named.
+        denied = [path for path in self._plan.denied if mentions.names(os.path.basename(path))]
+        adviser = Adviser(self._context, self._plan)
+        attempts = [it for it in dict.fromkeys([*sure, *named]) if not within(it.target, denied)]
+        return [(adviser.advise(attempt), attempt in sure) for attempt in attempts]
+
+    def named_variables(self, mentions: Mentions) -> list[Advice]:
+        command = self._request.command
+        names = variables.mentioned(self.unset, command)
+        if not self._request.read_only:  # else the output is the contents of files
+            names |= variables.mentioned(self.unset, mentions.output)
+        return [about_variable(name) for name in sorted(names - variables.assigned(names, command))]
+
+    def project_needs(self, in_project: Collection[str], secret_names: Collection[str]) -> list[Advice]:
+        """What the project's code is likely to miss without a sign. It may block."""
+        words = [os.path.join(self._cwd, word) for word in self._request.command.split()[:_MOST_WORDS]]
+        scripts = (path for path in map(os.path.realpath, words) if self._visibility.right_of(path) == "write")
+        names = self.unset.intersection({*in_project, *variables.in_scripts(secret_names, scripts)})
+        names -= variables.assigned(names, self._request.command)
+        adviser = Adviser(self._context, self._plan)
+        return [
+            *map(about_variable, sorted(names)),
+            *(adviser.advise(Attempt("read", path)) for path in self.env_files()),
+        ]
+
+    def env_files(self) -> list[str]:
+        """Loaders of these see that a mask is no regular file, and pass it by without opening it."""
+        return [
+            path
+            for path in self._execution.launch.masked
+            if os.path.basename(path).startswith(".env") and within(self._cwd, [os.path.dirname(path)])
+        ]
