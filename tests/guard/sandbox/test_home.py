@@ -258,7 +258,8 @@ async def test_thousands_of_secret_files_keep_the_full_sandbox(make, user_home):
     box = Box(root, user_home)
     assert await box.sandbox.start() == "full"
     for access in ("workspace", "git", "network"):
-        assert await box.ok("cat fixtures/*/* 2>/dev/null; ls -A /.sandbox", access) == "readable"
+        shown = await box.ok("cat fixtures/*/* 2>/dev/null; ls -A /.sandbox", access)
+        assert shown.partition("\n[The sandbox masked")[0] == "readable"
         await box.fails("mv fixtures/7 node_modules || ln fixtures/7/7.key copy || echo >fixtures/7/7.key", access)
     await box.ok("ln fixtures/7/README same-mount")
     await box.close()

@@ -10,7 +10,7 @@ from astrid.guard.patterns import escape_path
 from astrid.guard.sandbox.environment import OF_THE_HOST
 from astrid.guard.sandbox.part import Context
 from astrid.guard.sandbox.plan import Plan, parents, within
-from astrid.guard.sandbox.withheld.attempts import TEMPS, Attempt
+from astrid.guard.sandbox.withheld.attempts import MOST_OF_A_KIND, TEMPS, Attempt
 
 _NAMES_SHOWN, _RULES_SHOWN = 5, 3
 _FULL = 'call again with access "full"'
@@ -158,7 +158,8 @@ def _outermost(rules: list[str]) -> list[str]:
 
 
 def _listed(names: Iterable[str], most: int) -> str:
-    return first_few([_printable(name) for name in dict.fromkeys(names)], most)
+    shown = [_printable(name) for name in dict.fromkeys(names)]
+    return first_few(shown, most) if len(shown) < MOST_OF_A_KIND else f"{', '.join(shown[:most])} and many more"
 
 
 def _printable(name: str) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
 Kind = Literal["read", "write", "move", "socket", "connect", "lookup"]
+MOST_OF_A_KIND = 40  # attempts that are reported for one command
 TEMPS = ("/tmp/", "/var/tmp/")
 _OWN = ("/proc/", "/dev/")  # every sandbox has its own idea of these
 
@@ -36,6 +37,8 @@ class Visibility:
         if self.is_in_own_home(name) and not os.path.lexists(name):
             name = os.path.join(self.home, name.removeprefix(self._own_home))
         if name.startswith(_OWN) or not os.access(name, os.R_OK):
+            return ""
+        if self.rights.get(name) in ("read", "write"):  # the sandbox may show a copy in place of the user's link
             return ""
         path = os.path.realpath(name)
         right = self.right_of(path)

@@ -7,12 +7,11 @@ import stat
 import sys
 
 from astrid.guard.sandbox.withheld import probes
-from astrid.guard.sandbox.withheld.attempts import Attempt, Visibility
+from astrid.guard.sandbox.withheld.attempts import MOST_OF_A_KIND, Attempt, Visibility
 from astrid.store.checkpoints.monitor import Ask, Monitor
 from astrid.store.checkpoints.seccomp import AT_FDCWD, NAMES, Listener, Syscall
 from astrid.store.checkpoints.syscalls import Write, plain_creation, read_open
 
-_MOST_OF_A_KIND = 40
 _MOST_REMEMBERED = 20_000
 _NEVER_REPORTED = ("/usr/", "/lib/", "/etc/", "/proc/", "/sys/", "/dev/")
 _DNS_PORT = 53
@@ -48,7 +47,7 @@ class WithheldMonitor(Monitor):
         if not attempt:
             return None
         told = self._told.setdefault(attempt.kind, set())
-        if attempt.target in told or len(told) >= _MOST_OF_A_KIND:
+        if attempt.target in told or len(told) >= MOST_OF_A_KIND:
             return None
         told.add(attempt.target)
         return Ask(attempt, required=False)
