@@ -402,7 +402,8 @@ class Service:
             if (call := program.listener.receive()) and not self._answer_read(program, call):
                 with contextlib.suppress(OSError):
                     if (write := decode(call)) and write.path.startswith((f"{self._setup.home}/", "/dev/")):
-                        program.listener.answer(call)
+                        if program.passes_monitors(call, write, 0, False):
+                            program.listener.answer(call)
                         continue
                 self._deferred.append((program, call))
 
