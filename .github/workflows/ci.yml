@@ -27,6 +27,7 @@ jobs:
       - name: Check which sandbox is in force
         run: .venv/bin/astrid doctor | tee /dev/stderr | grep -E '^sandbox +ok +bubblewrap'
       - run: .ci/run
+      - run: .venv/bin/mypy --platform darwin
 
   fallback:
     name: ${{ matrix.os }} with ${{ matrix.sandbox }}

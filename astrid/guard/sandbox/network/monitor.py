@@ -58,7 +58,8 @@ def was_allowed(call: Syscall) -> bool:
 def _tcp_inode(call: Syscall) -> int:
     """0 for another kind of socket."""
     path = f"/proc/{call.thread}/fd/{call.arguments[0] & 0xFFFFFFFF}"
-    return os.stat(path).st_ino if os.getxattr(path, "system.sockprotoname").startswith(b"TCP") else 0
+    is_tcp = sys.platform == "linux" and os.getxattr(path, "system.sockprotoname").startswith(b"TCP")
+    return os.stat(path).st_ino if is_tcp else 0
 
 
 def _loopback(sockaddr: bytes) -> tuple[str, int] | None:

@@ -127,7 +127,7 @@ class SandboxNamespace(Namespace):
             if not (self._helper and self._helper.poll() is None):
                 self._start()
             self._channel.send(bytes([family, kind, protocol]))
-            reply, descriptors, _, _ = socket.recv_fds(self._channel, 1, 1, socket.MSG_CMSG_CLOEXEC)
+            reply, descriptors, _, _ = socket.recv_fds(self._channel, 1, 1, getattr(socket, "MSG_CMSG_CLOEXEC", 0))
         if not descriptors:
             number = reply[0] if reply else errno.ENETDOWN
             raise OSError(number, os.strerror(number))

@@ -165,9 +165,11 @@ class Ports:
             loop.remove_reader(descriptor)
             self._refresh_soon()
 
+        if not (pidfd_open := getattr(os, "pidfd_open", None)):
+            return
         try:
             with open(f"/proc/{thread}/status", "rb") as status:
-                descriptor = os.pidfd_open(int(status.read().partition(b"\nTgid:")[2].split()[0]))
+                descriptor = pidfd_open(int(status.read().partition(b"\nTgid:")[2].split()[0]))
         except OSError:
             return
         loop.add_reader(descriptor, gone)

@@ -162,7 +162,7 @@ def _program(call: Syscall) -> str:
 
 def _is_tcp(call: Syscall) -> bool:
     descriptor = f"/proc/{call.thread}/fd/{call.arguments[0] & 0xFFFFFFFF}"
-    return os.getxattr(descriptor, "system.sockprotoname").startswith(b"TCP")
+    return sys.platform == "linux" and os.getxattr(descriptor, "system.sockprotoname").startswith(b"TCP")
 
 
 def _host_named(call: Syscall, argv: list[str]) -> str:
