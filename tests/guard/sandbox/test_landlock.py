@@ -42,7 +42,7 @@ async def test_shared_memory_is_the_sessions_own(box):
     try:
         users.write_text("private")
         await box.ok(f"echo shared >{ours}")
-        assert await box.ok(f"cat <>{ours} && rm {ours}") == "shared"
+        assert await box.ok(f"cat {ours} && rm {ours}") == "shared"
         for command in (f"cat {users}", f"echo >{users}", f"rm {users}", f"ln {users} {ours}"):
             await box.fails(command)
         assert users.read_text() == "private" and not ours.exists()

@@ -8,11 +8,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from astrid.store.checkpoints.monitor import Answered
-from astrid.store.checkpoints.seccomp import NAMES, Listener, Syscall
+from astrid.store.checkpoints.seccomp import AT_FDCWD, DONE, NAMES, Listener, Syscall
 
 # From <linux/seccomp.h>.
-_SEND, _ADD_DESCRIPTOR, _AND_ANSWER = 0xC0182101, 0x40182103, 2
-_AT_FDCWD = 0xFFFFFF9C
+_ADD_DESCRIPTOR, _AND_ANSWER = 0x40182103, 2
 
 
 class Opening(NamedTuple):
@@ -28,7 +27,7 @@ def opening(call: Syscall) -> Opening | None:
     if name == "openat":
         return Opening(given[0], given[1], given[2] & 0xFFFFFFFF, given[3])
     if name == "open":
-        return Opening(_AT_FDCWD, given[0], given[1] & 0xFFFFFFFF, given[2])
+        return Opening(AT_FDCWD, given[0], given[1] & 0xFFFFFFFF, given[2])
     if name == "openat2":
         return Opening(given[0], given[1], *struct.unpack("QQ", call.read(given[2], 16)))
     return None
@@ -51,6 +50,5 @@ def give(listener: Listener, call: Syscall, descriptor: int, flags: int) -> Answ
 
 def succeed(listener: Listener, call: Syscall) -> Answered:
     """The call returns 0 without running."""
-    with contextlib.suppress(FileNotFoundError):
-        fcntl.ioctl(listener.descriptor, _SEND, struct.pack("QqiI", call.id, 0, 0, 0))
+    listener.answer(call, DONE)
     return Answered()

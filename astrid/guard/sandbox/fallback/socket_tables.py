@@ -5,20 +5,14 @@ import struct
 from collections.abc import Iterator
 
 _MAPPED = bytes(10) + b"\xff\xff"
-_LISTENING, _ACCEPTS, _DATAGRAM = b"0A", b"00010000", b"0002"
+_ACCEPTS, _DATAGRAM = b"00010000", b"0002"
 
 
-def bound_sockets(protocol: str, host: bytes, port: int) -> set[int]:
+def udp_sockets(host: bytes, port: int) -> set[int]:
     """Their inodes. `host` is in IPv6's form."""
     wildcards = (bytes(16), _MAPPED + bytes(4)) if host.startswith(_MAPPED) else (bytes(16),)
-    found = [*_bound(protocol, port)] if host.startswith(_MAPPED) else []
-    # The kernel prefers a socket with the very address, so the second table can often be left unread.
-    if all(address != host for address, _ in found):
-        found += _bound(f"{protocol}6", port)
-    exact = {inode for address, inode in found if address == host}
-    if protocol == "tcp" and exact:
-        return exact
-    return exact | {inode for address, inode in found if address in wildcards}
+    found = (*_bound("udp", port), *_bound("udp6", port))
+    return {inode for address, inode in found if address in (host, *wildcards)}
 
 
 def abstract_sockets(name: bytes) -> set[int]:
@@ -34,8 +28,6 @@ def _bound(table: str, port: int) -> Iterator[tuple[bytes, int]]:
     with contextlib.suppress(FileNotFoundError), open(f"/proc/net/{table}", "rb") as rows:  # IPv6 may be turned off
         next(rows)
         for row in map(bytes.split, rows):
-            if table.startswith("tcp") and row[3] != _LISTENING:
-                return  # listeners come first
             if row[1].endswith(ending):
                 words = [int(row[1][start : start + 8], 16) for start in range(0, len(row[1]) - len(ending), 8)]
                 address = struct.pack(f"{len(words)}I", *words)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Collection, Iterator, Mapping
 
 from astrid.guard.sandbox.fallback.calls import give, right_of
-from astrid.guard.sandbox.fallback.socket_tables import abstract_sockets, bound_sockets
+from astrid.guard.sandbox.fallback.socket_tables import abstract_sockets, udp_sockets
 from astrid.guard.sandbox.network.monitor import was_allowed
 from astrid.store.checkpoints.monitor import Answered, Fail, Monitor
 from astrid.store.checkpoints.seccomp import NAMES, Listener, Syscall
@@ -21,14 +21,14 @@ _MAPPED = bytes(10) + b"\xff\xff"  # what comes before an IPv4 address in IPv6's
 _ADDRESS_BYTES, _MESSAGE_BYTES, _MOST_MESSAGES = 128, 64, 1024
 _FIRST_USER_PORT = 1024
 
-# The inodes of sockets that commands may reach. It belongs to the recorder's process, and so to the whole session.
+# The inodes of the UDP and abstract sockets that the session's commands made. It lasts as long as the recorder.
 _own: set[int] = set()
 
 
 class SocketMonitor(Monitor):
     def __init__(self, rights: Mapping[str, str], ports: Collection[int], online: bool) -> None:
         self._rights, self._ports, self._online = rights, ports, online
-        self.syscalls = frozenset({"socket", "listen", "connect", "sendto", "sendmsg", "sendmmsg"})
+        self.syscalls = frozenset({"socket", "connect", "sendto", "sendmsg", "sendmmsg"})
 
     def before(self, call: Syscall, write: Write | None, listener: Listener) -> Fail | Answered | None:
         name = NAMES[call.number]
@@ -37,7 +37,7 @@ class SocketMonitor(Monitor):
         try:
             if name == "socket":
                 return None if self._online else _make(call, listener)
-            if name in ("bind", "listen"):
+            if name == "bind":
                 _own.add(os.stat(_descriptor(call)).st_ino)
                 return None
             errors = (self._judge(call, address) for address in _destinations(name, call))
@@ -57,13 +57,13 @@ class SocketMonitor(Monitor):
         if not (host := _loopback(host)):
             return errno.ENETUNREACH
         port = int.from_bytes(address[2:4])
-        is_tcp = sys.platform == "linux" and os.getxattr(_descriptor(call), "system.sockprotoname").startswith(b"TCP")
-        if is_tcp and (port in self._ports or was_allowed(call)):
-            return 0
-        if receivers := bound_sockets("tcp" if is_tcp else "udp", host, port):
+        if sys.platform == "linux" and os.getxattr(_descriptor(call), "system.sockprotoname").startswith(b"TCP"):
+            # The network's monitor has asked about every port that has a server, the session's own included.
+            return 0 if port in self._ports or was_allowed(call) else errno.ECONNREFUSED
+        if receivers := udp_sockets(host, port):
             return 0 if receivers <= _own else errno.ECONNREFUSED
         # A datagram to nobody is ordinary. A low port may be redirected though, as Docker does for its resolver.
-        return errno.ECONNREFUSED if is_tcp or 0 < port < _FIRST_USER_PORT else 0
+        return errno.ECONNREFUSED if 0 < port < _FIRST_USER_PORT else 0
 
     def _judge_unix(self, call: Syscall, name: bytes) -> int:
         if name.startswith(b"\0"):
