@@ -61,4 +61,17 @@ class Reach(Struct, frozen=True):
         return bool(self.address) and not is_public(self.address)
 
 
-Effect = Read | Write | Run | Use | Reach
+class Lend(Struct, frozen=True):
+    """One of the user's credentials, for one command."""
+
+    kind: Literal["ssh", "gh", "git", "registry", "signing"]
+    place: str = ""  # its host, with the port if that is unusual. Signing has none
+    hosts: tuple[str, ...] = ()  # all that the command can then reach, written likewise
+    source: str = ""  # by what the user's settings know it: an ssh alias, or git's URL
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}:{self.place}" if self.place else self.kind
+
+
+Effect = Read | Write | Run | Use | Reach | Lend

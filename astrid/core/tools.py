@@ -50,6 +50,7 @@ class Running(Struct, frozen=True):
     job_ended: Callable[[Exit], None] = lambda _: None  # for a command that went on in the background
     tell: Callable[[str], None] = lambda _: None  # like `warn`, for news that is no warning
     attended: bool = False  # whether somebody is there to be asked
+    conceal: Callable[[list[str]], None] = lambda _: None  # has these values redacted from now on
 
 
 class Action(Struct, frozen=True):
@@ -61,6 +62,8 @@ class Action(Struct, frozen=True):
     preview: Callable[[], Awaitable[Diff]] | None = None  # once it was called, `run` does exactly that or fails
     ordered: bool = False  # even if it only reads, the calls after it depend on it
     delegates: bool = False  # it waits for a sub-agent, and those have a queue of their own
+    # Finds effects that depend on files, just before the gate decides. They are judged along with the others.
+    discover: Callable[[], Awaitable[tuple[Effect, ...]]] | None = None
 
     @classmethod
     def telling(cls, title: str, text: Callable[[], str]) -> Action:

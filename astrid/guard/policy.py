@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import get_args
 
 from msgspec import Struct
 
-from astrid.core.effects import Confinement, Effect, Mode, Reach, Risk, Run, Show, Use, Write
+from astrid.core.effects import Confinement, Effect, Lend, Mode, Reach, Risk, Run, Show, Use, Write
 from astrid.core.hosts import authority
 from astrid.guard.boundary import Boundary
 from astrid.guard.hosts import REGISTRIES
@@ -18,6 +19,7 @@ from astrid.guard.rulebook import Allowance, Rulebook, pin
 from astrid.guard.rules import Rule
 
 MAX_REASONS = 8
+_CREDENTIALS = {"ssh": "SSH keys", "gh": "gh login", "git": "git login", "registry": "registry login"}
 UNRESTRICTED = "--unrestricted"
 
 
@@ -74,6 +76,8 @@ class Policy:
                 needs.append(_reach_need(effect, tool, book))
             elif isinstance(effect, Show):
                 needs.append(_show_need(str(effect.path), book))
+            elif isinstance(effect, Lend):
+                needs.append(_lend_need(effect, book))
             elif isinstance(effect, Use):
                 needs.append(_use_need(effect, book))
             else:
@@ -107,6 +111,20 @@ def _use_need(use: Use, book: Rulebook) -> Need:
     naming = (rule for rule in book.allow if rule.names_tool(use.tool))
     allowing = (rule for rule in naming if use.row == "external" or "*" not in rule.text)
     return Need(use.row, use.reason, grant=use.tool, allowed_by=next(allowing, None))
+
+
+def _lend_need(lend: Lend, book: Rulebook) -> Need:
+    """It asks in every mode, and no wildcard allows it."""
+    for verdict, rule in book.limits:
+        if rule.credential and (rule.credential == lend.name or fnmatchcase(lend.name, rule.credential)):
+            return Need.ruled(verdict, rule, lend.name, "guarded", reads=False)
+    reason = "It signs commits or tags with your key, which stays outside the sandbox."
+    if lend.hosts:
+        reason = (
+            f"It borrows your {_CREDENTIALS[lend.kind]} for {lend.place}, and reaches only {', '.join(lend.hosts)}."
+        )
+    allowing = (rule for rule in book.allow if rule.credential == lend.name)
+    return Need("guarded", reason, grant=f"credential({lend.name})", allowed_by=next(allowing, None))
 
 
 def _reach_need(reach: Reach, tool: str, book: Rulebook) -> Need:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 
@@ -36,10 +37,11 @@ TOOLS = """
 
 class Rule(Struct, frozen=True):
     text: str
-    kind: str  # read, write, host, one of COMMAND_KINDS, or tool
+    kind: str  # read, write, host, credential, one of COMMAND_KINDS, or tool
     path: PathPattern | None = None
     command: CommandPattern | None = None
     host: HostPattern | None = None
+    credential: str = ""
     source: str = ""  # the settings file or the kind of grant that it came from
     once: bool = False  # a grant for one call
 
@@ -55,7 +57,7 @@ class Rule(Struct, frozen=True):
     @classmethod
     def _parse(cls, text: str, own_tools: Collection[str]) -> Rule:
         kind, bracket, rest = text.partition("(")
-        kinds = (*_PATH_KINDS, *COMMAND_KINDS.values(), "host")
+        kinds = (*_PATH_KINDS, *COMMAND_KINDS.values(), "host", "credential")
         if not bracket:
             if text.lower() in kinds and text.lower() != "bash":
                 raise ValueError(f"{text} needs a pattern in brackets")
@@ -75,10 +77,11 @@ class Rule(Struct, frozen=True):
             raise ValueError("the brackets must hold a pattern")
         if kind == "host":
             return cls(text, kind, host=HostPattern.parse(pattern))
+        if kind == "credential":
+            return cls(text, kind, credential=_credential(pattern))
         if kind in _PATH_KINDS:
             return cls(text, kind, path=PathPattern.parse(pattern))
-        if pattern.endswith(":*"):  # as Claude Code spells a prefix
-            pattern = pattern[:-2] + " *"
+        pattern = re.sub(r":\*\Z", " *", pattern)  # as Claude Code spells a prefix
         return cls(text, kind, command=CommandPattern.parse(pattern))
 
     @property
@@ -89,3 +92,9 @@ class Rule(Struct, frozen=True):
         if self.kind != "tool":
             return False
         return any(fnmatchcase(name, self.text.lower()) for name in twins(tool.lower())) or means(self.text, tool)
+
+
+def _credential(pattern: str) -> str:
+    if not re.fullmatch(r"signing|\*|(ssh|gh|git|registry|\*):[\w.:*\[\]-]+", name := pattern.strip().lower()):
+        raise ValueError("the brackets must hold signing, ssh:host, gh:host, git:host or registry:host")
+    return name

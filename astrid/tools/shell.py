@@ -10,11 +10,12 @@ from typing import Annotated
 from msgspec import Meta
 
 from astrid.core.checkpoint import NO_CHECKPOINT
-from astrid.core.effects import Access, Run
+from astrid.core.effects import Access, Lend, Run
 from astrid.core.errors import ToolError
 from astrid.core.messages import Exit
 from astrid.core.text import valid
 from astrid.core.tools import Action, Arguments, Output, Running
+from astrid.guard.sandbox.network.credentials.hints import MAY_NEED
 from astrid.guard.sandbox.part import Execution
 from astrid.guard.sandbox.plan import Launch, Request
 from astrid.tools.background import Job
@@ -31,13 +32,14 @@ _EXPLAINED_LINES = 200
 class Bash(Arguments, frozen=True):
     """Run a bash command and get its output. The current folder persists between calls; variables do not. There is no
     terminal, input or editor, so pass flags that avoid prompts. Prefer the other tools to read, search and edit.
-    It runs in a sandbox that writes only to the workspace and $TMPDIR. Set access only when needed: git to write to
-    .git, network to go online, full to leave the sandbox."""
+    It runs in a sandbox that writes only to the workspace and $TMPDIR. A new host or a login (git push, gh) asks the
+    user. Set access only when needed: git to write to .git, network to bypass the proxy, full to leave the sandbox."""
 
     command: str
     timeout: Annotated[int, Meta(ge=1, description="Milliseconds, for a slow command")] | None = None
     access: Access | None = None
     background: Annotated[bool, Meta(description="Return a job id at once, for a server or a long run")] = False
+    credential: Annotated[str, Meta(description="Only when a result says so")] | None = None
 
 
 def bash(desk: Desk, call: Bash) -> Action:
@@ -50,13 +52,16 @@ def bash(desk: Desk, call: Bash) -> Action:
         why = "no longer exists" if place and access != "full" else "is not there with this access"
         notes = [f"[{desk.label(cwd)} {why}, so this ran in the workspace root.]"]
         cwd = place = desk.root
+    lent: list[Lend] = []  # filled in just before the gate decides
 
     async def run(running: Running) -> Output:
         desk.confirm(place)
         for check_earlier_command in list(desk.leftovers.values()):
             await asyncio.shield(check_earlier_command())
         checkpoint = running.checkpoint
-        request = Request(access, running.read_only, running.reveals, call.command, cwd, await checkpoint.observes())
+        request = Request(
+            access, running.read_only, running.reveals, call.command, cwd, await checkpoint.observes(), lent=tuple(lent)
+        )
         launch = await desk.sandbox.wrap(BASH, Path("/"), request)
         capture = Capture(max(desk.limits.spill_bytes - _NOTE_BYTES, desk.limits.result_bytes), running.show)
         number = desk.jobs.reserve() if call.background else None
@@ -93,7 +98,19 @@ def bash(desk: Desk, call: Bash) -> Action:
         return Output("\n".join(rows), failed, details, then=execution.follow_up)
 
     may_move = any(word in call.command for word in ("cd", "pushd", "popd"))
-    return Action(call.command, (Run(call.command, cwd, access),), run, ordered=may_move or call.background)
+    may_borrow = (access in ("workspace", "git") and MAY_NEED.search(call.command)) or call.credential
+    discover = partial(_find_credentials, desk, call, place, lent) if may_borrow and access != "full" else None
+    effects, ordered = (Run(call.command, cwd, access),), may_move or call.background or bool(call.credential)
+    return Action(call.command, effects, run, ordered=ordered, discover=discover)
+
+
+async def _find_credentials(desk: Desk, call: Bash, cwd: Path, lent: list[Lend]) -> tuple[Lend, ...]:
+    if call.access == "network":
+        raise ToolError('A credential opens its own host and no other. Leave out access "network".')
+    found = await desk.sandbox.credentials(call.command, cwd, call.credential)
+    may_sign = call.access == "git" or call.credential  # else it could not commit anyway
+    lent[:] = [lend for lend in found if lend.hosts or may_sign]
+    return tuple(lent)
 
 
 async def _shell_for(desk: Desk, call: Bash, launch: Launch, running: Running) -> Shell:
@@ -101,7 +118,7 @@ async def _shell_for(desk: Desk, call: Bash, launch: Launch, running: Running) -
     checkpoint = running.checkpoint
     observable = launch.confined or await checkpoint.can_observe(call.command)
     shell = await desk.shells.take(launch, starter := checkpoint if observable else NO_CHECKPOINT)
-    if launch.access == "workspace" and not running.reveals:
+    if launch.access == "workspace" and not (running.reveals or launch.request.lent):
         desk.shells.prepare(launch, starter)
     return shell
 

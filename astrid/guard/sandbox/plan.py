@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal, Protocol
 
 from msgspec import Struct
 
-from astrid.core.effects import Access, Confinement
+from astrid.core.effects import Access, Confinement, Lend
 
 if TYPE_CHECKING:
     from astrid.store.checkpoints.monitor import Monitor
@@ -31,12 +31,17 @@ class Request(Struct, frozen=True):
     cwd: Path | None = None  # where the command will start
     monitored: bool = False  # whether the plan's monitors will run. That takes an observed program
     own_files: tuple[str, ...] = ()  # that it may read wherever they lie, such as a hook's script
-    lent_hosts: tuple[str, ...] = ()  # with a credential, all that it may reach
+    lent: tuple[Lend, ...] = ()
 
     @property
     def has_more_access(self) -> bool:
         """Than a command that runs unasked."""
         return self.access != "workspace" or bool(self.reveals or self.lent_hosts)
+
+    @property
+    def lent_hosts(self) -> list[str]:
+        """With a credential, all that it may reach."""
+        return list(dict.fromkeys(host for lend in self.lent for host in lend.hosts))
 
 
 class Layer(Struct, frozen=True):

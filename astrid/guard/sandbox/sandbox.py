@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from astrid.config.settings import SandboxSettings
 from astrid.core.checkpoint import Child
-from astrid.core.effects import Access, Confinement
+from astrid.core.effects import Access, Confinement, Lend
 from astrid.core.errors import ToolError
 from astrid.guard.boundary import Boundary
 from astrid.guard.rulebook import Rulebook
@@ -90,6 +90,12 @@ class Sandbox:
                 child, sandboxed=launch.confined, name_outside=not launch.confined, monitors=monitors
             )
             yield
+
+    async def credentials(self, command: str, cwd: Path, named: str | None) -> tuple[Lend, ...]:
+        """What a confined command would borrow: the one that is `named`, or else what it seems to need."""
+        await self.start()
+        network = next((part for part in self._parts if isinstance(part, Network)), None)
+        return await asyncio.to_thread(network.credentials, command, cwd, named) if network and self._backend else ()
 
     async def secret_files(self) -> list[Path]:
         await self.start()

@@ -126,6 +126,8 @@ class Gate:
         return await self._hooks.after(call, result)
 
     async def _perform(self, call: Call, decision: Decision | None) -> Output:
+        if call.action.discover and (found := await call.action.discover()):
+            call, decision = replace(call, action=replace(call.action, effects=call.action.effects + found)), None
         effects = call.action.effects
         decision = await self._clearance.clear(call, decision or await self._clearance.decide(call.tool, effects))
         await self._learn_secrets(call, decision)
@@ -144,6 +146,7 @@ class Gate:
                     checkpoint,
                     job_ended,
                     self._tell,
+                    conceal=self._services.redactor.add_known,
                 )
                 output = await call.action.run(replace(running, attended=self._services.approvals.attended))
         if notes := before + notes:

@@ -5,21 +5,28 @@ Nothing is started until a command first connects or listens, where a monitor ca
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import errno
+import os
 import socket
 from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
-from astrid.core.effects import Reach
+from astrid.core.effects import Lend, Reach
+from astrid.core.errors import ToolError
 from astrid.core.hosts import known_addresses
 from astrid.guard.sandbox.bubblewrap import Bubblewrap
+from astrid.guard.sandbox.network.credentials.git_settings import add_settings, write_signers
+from astrid.guard.sandbox.network.credentials.hints import hint
 from astrid.guard.sandbox.network.variables import PROXY_PORT, proxy_variables, without_proxies
 from astrid.guard.sandbox.part import Context, Execution, Part
 from astrid.guard.sandbox.plan import Plan, Request, UnavailableError
 
 if TYPE_CHECKING:
+    from astrid.guard.sandbox.network.credentials.loan import Loan
     from astrid.guard.sandbox.network.namespace import Namespace
     from astrid.guard.sandbox.network.router import Router
 
@@ -36,6 +43,20 @@ class Network(Part):
         self._entered = WeakKeyDictionary[Execution, tuple[str, ...]]()
         self._running: set[Execution] = set()
         self._unmonitored: dict[int, Execution] = {}  # by process session
+        self._folder = Path(os.path.realpath(context.session_folder)) / "network"
+        self._signers: dict[str, str] = {}
+        self._loans: dict[int, Loan] = {}  # by the id of the plan, which each keeps alive
+
+    def credentials(self, command: str, cwd: Path, named: str | None) -> tuple[Lend, ...]:
+        """Blocks. Raises `ToolError`."""
+        from astrid.guard.sandbox.network.credentials import needed
+        from astrid.guard.sandbox.network.credentials.user import User
+
+        user = User(self.context)
+        found = needed.inferred(command, cwd, user, [rule.credential for rule in self.context.rules().allow])
+        if not named:
+            return tuple(found)
+        return tuple(dict.fromkeys([needed.named(named, user), *(lend for lend in found if not lend.hosts)]))
 
     def shape(self, plan: Plan, request: Request) -> None:
         if not self.context.backend:
@@ -44,10 +65,14 @@ class Network(Part):
         if request.access != "network":
             plan.variables = without_proxies(plan.variables)
             if request.read_only or not (port := self._proxy_port()):
+                if request.lent:
+                    raise ToolError('Nothing ran. This sandbox cannot lend a credential, so use access "full".')
                 return
+            self._lend(plan, request, port)
             plan.variables |= proxy_variables(port, plan.variables, request.command)
             if self._listener:  # with a monitor, the other ports are judged and audited as they are used
-                plan.ports += [port, *(() if request.monitored else {it for _, it in self._allowed_on_loopback()})]
+                others = () if request.monitored or request.lent_hosts else self._allowed_on_loopback()
+                plan.ports += [port, *sorted({it for _, it in others})]
         if request.monitored:
             from astrid.guard.sandbox.network.monitor import NetworkMonitor
 
@@ -61,14 +86,23 @@ class Network(Part):
             return
         self._entered[execution] = () if request.access == "network" else self._enter
         self._running.add(execution)
+        loan = self._loans.get(id(execution.launch.plan))
         try:
             with contextlib.ExitStack() as watching:
+                if loan:
+                    execution.running.conceal(loan.secrets)
+                    if agent := loan.serve_agent(execution.pid):
+                        watching.callback(agent.close)
                 if not request.monitored and request.access != "network":
                     await self._prepare_unmonitored(execution, watching)
                 yield
+            if execution.exit_code() and not request.lent and (text := hint(execution.output())):
+                execution.note(text)
         finally:
             self._running.discard(execution)
-            if self._router:
+            if loan:
+                await asyncio.shield(self._take_back(execution, loan))
+            elif self._router:
                 await self._router.ended(execution, self._namespace(execution))
 
     async def answer(self, execution: Execution, question: object) -> int | None:
@@ -76,6 +110,8 @@ class Network(Part):
 
         if not isinstance(question, Connecting | Listening):
             return None
+        if execution.launch.request.lent_hosts and execution not in self._running:
+            return errno.ECONNREFUSED
         router = self._started()
         site, ports = router.site(self._namespace(execution))
         if isinstance(question, Listening):
@@ -97,6 +133,29 @@ class Network(Part):
             await self._router.close()
         if self._listener:
             self._listener.close()
+        while self._loans:
+            await asyncio.to_thread(self._loans.popitem()[1].close)
+
+    def _lend(self, plan: Plan, request: Request, port: int) -> None:
+        if request.access == "git" or request.lent:  # a signature that nobody foresaw asks when git wants it
+            self._signers = self._signers or write_signers(self._folder / "signers", port)
+            plan.rights[str(self._folder / "signers")] = "read"
+            add_settings(plan.variables, self._signers)
+        if request.lent_hosts:
+            from astrid.guard.sandbox.network.credentials.loan import Loan
+            from astrid.guard.sandbox.network.credentials.user import User
+
+            loan = Loan(User(self.context), plan, port)
+            loan.open(request.lent, request.cwd or self.context.workspace, self._folder, self._enter)
+            self._loans[id(plan)] = loan
+
+    async def _take_back(self, execution: Execution, loan: Loan) -> None:
+        self._loans.pop(id(loan.plan), None)
+        if self._router:
+            await self._router.ended(execution, loan.namespace)
+            if loan.namespace:
+                await self._router.leave(loan.namespace)
+        await asyncio.to_thread(loan.close)
 
     def _proxy_port(self) -> int | None:
         """None where each command is alone in a namespace that astrid cannot enter."""
@@ -141,6 +200,8 @@ class Network(Part):
     def _namespace(self, execution: Execution) -> Namespace | None:
         from astrid.guard.sandbox.network.namespace import SandboxNamespace
 
+        if loan := self._loans.get(id(execution.launch.plan)):
+            return loan.namespace
         if (enter := self._entered.get(execution, ())) and enter not in self._namespaces:
             self._namespaces[enter] = SandboxNamespace([*enter, "--net"])
         return self._namespaces.get(enter)

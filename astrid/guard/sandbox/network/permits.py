@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
-from astrid.core.effects import Reach
+from astrid.core.effects import Lend, Reach
 from astrid.core.errors import AstridError, ToolError
 from astrid.core.hosts import authority
 from astrid.guard.hosts import is_listed
@@ -23,6 +23,7 @@ class Permits:
         self._answers: dict[Reach, asyncio.Task[str]] = {}  # each gives why it was refused, or nothing
         self._refused_under: dict[Reach, int] = {}  # how many allow rules there were
         self._registries_approved: set[bool] = set()  # for public addresses, and for private ones
+        self._signing: asyncio.Task[None] | None = None
         self._one_at_a_time = asyncio.Lock()
 
     async def clear(self, execution: Execution, reach: Reach) -> None:
@@ -39,8 +40,18 @@ class Permits:
         if refusal := _unanswered(reach) if answer.cancelled() else answer.result():
             raise ToolError(refusal)
 
+    async def clear_signing(self, execution: Execution) -> None:
+        """Raises `ToolError`."""
+        request = execution.launch.request
+        if Lend("signing") not in request.lent:
+            title = f"sign a commit or tag, for: {request.command}"
+            self._signing = self._signing or asyncio.create_task(execution.clear(title, Lend("signing")))
+            await self._signing
+
     async def withdraw(self, execution: Execution) -> None:
         """Take back the open questions of a command that has ended."""
+        if self._signing:
+            self._signing.cancel()
         if pending := {reach: task for reach, task in self._answers.items() if not task.done()}:
             for reach, task in pending.items():
                 task.cancel()

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import errno
+import os
 import socket
 import time
 from collections.abc import Coroutine, Mapping, Set
@@ -16,18 +17,21 @@ from astrid.core.errors import ToolError
 from astrid.core.hosts import authority, canonical, is_public, known_addresses
 from astrid.guard.sandbox.home.registries import registry_hosts
 from astrid.guard.sandbox.network import proxy, relay
+from astrid.guard.sandbox.network.credentials.signing import sign
+from astrid.guard.sandbox.network.credentials.user import User
 from astrid.guard.sandbox.network.namespace import Address, Namespace
 from astrid.guard.sandbox.network.permits import Permits
 from astrid.guard.sandbox.network.ports import Ports
 from astrid.guard.sandbox.network.site import Site
 from astrid.guard.sandbox.network.upstream import Upstream
 from astrid.guard.sandbox.network.variables import PROXY_PORT
-from astrid.guard.sandbox.network.wire import Head
+from astrid.guard.sandbox.network.wire import Head, read_exactly
 from astrid.guard.sandbox.part import Context, Execution
 
 T = TypeVar("T")
 _LOOKUP_LASTS_SECONDS = 60
 _CONNECT_SECONDS = 30
+_LARGEST_SIGNED = 16 * 1024 * 1024
 _NOBODYS = "This connection is not from a command that may use the network."
 
 
@@ -120,20 +124,32 @@ class Router:
             await self._clear(execution, Reach("localhost", place[1], place[0]))
 
     async def _clear(self, execution: Execution, reach: Reach) -> None:
+        try:
+            await self._permits_of(execution).clear(execution, reach)
+        except ToolError as error:
+            self._note(execution, str(error))
+            raise
+
+    async def _clear_signing(self, execution: Execution) -> None:
+        if execution not in self._running:
+            raise ToolError("Only a command that is still running can have something signed.")
+        await self._permits_of(execution).clear_signing(execution)
+
+    def _permits_of(self, execution: Execution) -> Permits:
         context = self._context
         if execution not in self._permits:
             registries = partial(registry_hosts, context.user_home, context.environment)
             self._permits[execution] = Permits(context.rules, registries)
-        try:
-            await self._permits[execution].clear(execution, reach)
-        except ToolError as error:
-            self._note(execution, str(error))
-            raise
+        return self._permits[execution]
 
     def _note(self, execution: Execution, text: str) -> None:
         """What an ended command left running, such as Gradle's daemon, is likely at work for one that runs now."""
         for each in [execution] if execution in self._running else self._running:
             each.note(text)
+
+    def _note_from_thread(self, execution: Execution, text: str) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has been closed
+            self._loop.call_soon_threadsafe(self._note, execution, text)
 
     def _serve(self, site: Site, client: socket.socket) -> None:
         execution = site.owner(client)
@@ -145,15 +161,31 @@ class Router:
                 return self._dial(site, execution, host, port, plain)
             except OSError as error:
                 text = f"astrid's proxy could not connect to {authority(host, port)}: {error.strerror or error}."
-                with contextlib.suppress(RuntimeError):  # the loop has been closed
-                    self._loop.call_soon_threadsafe(self._note, execution, text)
+                self._note_from_thread(execution, text)
                 raise ConnectionError(text) from error
 
         client.settimeout(_CONNECT_SECONDS)
         if client.recv(1, socket.MSG_PEEK) == b"\5":
             proxy.serve_socks(client, dial)
+        elif (head := Head.read(client)).start.startswith("POST /sign ") and execution:
+            self._sign(execution, client, head)
         else:
-            proxy.serve_http(client, Head.read(client), dial)
+            proxy.serve_http(client, head, dial)
+
+    def _sign(self, execution: Execution, client: socket.socket, head: Head) -> None:
+        length = head.get("content-length")
+        payload = read_exactly(client, min(int(length), _LARGEST_SIGNED) if length.isdecimal() else 0)
+        cwd, key = execution.launch.request.cwd, os.fsdecode(head.get("key").encode("latin-1"))
+        try:
+            if len(payload) == _LARGEST_SIGNED:
+                raise ToolError("It is too large.")
+            self._wait_for(self._clear_signing(execution))
+            signature = sign(User(self._context), cwd or self._context.workspace, head.get("program"), key, payload)
+        except ToolError as error:
+            self._note_from_thread(execution, f"Nothing was signed. {error}")
+            proxy.respond(client, "403 Not signed", f"{error}\n".encode(errors="replace"))
+        else:
+            proxy.respond(client, "200 OK", signature)
 
     def _dial(
         self, site: Site, execution: Execution, host: str, port: int, plain: bool

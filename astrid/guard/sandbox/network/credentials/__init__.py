@@ -1,0 +1,1 @@
+"""Lending one of the user's credentials to one command."""
