@@ -70,7 +70,8 @@ class View:
         return list(self._checkouts)
 
     def secret_files(self) -> list[str]:
-        files = {os.path.realpath(path) for survey in self._surveys for path in survey.secret}
+        names = (name for survey in self._surveys for name in survey.secret)  # a survey follows no link
+        files = {os.path.realpath(name) if os.path.islink(name) else name for name in names}
         return sorted(file for file in files if within(file, self.roots) and os.path.isfile(file))
 
     def users_secrets(self) -> list[str]:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import shutil
+import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from astrid.guard.sandbox.home.layer import HomeLayer
     from astrid.guard.sandbox.home.linked import LinkedHome
 
+_LOOK_SECONDS = 1  # how long overlays may go on remembering which names were missing
+
 
 class Home(Part):
     def __init__(self, context: Context) -> None:
@@ -38,6 +41,7 @@ class Home(Part):
         self._copies_version = 0
         self._placed: dict[str, Path | None] = {}  # those among them that are in the layer, None once removed
         self._refusal = ""  # why there is no layer, until the user has been told
+        self._next_look = 0.0
         self._trusted: str | None = None
 
     def shape(self, plan: Plan, request: Request) -> None:
@@ -79,6 +83,8 @@ class Home(Part):
             self._refusal = ""
         before = _names(own.files.path) if own else set()
         yield
+        if execution.exit_code():  # the user may now install what it missed
+            self._next_look = 0
         made = _names(own.files.path) - before if own else set()
         # Tools' new folders are not worth a word, unless they stand in for one of the user's.
         shown = [it for it in sorted(made) if it[0] != "." or os.path.lexists(f"{self._home}/{it}")]
@@ -136,7 +142,9 @@ class Home(Part):
         except UnavailableError as error:
             self._refusal = str(error)
             return False
-        layer.forget_lookups()
+        if time.monotonic() >= self._next_look:
+            layer.forget_lookups()
+            self._next_look = time.monotonic() + _LOOK_SECONDS
         overlays = layer.describe({}).overlays
         inside = tuple(f"{real}/" for real in overlays)
         provided = {
@@ -170,6 +178,7 @@ class Home(Part):
             steps = layer.prepare(names, known.start_up, Plan(kept, self._trial.links, ""))
         layer.update(folders, [*self._view.private, *self._settings()], steps)
         self._place_settings(layer)
+        self._next_look = 0
         return layer
 
     def _overlaid(self, backend: Bubblewrap) -> list[str]:
