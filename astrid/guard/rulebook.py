@@ -41,6 +41,8 @@ class Rulebook:
 
     def may_reveal(self, path: Path) -> bool:
         """Whether a standing rule lets every command read this secret file."""
+        if not any(rule.kind == "read" for rule in self.allow):  # it is asked of thousands of files
+            return False
         rule = self.path_need(os.path.realpath(path), write=False).allowed_by
         return rule is not None and not rule.once
 
