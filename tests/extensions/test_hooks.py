@@ -211,6 +211,19 @@ async def test_a_guard_that_the_sandbox_stops_never_means_yes(run, sandboxed, ho
         assert (await run({"PreToolUse": [hook(command + ending)]}, READ)).statuses == ["denied"]
 
 
+async def test_a_guard_blocks_without_its_variable_and_not_for_naming_a_denied_file(
+    run, sandboxed, project, monkeypatch
+):
+    monkeypatch.setenv("POLICY_TOKEN", "abc")
+    needy = {"PreToolUse": [hook('[ -z "$POLICY_TOKEN" ] || echo checked')]}
+    assert (await run(needy, READ)).statuses == ["denied"]
+    assert (await run(needy, READ, sandbox={"pass_env": ["POLICY_TOKEN"]})).statuses == ["ok"]
+    put(project / ".env", "A=1")
+    guard = {"PreToolUse": [hook("if grep -qF .env; then echo not .env or ~/.gitconfig >&2; exit 2; fi")]}
+    agent = await run(guard, READ, Call("bash", command="echo .env"), permissions={"deny": ["read(./.env)"]})
+    assert (agent.statuses, agent.events(Remark)) == (["ok", "denied"], [])
+
+
 @pytest.mark.parametrize("folder", [".claude/hooks", ".astrid/hooks"])
 async def test_a_sandboxed_hook_has_its_script_interpreter_and_transcript(run, sandboxed, home, folder):
     venv.create(home / "guard-env", symlinks=True)

@@ -30,6 +30,7 @@ ENDLESS = 100  # times the limit on output, at which a hook is stopped
 # It says when any sandbox is built, and waits until it has been claimed, so that none of its writes is missed.
 _WRAPPER = 'echo >&0; read -r _ && exec "$@" <&{} 2>&{}'
 _MISSING = "No such file"
+_VARIABLE = r"(?<!\\)\$\{?(\w+)"
 _REFUSED = r"(?i)read-only file system|EROFS|network is unreachable|could not resolve host|name resolution"
 # Where writes cannot be observed, only these hooks are worth two scans of the workspace each time.
 _USUALLY_WRITE = ("PostToolUse", "Stop", "SubagentStop")
@@ -126,7 +127,14 @@ class Handlers:
         argv = ["bash", "--norc", "-c", _WRAPPER.format(*numbers), "hook", *argv]
         if not confined:
             return Launch(tuple(argv), environment)
-        launch = await confined.sandbox.wrap(argv, folder, confined.request)
+        try:
+            launch = await confined.sandbox.wrap(argv, folder, confined.request)
+        except ToolError as error:
+            raise SandboxedError(f"could not start: {str(error).partition('. ')[0]}") from error
+        if unset := sorted(
+            set(re.findall(_VARIABLE, hook.handler.text)) & environment.keys() - {*launch.environment, *self._own}
+        ):
+            raise SandboxedError(f"did not run, as the sandbox withholds ${unset[0]} (see `sandbox.pass_env`)")
         return dataclasses.replace(launch, environment={**launch.environment, **self._own})
 
     async def _post(self, handler: Handler, event: bytes) -> str:

@@ -34,7 +34,7 @@ async def confinement(
         return None
     files = await asyncio.to_thread(own_files, command, environment, services.boundary, services.home)
     monitored = await checkpoint.observes()
-    request = Request(command=command, cwd=services.workspace, monitored=monitored, own_files=(*files, transcript))
+    request = Request(cwd=services.workspace, monitored=monitored, own_files=(*files, transcript))
     running = Running("", lambda _: None, clear=partial(_clear, agent, hook), checkpoint=checkpoint)
     return Confined(services.sandbox, request, running)
 

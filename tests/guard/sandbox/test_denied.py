@@ -1,5 +1,6 @@
 """`read` rules, as the sandbox holds every program to them."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import sys
 import pytest
 
 from astrid.core.errors import ToolError
+from astrid.guard.sandbox.plan import Request
 from tests.support.model import Call, Say
 from tests.support.sandboxed import git, put, repository
 
@@ -66,12 +68,14 @@ async def shop(box, request):
     return box
 
 
+@pytest.mark.parametrize("kind", ["bubblewrap", "Landlock"])
 @pytest.mark.parametrize("how", [{"read_only": True}, {}, {"access": "git"}], ids=["reading", "writing", "git"])
 async def test_no_program_gets_the_contents(shop, how):
     assert "Zelda" not in (await shop.run("\n".join(READERS), **how)).content
     assert "+a" in await shop.ok("git log -p -- src && git status", **how)
 
 
+@pytest.mark.parametrize("kind", ["bubblewrap", "Landlock"])
 async def test_nor_by_another_name(shop):
     tricks = "mv customers c; mv pay.csv p; ln pay.csv h; ln customers/list.csv i; ln -s pay.csv s; git mv pay.csv m"
     blob = git(shop.root, "rev-parse", "HEAD:pay.csv").strip()
@@ -79,10 +83,12 @@ async def test_nor_by_another_name(shop):
     assert "Zelda" not in (await shop.run("cat c/* p h i s m; git show :alias; git grep --cached Z.lda")).content
 
 
+@pytest.mark.parametrize("kind", ["bubblewrap", "Landlock"])
 async def test_git_works_on_the_other_files_and_leaves_the_denied_ones_alone(shop):
     root = shop.root
     before = git(root, "status", "--short")
-    assert await shop.ok("git status --short; git diff", read_only=True) == "[No output.]"
+    if shop.sandbox.name == "bubblewrap":
+        assert await shop.ok("git status --short; git diff", read_only=True) == "[No output.]"
     steps = "echo b >> src/a.txt && git stash -uq && git stash pop -q && git commit -qam two"
     await shop.ok(f"{steps} && echo n > n && git add -A && git commit -qm three && git switch -qc next", "git")
     assert git(root, "diff", "--name-only", "HEAD~2", "HEAD").split() == ["n", "src/a.txt"]
@@ -93,11 +99,20 @@ async def test_git_works_on_the_other_files_and_leaves_the_denied_ones_alone(sho
     git(root, "fsck", "--full")
 
 
+@pytest.mark.parametrize("kind", ["bubblewrap", "Landlock"])
 async def test_what_needs_them_fails_whole_and_says_why(shop):
     assert "not corrupt" in await shop.fails("git show HEAD:pay.csv")
     assert "read(customers/**)" in await shop.fails("cat customers/list.csv")
     with pytest.raises(ToolError, match=r"Nothing ran.*customers/"):
         await shop.run("git switch --detach old", "git")
+
+
+@pytest.mark.parametrize("kind", ["Landlock"])
+async def test_where_nothing_can_enforce_a_rule_only_reading_commands_run(shop):
+    for read_only in (True, False):
+        wrapped = shop.sandbox.wrap(["true"], shop.root, Request(read_only=read_only, monitored=False))
+        with contextlib.nullcontext() if read_only else pytest.raises(ToolError, match="cannot keep"):
+            await wrapped
 
 
 async def test_what_the_user_adds_later_is_hidden_too(box):

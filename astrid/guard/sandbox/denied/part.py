@@ -9,6 +9,7 @@ import re
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
+from astrid.core.errors import ToolError
 from astrid.core.text import first_few
 from astrid.guard.sandbox.part import Context, Execution, Part
 from astrid.guard.sandbox.plan import Plan, Request, concealed, parents
@@ -82,6 +83,8 @@ class DeniedHistory(Part):
 
             self._repositories = self._repositories or Repositories(self.context)
             self._repositories.shape(plan, request)
+        if plan.denied_checkouts or plan.denied:
+            self._require_enforcement(plan, request)
 
     @contextlib.asynccontextmanager
     async def around(self, execution: Execution) -> AsyncIterator[None]:
@@ -96,3 +99,14 @@ class DeniedHistory(Part):
             await asyncio.shield(asyncio.to_thread(repositories.unmark, plan))
         for note in repositories.explain(execution.launch.request.command, execution.output()):
             execution.note(note)
+
+    def _require_enforcement(self, plan: Plan, request: Request) -> None:
+        """Inside a writable folder, Landlock hides a file only with a monitor's help."""
+        backend = self.context.backend
+        if not backend or backend.name != "Landlock" or request.read_only or request.monitored:
+            return
+        if plan.denied or (self._repositories and self._repositories.hides_any()):
+            raise ToolError(
+                "Nothing ran: this sandbox cannot keep the files that `read` rules name from a command that may write. "
+                'Call again with access "full", which asks the user. `astrid doctor` says how to get the full sandbox.'
+            )

@@ -45,6 +45,9 @@ class Repositories:
                 except (GitError, OSError) as error:
                     plan.rights[store], self._failures[min(indexes)] = "hidden", str(error)
 
+    def hides_any(self) -> bool:
+        return bool(self._failures) or any(repository.blobs for _, repository in self._known.values())
+
     def mark(self, plan: Plan) -> None:
         with self._lock:
             self._marking += bool(writable := list(self._writable(plan)))
