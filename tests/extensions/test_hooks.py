@@ -11,6 +11,8 @@ import pytest
 from astrid.config.trust import Project
 from astrid.core.events import Approval, Remark
 from astrid.core.messages import Notice, ToolResult
+from astrid.guard.sandbox import choice
+from astrid.guard.sandbox.plan import UnavailableError
 from tests.support.model import Call, Say
 from tests.support.sandboxed import put
 
@@ -222,6 +224,22 @@ async def test_a_guard_blocks_without_its_variable_and_not_for_naming_a_denied_f
     guard = {"PreToolUse": [hook("if grep -qF .env; then echo not .env or ~/.gitconfig >&2; exit 2; fi")]}
     agent = await run(guard, READ, Call("bash", command="echo .env"), permissions={"deny": ["read(./.env)"]})
     assert (agent.statuses, agent.events(Remark)) == (["ok", "denied"], [])
+
+
+@pytest.mark.parametrize("bubblewrap", [True, False])
+async def test_ordinary_guards_pass_in_the_sandbox_without_a_word(run, project, home, monkeypatch, bubblewrap):
+    def absent(*_, **__):
+        raise UnavailableError("bubblewrap is not installed")
+
+    if not bubblewrap:
+        monkeypatch.setattr(choice, "Bubblewrap", absent)
+    put(project / ".env", "A=1")
+    put(home / ".bashrc", "# mine")
+    put(home / ".claude/hooks/words.py")
+    put(home / ".claude/hooks/guard.py", "import json, sys, words; open(json.load(sys.stdin)['transcript_path'])")
+    guards = ["/usr/bin/python3 ~/.claude/hooks/guard.py", "git status --short", "cat > $TMPDIR/event"]
+    agent = await run({"PreToolUse": list(map(hook, guards))}, READ)
+    assert (agent.statuses, agent.events(Remark)) == (["ok"], [])
 
 
 @pytest.mark.parametrize("folder", [".claude/hooks", ".astrid/hooks"])

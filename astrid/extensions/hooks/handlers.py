@@ -8,7 +8,7 @@ import os
 import re
 import socket
 import tempfile
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import IO, NamedTuple, NoReturn
@@ -24,12 +24,12 @@ from astrid.extensions.hooks.verdict import HookError, NoAnswerError, SandboxedE
 from astrid.guard.sandbox.part import Execution
 from astrid.guard.sandbox.plan import Launch, Request, last_line
 from astrid.guard.sandbox.sandbox import Sandbox
-from astrid.tools.processes import Processes
+from astrid.tools.processes import Process, Processes
 
 ENDLESS = 100  # times the limit on output, at which a hook is stopped
 # It says when any sandbox is built, and waits until it has been claimed, so that none of its writes is missed.
 _WRAPPER = 'echo >&0; read -r _ && exec "$@" <&{} 2>&{}'
-_MISSING = "No such file"
+_MISSING = r"""(?<![\w.])/(?!dev/|proc/)[^\s'"`:,()]+(?=: No such file)"""
 _VARIABLE = r"(?<!\\)\$\{?(\w+)"
 _REFUSED = r"(?i)read-only file system|EROFS|network is unreachable|could not resolve host|name resolution"
 # Where writes cannot be observed, only these hooks are worth two scans of the workspace each time.
@@ -99,7 +99,7 @@ class Handlers:
                         cause = last_line(await self._gathered(process.output()))
                         raise (SandboxedError if confined else NoAnswerError)(f"could not start: {cause}")
                     if confined:
-                        execution = Execution(launch, confined.running, process.session, said, lambda: process.code)
+                        execution = _execution(launch, confined.running, process, said)
                         await around.enter_async_context(confined.sandbox.attend(execution, process.child))
                     else:
                         await checkpoint.claim(process.child, compare=hook.event in _USUALLY_WRITE)
@@ -107,14 +107,9 @@ class Handlers:
                     output = await self._watching(errors, asyncio.create_task(self._gathered(process.output())))
             code, complaint = process.code or 0, said()
         answer = partial(read_verdict, hook, code, "" if code else self._within_limit(output), complaint)
-        if (
-            confined is not None
-            and bool(execution.notes or complaint)
-            and await asyncio.to_thread(_was_stopped, execution, complaint)
-        ):
-            stopped = SandboxedError(
-                f"needs more than the sandbox allows: {complaint.strip()[-300:]}".removesuffix(": ")
-            )
+        if confined is not None and await _was_stopped(execution, "" if code == 2 else complaint[-4000:]):
+            detail = complaint.strip()[-300:] or "".join(execution.notes[:1]).partition(". ")[0]
+            stopped = SandboxedError(f"needs more than the sandbox allows: {detail}")
             with contextlib.suppress(HookError):
                 stopped.verdict = answer()
             raise stopped
@@ -187,13 +182,26 @@ class Handlers:
         raise NoAnswerError(f"wrote over {self._most_bytes:,} bytes (the setting hook_limits.output_bytes)")
 
 
-def _was_stopped(execution: Execution, errors: str) -> bool:
-    """Whatever its exit code: a script often carries on after one of its commands has failed."""
-    plan, named = execution.launch.plan, re.findall(r"""(?<![\w.])/[^\s'"`:,()]+""", errors[-4000:])
-    places = (os.path.realpath(path) for path in named if os.path.isfile(path) or _MISSING in errors)
-    unseen = (path for path in places if plan and plan.right_of(path) not in ("read", "write"))
-    hidden = any(os.path.exists(path) and not path.startswith(("/dev/", "/proc/")) for path in unseen)
-    return bool(hidden or execution.notes or re.search(_REFUSED, errors))
+def _execution(launch: Launch, running: Running, process: Process, errors: Callable[[], str]) -> Execution:
+    """With exit code 2 the errors are the hook's answer, which may name any path without having reached for it."""
+    return Execution(
+        launch, running, process.session, lambda: "" if process.code == 2 else errors(), lambda: process.code
+    )
+
+
+async def _was_stopped(execution: Execution, errors: str) -> bool:
+    """Even with exit code 0: a script often carries on after one of its commands has failed."""
+    plan = execution.launch.plan
+    if execution.notes or re.search(_REFUSED, errors):
+        return True
+    if not (plan and (named := re.findall(_MISSING, errors))):
+        return False
+
+    def any_hidden() -> bool:
+        places = map(os.path.realpath, filter(os.path.exists, named))
+        return any(plan.right_of(path) not in ("read", "write") for path in places)
+
+    return await asyncio.to_thread(any_hidden)
 
 
 def _file_of(data: bytes) -> IO[bytes]:

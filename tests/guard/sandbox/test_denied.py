@@ -144,6 +144,29 @@ async def test_a_worktree_a_nested_repository_and_a_submodule(make, user_home):
     await box.ok("git status && git -C nested status")
 
 
+@pytest.mark.parametrize("kind", ["bubblewrap", "Landlock"])
+async def test_a_rule_holds_in_a_toolchains_folder(make, user_home):
+    for name in (".cargo/registry/ours/lib.rs", ".nvm/ours.js", ".cargo/registry/theirs/lib.rs"):
+        put(user_home / name, "public" if "theirs" in name else "Zelda")
+    box = await make(repository(user_home / "project"))
+    box.deny += ["read(~/.cargo/registry/ours/**)", "read(~/.nvm/**)"]
+    output = await box.fails(f"for h in ~ {user_home}; do cat $h/.cargo/registry/*/lib.rs $h/.nvm/ours.js; done")
+    assert "Zelda" not in output and "public" in output
+
+
+@pytest.mark.parametrize("options", [{"mode": "plan"}, {"mode": "guided", "worktree": "side"}])
+async def test_in_a_session_the_model_gets_nothing(start, server, project, options):
+    with_customers(project, packed=True)
+    agent = await start(permissions={"deny": ["read(customers/**)", "read(pay.csv)"]}, attended=False, **options)
+    if await agent.session.services.sandbox.start() != "full":
+        pytest.skip("needs the full sandbox")
+    commands = ["git status --short && git log --oneline", "git grep Z.lda HEAD", "git log -p", "git grep Z.lda"]
+    server.script(Say("", *(Call("bash", command=it) for it in commands)), Say("done"))
+    await agent.turn()
+    assert agent.statuses[0] == "ok" and "denied" not in agent.statuses
+    assert "Zelda" not in str(server.requests[-1].results)
+
+
 async def test_a_repository_that_cannot_be_searched_is_hidden(shop):
     put(shop.root / ".git/index", "garbage")
     output = (await shop.run(f"git show HEAD:pay.csv; {DUMP}")).content
