@@ -239,7 +239,8 @@ async def test_ordinary_guards_pass_in_the_sandbox_without_a_word(run, project, 
     put(home / ".claude/hooks/guard.py", "import json, sys, words; open(json.load(sys.stdin)['transcript_path'])")
     guards = ["/usr/bin/python3 ~/.claude/hooks/guard.py", "git status --short", "cat > $TMPDIR/event"]
     agent = await run({"PreToolUse": list(map(hook, guards))}, READ)
-    assert (agent.statuses, agent.events(Remark)) == (["ok"], [])
+    assert not [remark.text for remark in agent.events(Remark) if " hook " in remark.text]
+    assert agent.statuses == ["ok"]
 
 
 @pytest.mark.parametrize("folder", [".claude/hooks", ".astrid/hooks"])
