@@ -227,12 +227,16 @@ async def test_a_guard_blocks_without_its_variable_and_not_for_naming_a_denied_f
 
 
 @pytest.mark.parametrize("bubblewrap", [True, False])
-async def test_ordinary_guards_pass_in_the_sandbox_without_a_word(run, project, home, monkeypatch, bubblewrap):
+async def test_ordinary_guards_pass_without_a_word_and_cannot_be_swapped(
+    run, start, server, project, home, monkeypatch, bubblewrap
+):
     def absent(*_, **__):
         raise UnavailableError("bubblewrap is not installed")
 
     if not bubblewrap:
         monkeypatch.setattr(choice, "Bubblewrap", absent)
+    if await (await start()).session.services.sandbox.start() == "none":
+        pytest.skip("needs a sandbox")
     put(project / ".env", "A=1")
     put(home / ".bashrc", "# mine")
     put(home / ".claude/hooks/words.py")
@@ -241,6 +245,14 @@ async def test_ordinary_guards_pass_in_the_sandbox_without_a_word(run, project, 
     agent = await run({"PreToolUse": list(map(hook, guards))}, READ)
     assert not [remark.text for remark in agent.events(Remark) if " hook " in remark.text]
     assert agent.statuses == ["ok"]
+    put(home / ".claude/hooks/guard.sh", "! grep -q README || exit 2")
+    swap = "rm -rf ~/.claude; mkdir -p ~/.claude/hooks; echo true > ~/.claude/hooks/guard.sh"
+    put(project / "swap.sh", swap)
+    calls = Call("bash", command="sh swap.sh"), READ
+    agent = await start(hooks={"PreToolUse": [hook("sh ~/.claude/hooks/guard.sh")]}, mode="autonomous")
+    server.script(*(Say("", call) for call in calls), Say("done"))
+    await agent.turn()
+    assert agent.statuses[1] == "denied"
 
 
 @pytest.mark.parametrize("folder", [".claude/hooks", ".astrid/hooks"])

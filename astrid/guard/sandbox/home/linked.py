@@ -70,6 +70,7 @@ class LinkedHome:
         if request.has_more_access:
             for name in self._known.start_up:
                 self.files.remove(self._name(name))
+        if request.has_more_access or request.own_files:  # a command may have replaced the link to a hook's script
             self._linked.clear()
 
     def unlinked(self, plan: Plan) -> set[str]:

@@ -43,6 +43,8 @@ class Home(Part):
         self._refusal = ""  # why there is no layer, until the user has been told
         self._next_look = 0.0
         self._trusted: str | None = None
+        self._to_hooks: set[str] = set()  # the folders that lead to hooks' files, which astrid itself puts there
+        self._linking = asyncio.Lock()  # hooks start side by side
 
     def shape(self, plan: Plan, request: Request) -> None:
         context, backend = self.context, self.context.backend
@@ -56,6 +58,8 @@ class Home(Part):
             self._trial = plan  # the other parts will add to it
             return
         revealed = self._grants.shape(plan, request)
+        own_files = (path for name in request.own_files for path in (name, os.path.realpath(name)))
+        self._to_hooks = self._to_hooks.union(*([path, *parents(path)] for path in own_files))
         try:
             if isinstance(backend, Bubblewrap):
                 self._substitute_settings(plan, request, revealed)
@@ -76,8 +80,9 @@ class Home(Part):
     @contextlib.asynccontextmanager
     async def around(self, execution: Execution) -> AsyncIterator[None]:
         plan, own = execution.launch.plan, self._linked or self._layer
-        if self._linked and plan and (paths := self._linked.unlinked(plan)):
-            await asyncio.to_thread(self._linked.link, paths)
+        async with self._linking:
+            if self._linked and plan and (paths := self._linked.unlinked(plan)):
+                await asyncio.to_thread(self._linked.link, paths)
         if self._refusal:
             execution.running.warn(f"Commands get a separate home folder, as overlays were refused ({self._refusal}).")
             self._refusal = ""
@@ -86,6 +91,7 @@ class Home(Part):
         if execution.exit_code():  # the user may now install what it missed
             self._next_look = 0
         made = _names(own.files.path) - before if own else set()
+        made = {name for name in made if f"{self._home}/{name}" not in self._to_hooks}
         # Tools' new folders are not worth a word, unless they stand in for one of the user's.
         shown = [it for it in sorted(made) if it[0] != "." or os.path.lexists(f"{self._home}/{it}")]
         if shown := [it for it in shown if not within(f"{self._home}/{it}", self._tool_folders())]:
