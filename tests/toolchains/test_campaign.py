@@ -1,15 +1,18 @@
 """The short version of `python -m benchmarks.toolchains`, and proof that it notices a difference."""
 
 import os
+import shutil
 import sys
 
 import pytest
 
 from benchmarks.toolchains.case import Case
+from benchmarks.toolchains.cases import CASES
 from benchmarks.toolchains.registry import Registry
 from benchmarks.toolchains.runs import SANDBOXES, Run, UnavailableError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the campaign needs Linux")
+READER = {"read": "#!/bin/sh\ncat ~/diary.txt\n"}
 
 
 def missing(reason):
@@ -18,29 +21,35 @@ def missing(reason):
 
 @pytest.fixture
 def compare(tmp_path):
-    """Runs a case outside, then gives the findings for each sandbox that starts here."""
+    """Runs a case outside and in the strongest sandbox that starts here, and gives the findings."""
 
-    def compare(case, sandboxes=SANDBOXES):
+    def compare(case):
         with Registry(tmp_path / "remotes", java=False) as registry:
-            run, found, reasons = Run(case, tmp_path.resolve(), registry), {}, []
+            run, reasons = Run(case, tmp_path.resolve(), registry), []
             outside = run.go()
             assert run.findings(outside) == []
-            for sandbox in sandboxes:
+            for sandbox in SANDBOXES:
                 try:
-                    found[sandbox] = run.findings(run.go(sandbox), outside)
+                    return run.findings(run.go(sandbox), outside)
                 except UnavailableError as error:
                     reasons.append(str(error))
-        if not found:
-            missing(f"No sandbox could be tested. {' '.join(reasons)}")
-        return found
+        return missing(f"No sandbox could be tested. {' '.join(reasons)}")
 
     return compare
 
 
-def test_a_silent_difference_and_a_failure_are_both_found(compare):
-    silent = Case(home={"diary.txt": "dear diary"}, steps=["python3 -c 'import os; os.system(\"cat ~/d*\")' > out.txt"])
-    for found in compare(silent, ["bubblewrap"]).values():
-        assert found == ["silent difference in files: ~out.txt"]
-    failing = Case(home=silent.home, steps=["python3 -c 'import os; exit(bool(os.system(\"cat ~/d*\")))'"])
-    for [found] in compare(failing, ["bubblewrap"]).values():
-        assert "with exit code 1" in found
+@pytest.mark.parametrize(("name", "program"), [("pip", "/usr/bin/python3"), ("npm", "npm"), ("git", "git")])
+def test_daily_commands_give_the_same_result_in_the_sandbox(compare, name, program):
+    if not shutil.which(program):
+        missing(f"{program} is not installed")
+    assert compare(CASES[name]) == []
+
+
+def test_a_silent_difference_is_found(compare):
+    case = Case(home={"diary.txt": "dear diary"}, project=READER, steps=["./read > out.txt || true"])
+    assert compare(case) == ["silent difference in files: ~out.txt"]
+
+
+def test_a_failure_is_found(compare):
+    [found] = compare(Case(home={"diary.txt": "dear diary"}, project=READER, steps=["./read"]))
+    assert "`./read` ended otherwise than expected, with exit code 1" in found

@@ -20,10 +20,18 @@ git init -q --bare $REMOTES/app.git; git remote add origin <URL>/git/app.git; gi
 git switch -qc next; echo new > lib/b.txt; echo new > .claude/notes.md; git commit -qam next
 git push -q origin next; git switch -q main; git branch -qD next; git branch -qdr origin/next
 """
-# Keys differ between runs, and so do the ids of signed commits.
+SSH_SIGNING = """[commit]
+gpgsign = true
+[user]
+signingKey = ~/.ssh/id_ed25519
+[gpg]
+format = ssh
+[gpg "ssh"]
+allowedSignersFile = ~/.ssh/allowed_signers
+"""
 HISTORY = """
-{ git log --all --topo-order --format='%T %G? %D %B'; git status --short --branch; git config --local --list
-git stash list; git -C ~/../remotes/app.git log next --format='%T %s'; } > history.txt; git fsck
+{ git log --all --topo-order --format='%H %D %B'; git status --short --branch; git config --local --list
+git stash list; git -C ~/../remotes/app.git log next --format='%H %s'; } > history.txt; git fsck
 """
 # This build backend hands over a finished wheel, so that the registry need not serve setuptools.
 HOOK_REPOSITORY = {
@@ -45,14 +53,10 @@ CASES = {
     "git": Case(
         home=HOOKS
         | {
-            ".gitconfig": IDENTITY + "[core]\nhooksPath = ~/.githooks\n[commit]\ngpgsign = true\n"
-            "[user]\nsigningKey = ~/.ssh/id_ed25519\n[gpg]\nformat = ssh\n"
-            '[gpg "ssh"]\nallowedSignersFile = ~/.config/git/signers\n[include]\npath = ~/.config/git/more\n',
+            ".gitconfig": IDENTITY + "[core]\nhooksPath = ~/.githooks\n[include]\npath = ~/.config/git/more\n",
             ".config/git/more": "[alias]\nsave = commit --all --message\n",
         },
         project={"app/a.txt": "old\n", "lib/b.txt": "old\n", ".claude/notes.md": "old\n"},
-        keys="mkdir -m 700 ~/.ssh; ssh-keygen -q -t ed25519 -N '' -f ~/.ssh/id_ed25519\n"
-        "echo ada@example.test $(cat ~/.ssh/id_ed25519.pub) > ~/.config/git/signers",
         before=COLLEAGUE,
         steps=[
             git("git fetch"),
@@ -64,6 +68,13 @@ CASES = {
             git("git switch main && git merge --no-ff --no-edit next"),
         ],
         after=HISTORY,
+    ),
+    "git-ssh": Case(
+        home={".gitconfig": IDENTITY + SSH_SIGNING},
+        keys="mkdir -m 700 ~/.ssh; ssh-keygen -q -t ed25519 -N '' -f ~/.ssh/id_ed25519\n"
+        "echo ada@example.test $(cat ~/.ssh/id_ed25519.pub) > ~/.ssh/allowed_signers",
+        steps=[git("echo more >> README.md && git commit -am signed")],
+        after="git verify-commit HEAD",
     ),
     "git-gpg": Case(
         installs=("gpg",),
