@@ -53,7 +53,7 @@ CASES = {
             "cargo install --debug --path . && ~/.cargo/bin/app >> out.txt",
         ],
         after="target/debug/app",
-        unstable=("target/.rustc_info.json",),
+        unstable=("target/.rustc_info.json", "target/*/.fingerprint/*/dep-*"),
     ),
     "go": Case(
         installs=("go",),
