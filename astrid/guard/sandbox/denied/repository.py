@@ -130,9 +130,7 @@ class Repository:
 
 
 def substitute(plan: Plan, path: str, source: Path) -> None:
-    """The source is shown too, as the mount may be made from inside the sandbox."""
-    plan.rights[path] = plan.rights[str(source)] = "read"
-    plan.substitutes[path] = str(source)
+    plan.rights[path], plan.substitutes[path] = "read", str(source)
 
 
 def _holds(path: str, blob: str) -> bool:

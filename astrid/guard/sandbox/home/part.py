@@ -5,9 +5,11 @@ import contextlib
 import os
 import shutil
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from astrid.config.home import workspace_folder
 from astrid.core.errors import ToolError
@@ -17,7 +19,7 @@ from astrid.guard.sandbox.home.copies import clean_copy
 from astrid.guard.sandbox.home.grants import Grants
 from astrid.guard.sandbox.home.table import TRUSTED_PROGRAMS
 from astrid.guard.sandbox.part import Context, Execution, Part
-from astrid.guard.sandbox.plan import TEMPS, Plan, Request, UnavailableError, outermost, parents, within
+from astrid.guard.sandbox.plan import TEMPS, Layer, Plan, Request, UnavailableError, outermost, parents, stamp, within
 
 if TYPE_CHECKING:
     from astrid.guard.sandbox.home.layer import HomeLayer
@@ -162,7 +164,7 @@ class Home(Part):
         }
         # A hook's script must be the user's, and not what a command has written over it.
         plan.rights |= {it: "read" for it in map(os.path.realpath, request.own_files) if it.startswith(inside)}
-        plan.layer = layer.describe(provided)
+        plan.layer = _with_places(layer.describe(provided), request.own_files)
         return True
 
     def _current_layer(self, backend: Bubblewrap) -> "HomeLayer":
@@ -250,6 +252,14 @@ class Home(Part):
         if self._trusted and "PATH" in plan.variables:
             plan.rights[self._trusted] = "read"
             plan.variables["PATH"] = self._trusted + os.pathsep + plan.variables["PATH"]
+
+
+def _with_places(layer: Layer, own_files: Sequence[str]) -> Layer:
+    """A command that removes a hook's folder from the layer also removes the mount on it, which must be made anew."""
+    paths = (path for name in own_files for path in (name, os.path.realpath(name)) if layer.covers(path))
+    ways = sorted(set(map(layer.way, paths)) - layer.fixed)
+    stamps = tuple(stamp(layer.files + way.removeprefix(layer.home)) or object() for way in ways)
+    return replace(layer, version=(layer.version, stamps)) if stamps else layer
 
 
 def _names(folder: str) -> set[str]:
