@@ -25,7 +25,7 @@ def unwritten_data(plan: Plan) -> str:
     with contextlib.suppress(OSError):
         text = os.fsdecode(read_regular(trace, _MOST_TRACE_BYTES))
         remove(trace)
-    if not (errors := re.findall(r"(?m)^error (.*(?:\.git\S*/config\b|refs/remotes/\S*\.lock).*)$", text)):
+    if not (errors := re.findall(r"(?m)^error (.*\.git\S*/(?:config\b|refs/remotes/).*)$", text)):
         return ""
     access = "full" if plan.access == "git" else "git"
     return (
