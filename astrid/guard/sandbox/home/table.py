@@ -198,7 +198,10 @@ TOOLS = {
         },
         programs="~/.goenv",
         caches="$GOMODCACHE $GOBIN $GOPATH/pkg/sumdb $GOCACHE ~/Library/Caches/go-build",
-        settings={"$GOENV ~/Library/Application%20Support/go/env": "properties"},
+        settings={
+            "$GOENV ~/Library/Application%20Support/go/env": "properties",
+            "$XDG_CONFIG_HOME/go/telemetry/mode ~/Library/Application%20Support/go/telemetry/mode": "plain",
+        },
         seeds={"$GOMODCACHE/cache/download": 16},
         registries="proxy.golang.org sum.golang.org",
     ),
