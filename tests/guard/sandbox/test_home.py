@@ -52,6 +52,13 @@ async def test_npm_obeys_the_users_settings(make, user_home):
 
 
 @both
+async def test_a_tool_that_searches_upwards_finds_the_settings_too(box, user_home):
+    put(user_home / ".npmrc", NPMRC)
+    shown = await box.ok('cat "$(dirname "$PWD")/.npmrc"')
+    assert "ignore-scripts" in shown and "hunter2" not in shown
+
+
+@both
 async def test_tools_find_their_folders_and_write_there_without_changing_them(make, user_home):
     found = [".cache/ms-playwright/chromium-1/chrome", ".cache/pre-commit/repo1/hook", "go/bin/old"]
     found += [".cache/pypoetry/virtualenvs/a-py3/bin/python", ".m2/repository/org/a/1/a.jar"]

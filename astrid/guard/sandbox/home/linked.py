@@ -59,6 +59,7 @@ class LinkedHome:
     def shape(self, plan: Plan, request: Request) -> None:
         plan.rights[self.files.path] = "write"
         plan.variables |= self._variables | self._java(plan.variables) | {"HOME": self.files.path}
+        plan.variables.setdefault("XDG_RUNTIME_DIR", plan.temp)  # pnpm would otherwise keep its locks in /tmp
         if "PATH" in plan.variables:
             plan.variables["PATH"] = os.pathsep.join(self._search_path(plan.variables["PATH"].split(os.pathsep)))
         for name, depth in list(self._unseeded.items()):

@@ -71,6 +71,9 @@ class Home(Part):
                 plan.variables.setdefault("UV_LINK_MODE", "copy")  # no hard link leads from one mount to another
             else:
                 self._shape_links(plan, request)
+            if os.getuid() == 0:  # yarn 1 keeps root's cache in /usr/local
+                (cache,) = self._known.expand("$YARN_CACHE_FOLDER")
+                plan.variables.setdefault("YARN_CACHE_FOLDER", self._linked.place(cache) if self._linked else cache)
             if request.has_more_access:
                 self._put_trusted_programs_first(plan)
         except OSError as error:
@@ -231,6 +234,12 @@ class Home(Part):
             linked.update(frozenset(self._view.private))
             self._place_settings(linked)
         linked.shape(plan, request)
+        above = parents(str(self.context.workspace))
+        copies = {place: str(copy) for place, copy in self._placed.items() if copy and os.path.dirname(place) in above}
+        if copies and request.monitored and not isinstance(self.context.backend, Bubblewrap):
+            from astrid.guard.sandbox.home.monitor import SettingsMonitor
+
+            plan.monitors.append(SettingsMonitor(copies))
         if self.context.backend and self.context.backend.name == "Seatbelt":  # it can guard what does not exist
             plan.rights |= {linked.place(name): "read" for name in self._known.start_up}
 
