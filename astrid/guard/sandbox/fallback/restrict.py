@@ -10,6 +10,7 @@ import os
 import signal
 import struct
 import sys
+import warnings  # noqa: F401 - `os.execvp` imports it, by when Python's own files may be out of reach
 
 # From <linux/landlock.h>.
 CREATE_RULESET, ADD_RULE, RESTRICT_SELF = 444, 445, 446
