@@ -104,6 +104,11 @@ open("new", "w").write(str(server.getsockname()[1])); os.rename("new", "port"); 
     assert (await box.ok("cat </dev/tcp/127.0.0.1/$(cat port)")).startswith("hello")
 
 
+async def test_astrids_own_python_need_not_be_shown_and_leaves_no_trace(make, user_home):
+    box = await make(user_home / "project", variables={"PATH": "/usr/bin:/bin"})
+    assert await box.ok("echo ${LC_CTYPE-unset}") == "unset"
+
+
 async def test_tsx_runs(make, user_home):
     modules = REPOSITORY / "tests/node/node_modules"
     if not (shutil.which("node") and (modules / ".bin/tsx").exists()):

@@ -35,11 +35,15 @@ def version() -> int:
     return int(libc.syscall(CREATE_RULESET, None, ctypes.c_size_t(0), 1))
 
 
-def call(function: str, *arguments: int | bytes) -> int:
+def call(function: str, *arguments: object) -> int:
     result = int(libc[function](*(ctypes.c_long(each) if isinstance(each, int) else each for each in arguments)))
     if result < 0:
         sys.exit(f"The sandbox did not start: {function}: {os.strerror(ctypes.get_errno())}")
     return result
+
+
+def strings(items: list[bytes]) -> ctypes.Array[ctypes.c_char_p]:
+    return (ctypes.c_char_p * (len(items) + 1))(*items)
 
 
 def above(holes: set[str]) -> set[str]:
@@ -112,6 +116,8 @@ def filter_calls(kind: str) -> None:
 
 def main(kind: str, abi: str, *words: str) -> None:
     rules, argv = list(words[: words.index("--")]), list(words[words.index("--") + 1 :])
+    with open("/proc/self/environ", "rb") as given:  # in the C locale, Python has added LC_CTYPE to its own
+        variables = given.read().split(b"\0")[:-1]
     call("prctl", NO_NEW_PRIVILEGES, 1, 0, 0, 0)
     if kind == "abstract":
         restrict([], ABSTRACT_SOCKETS, int(abi))
@@ -121,7 +127,8 @@ def main(kind: str, abi: str, *words: str) -> None:
         call("capset", struct.pack("Ii", 0x20080522, 0), bytes(24))
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
         signal.signal(number, signal.SIG_DFL)
-    os.execvp(argv[0], argv)
+    # Not `os.execvp`, which imports a module, while Python's own files may be out of reach by now.
+    call("execvpe", os.fsencode(argv[0]), strings(list(map(os.fsencode, argv))), strings(variables))
 
 
 if __name__ == "__main__":
