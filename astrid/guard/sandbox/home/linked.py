@@ -33,6 +33,9 @@ class LinkedHome:
         names = [*known.programs, *known.caches, *known.settings, *known.start_up]
         self._ways = {folder for name in names for folder in parents(name)}
         programs = [name for name in inventory.folders if name in known.programs and name not in known.caches]
+        for name in (*self._ways, *known.caches):  # a tool that finds its folder outside does not expect to make it
+            if within(name, [known.home]) and not within(name, [*programs, *inventory.links]) and os.path.isdir(name):
+                self.files.make_folder(self._name(name))
         for name in outermost(programs):
             self.files.link(self._name(name), name)
         for name, place in inventory.links.items():
