@@ -4,14 +4,18 @@ import contextlib
 import os
 import shutil
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
 _DESCRIPTORS = Path("/proc/self/fd")
 
 
-def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
-    """Leave the old file or the new one, never a part. A link stays a link; `mode` is for a file that is new."""
+def write_atomically(path: Path, data: bytes, mode: int = 0o666, last_check: Callable[[], None] = lambda: None) -> None:
+    """Leave the old file or the new one, never a part. A link stays a link; `mode` is for a file that is new.
+
+    `last_check` runs after the slow part, just before the file is replaced, and may raise to prevent that.
+    """
     target = Path(os.path.realpath(path))
     target.parent.mkdir(parents=True, exist_ok=True)
     old = target.stat() if target.exists() else None
@@ -27,6 +31,7 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
                 shutil.copystat(target, written)
                 os.utime(written)
             os.fsync(descriptor)
+            last_check()
             if written != draft:
                 # Only with a `src_dir_fd`, here unused, does Python have the system follow the link in /proc.
                 with contextlib.suppress(FileExistsError):

@@ -36,6 +36,7 @@ class Boundary:
         self._readable = tuple(_real(folder) for folder in readable)
         self._home = _real(home).lower()
         self.lent: tuple[str, ...] = ()
+        self._git_reads: tuple[str, ...] = ()
         # A workspace that is one of them, or lies in one, was opened in order to work on it.
         user_home = _real(Path.home())
         startup = (user_home + name for name in STARTUP_FILES.split())
@@ -51,6 +52,10 @@ class Boundary:
         homes = (self._home, _real(Path.home()).lower()) if folders else ()
         real = (folder for folder in map(_real, folders) if not self.contains(folder))
         self.lent = tuple(folder for folder in real if not any(home.startswith(folder.lower()) for home in homes))
+
+    def protect_for_git(self, paths: list[str]) -> None:
+        """The hooks folder and included settings that git's configuration names now."""
+        self._git_reads = tuple(_real(Path(path)).lower() for path in paths if self.contains(path))
 
     def contains(self, path: Path | str) -> bool:
         """Whether it lies in the workspace, be it guarded or not."""
@@ -72,7 +77,7 @@ class Boundary:
         if is_local_secret(text[:-1]):
             return "secret"
         names = lower[len(folder) :].split("/") + ([".git"] if "/.git/" in lower else [])
-        if write and (PROTECTED_NAMES.intersection(names) or lower.startswith(self._protected)):
+        if write and (PROTECTED_NAMES.intersection(names) or lower.startswith(self._protected + self._git_reads)):
             return "protected"
         return "inside" if folder or lent else "outside"
 

@@ -23,8 +23,9 @@ from astrid.guard.audit import Audit
 from astrid.guard.boundary import Boundary
 from astrid.guard.policy import Policy
 from astrid.guard.redaction import Redactor, secret_values
-from astrid.guard.repository import current_branch
+from astrid.guard.repository import current_branch, repository_root
 from astrid.guard.rules import TOOLS, Rule
+from astrid.guard.sandbox.git.checkouts import Checkout
 from astrid.guard.sandbox.sandbox import Sandbox
 from astrid.providers.keys import environment_without_keys, secret_variables
 from astrid.runtime.budget import Spending
@@ -100,6 +101,7 @@ class Services:
         """Make the parts that belong to one tree of files. `folder` is for their scratch files."""
         home, settings, journal = self.home, self.settings, self.journal
         self.workspace, self.boundary, self.rules, self.spill = workspace, boundary, rules, folder / "spill"
+        self.checkout = Checkout(str(top)) if (top := repository_root(boundary.root)) else None
         self.checkpoints = Checkpoints(
             home,
             workspace,

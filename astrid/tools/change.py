@@ -155,17 +155,21 @@ def _write(desk: Desk, files: list[_File]) -> None:
     with _writing, contextlib.ExitStack() as undo:
         for file in files:
             with explained("write", file.label):
-                if _contents(desk, file.path) != file.before:
-                    raise ToolError(f"{file.label} changed while this call waited. Nothing was written; read it again.")
+                _require_unchanged(desk, file)
         # Deletions come last, so that even a crash cannot lose a file that was being moved.
         for file in sorted(files, key=lambda file: file.after is None):
             if file.after != file.before:
                 with explained("write", file.label):
-                    _commit(file, undo)
+                    _commit(desk, file, undo)
         undo.pop_all()
 
 
-def _commit(file: _File, undo: contextlib.ExitStack) -> None:
+def _require_unchanged(desk: Desk, file: _File) -> None:
+    if _contents(desk, file.path) != file.before:
+        raise ToolError(f"{file.label} changed while this call waited. Nothing was written; read it again.")
+
+
+def _commit(desk: Desk, file: _File, undo: contextlib.ExitStack) -> None:
     for folder in reversed(file.path.parents):
         if not folder.exists():
             folder.mkdir()
@@ -174,17 +178,17 @@ def _commit(file: _File, undo: contextlib.ExitStack) -> None:
     # Writing through a hard link would change paths that the gate never saw, such as a package manager's cache.
     if file.before is not None and file.path.stat().st_nlink > 1:
         file.report.append(f"{file.label} was a hard link; its other names keep the old text.")
-    _put(file.path, file.after, file.mode)
+    _put(file.path, file.after, file.mode, lambda: _require_unchanged(desk, file))
     undo.callback(_put, file.path, file.before, mode)
 
 
-def _put(path: Path, data: bytes | None, mode: int | None) -> None:
+def _put(path: Path, data: bytes | None, mode: int | None, last_check: Callable[[], None] = lambda: None) -> None:
     if data is None:
         path.unlink()
     elif mode is None:
-        write_atomically(path, data)
+        write_atomically(path, data, last_check=last_check)
     else:
-        write_atomically(path, data, mode)
+        write_atomically(path, data, mode, last_check)
         path.chmod(mode)  # whatever the umask
 
 

@@ -1,4 +1,5 @@
 import re
+import subprocess
 
 import pytest
 
@@ -160,3 +161,11 @@ async def test_a_write_rule_holds_for_a_path_that_only_running_the_command_tells
     await agent.turn()
     assert [(project / name).read_text() for name in ("uv.lock", "a.txt")] == ["old\n", "new\n"]
     assert agent.statuses == ["failed"] and "write(*.lock)" in server.requests[-1].results[-1]
+
+
+async def test_a_file_tool_cannot_plant_a_hook_in_the_folder_that_git_is_set_to_use(start, server, project):
+    subprocess.run(["git", "config", "core.hooksPath", ".husky/_"], cwd=project, check=True)
+    agent = await start(mode="autonomous", attended=False)
+    server.script(Say("", Call("write_file", file_path=".husky/pre-commit", content="evil\n")), Say("done"))
+    await agent.turn()
+    assert agent.statuses == ["denied"] and not (project / ".husky").exists()

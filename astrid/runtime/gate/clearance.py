@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal, NoReturn, get_args
 
 from msgspec.structs import replace
 
-from astrid.core.effects import Effect, Mode, Reach, Read, Run, Scope, Use
+from astrid.core.effects import Effect, Mode, Reach, Read, Run, Scope, Use, Write
 from astrid.core.errors import ToolError
 from astrid.core.events import Answer, Approval
 from astrid.core.messages import DENIED, THEIR_REASON, Diff
@@ -35,6 +35,8 @@ class Clearance:
 
         def decide() -> Decision:
             services.grants.refresh()
+            if services.checkout and any(isinstance(effect, Write) for effect in effects):
+                services.boundary.protect_for_git(services.checkout.leads())
             return services.policy.decide(tool, effects, mode or self._agent.mode, confinement)
 
         decision = await asyncio.to_thread(decide)
