@@ -20,10 +20,11 @@ from astrid.tools.shell import Bash, bash
 from benchmarks import checkpoints
 from tests.support.sandboxed import Box
 
-NPM = f"{checkpoints.NPM} --cache .npm"
+NPM = f"{checkpoints.NPM} --cache .npm --registry $(cat registry)"
+INSTALL = f"npm config get registry >registry; {checkpoints.CASES['npm'][0]} --cache .npm"
 # Each has its set-up, what is done before each round, the command that is timed, and the number of rounds.
 CASES = {
-    "npm": (checkpoints.CASES["npm"][0] + " --cache .npm", "rm -rf node_modules", f"npm install {NPM} --offline", 5),
+    "npm": (INSTALL, "rm -rf node_modules", f"npm install {NPM} --offline", 5),
     "pytest": (*checkpoints.CASES["pytest"][:2], f"{sys.executable} -m pytest -q tests/config tests/core", 5),
     "grep": (checkpoints.TREE.replace("1000", "300"), ":", "grep -r nothing . >found; true", 9),
     "touch": (":", "sleep 0.05", "touch new", 60),

@@ -20,6 +20,8 @@ _MASKED = (
     "The sandbox masked these secret files: {names}. If the command needs one, name the file in the command, and the "
     "user is asked. To let every command read it, the user can allow {rules}."
 )
+_LOGINS = {".ssh": "ssh:HOST", ".config/gh": "gh:HOST", ".git-credentials": "git:HOST"}
+_LOGIN = "The sandbox withheld {names}. To log in to a host, call again with credential {rules}."
 _HIDDEN = "The sandbox hides {names} from commands. To show it, the user can allow {rules}."
 
 
@@ -54,8 +56,12 @@ class Adviser:
                 return self._move(target)
             case "socket":
                 is_agent = target == os.path.realpath(self._context.environment.get("SSH_AUTH_SOCK", "/"))
-                name = "the SSH agent" if is_agent else self._shown(target)
-                return Advice(f"The sandbox keeps the host's sockets closed: {{names}}. If needed, {_FULL}.", name)
+                if is_agent:
+                    return _login("the SSH agent", "ssh:HOST")
+                text = f"The sandbox keeps the host's sockets closed: {{names}}. If needed, {_FULL}."
+                return Advice(text, self._shown(target))
+        if program == "ssh":
+            return _login("a direct SSH connection", f"ssh:{target if kind == 'lookup' and target else 'HOST'}")
         what = target if kind == "connect" else f"a DNS lookup of {target}" if target else "a DNS lookup"
         return Advice(
             'The sandbox stopped direct use of the network: {names}. If needed, call again with access "network".',
@@ -68,6 +74,9 @@ class Adviser:
         if need.forced:
             text = "A read rule keeps {names} from every program: {rules}. Only the user can lift it."
             return Advice(text, name, need.forced[1])
+        for folder, credential in _LOGINS.items():
+            if within(path, [f"{self._home}/{folder}"]):
+                return _login(name, credential)
         is_folder = os.path.isdir(path)
         is_secret = context.boundary.classify(path) == "secret" or within(path, context.view.private)
         if within(path, [*_NEVER_SHOWN, os.path.realpath(context.home)]) and path not in self._plan.masked:
@@ -107,7 +116,9 @@ class Adviser:
             return Advice(text, name)
         folder = next(filter(os.path.isdir, parents(path)), "/")
         text = "The sandbox refused writes outside the workspace: {names}. "
-        if self._folder_to_show(folder) == folder and not within(folder, ["/usr", "/etc", *context.view.private]):
+        # What commands write to the system or to a tool's own folder would later run outside the sandbox.
+        is_unsafe = folder.startswith(f"{self._home}/.") or within(folder, ["/usr", "/etc", *context.view.private])
+        if self._folder_to_show(folder) == folder and not is_unsafe:
             return Advice(f"{text}The user can add {{rules}}. For one command, {_FULL}.", name, f"--add-dir {folder}")
         return Advice(f"{text}Write to $TMPDIR instead, or {_FULL}.", name)
 
@@ -125,7 +136,17 @@ class Adviser:
         return "~" + path.removeprefix(self._home) if within(path, [self._home]) else path
 
 
+def _login(name: str, credential: str) -> Advice:
+    return Advice(_LOGIN, name, json.dumps(credential))
+
+
+def is_about_login(advice: Advice) -> bool:
+    return advice.text == _LOGIN
+
+
 def about_variable(name: str) -> Advice:
+    if name == "SSH_AUTH_SOCK":
+        return _login(name, "ssh:HOST")
     if name.startswith(OF_THE_HOST):
         return Advice(f"The sandbox leaves out variables of the host's session: {{names}}. If needed, {_FULL}.", name)
     text = (

@@ -34,6 +34,8 @@ class Visibility:
 
     def hidden(self, name: str, root: str = "") -> str:
         """The real path, if the user can read what is at this absolute name and the command cannot."""
+        if os.path.join(name, "") == self._own_home:
+            return self.home
         if self.is_in_own_home(name) and not os.path.lexists(name):
             name = os.path.join(self.home, name.removeprefix(self._own_home))
         if name.startswith(_OWN) or not os.access(name, os.R_OK):

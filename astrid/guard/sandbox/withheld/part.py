@@ -10,7 +10,7 @@ from astrid.guard.sandbox.environment import OF_THE_HOST, without_secrets
 from astrid.guard.sandbox.part import Context, Execution, Part
 from astrid.guard.sandbox.plan import Plan, Request
 from astrid.guard.sandbox.withheld import variables
-from astrid.guard.sandbox.withheld.advice import Advice, notes
+from astrid.guard.sandbox.withheld.advice import Advice, is_about_login, notes
 from astrid.guard.sandbox.withheld.attempts import Attempt, Visibility
 from astrid.guard.sandbox.withheld.offers import Offers
 from astrid.guard.sandbox.withheld.report import Report
@@ -107,6 +107,8 @@ class Withheld(Part):
         told = self._told if execution.launch.request.command else report.told
         new = [it for it in reached if it.subject not in (report.told if failed else told)]
         new += [it for it in likely if it.subject not in told]
+        if execution.launch.request.lent:  # programs look for the user's own login before they use the lent one
+            new = [it for it in new if not is_about_login(it)]
         for subjects in (told, report.told):
             subjects.update(it.subject for it in new)
         for text, tell_user in notes(new):

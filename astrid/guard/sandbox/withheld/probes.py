@@ -6,7 +6,7 @@ _SYSTEM = ("/proc/", "/sys/", "/run/", "/dev/", "/etc/", "/var/run/", "/var/cach
 _IN_HOME = r"""(?x) \.(?: bash\w* | z(?:sh\w*|profile|login) | profile | inputrc | terminfo | \w*_history | lesshst
     | git(?:config|ignore|attributes)[^/]* | config/git | fonts[^/]* | (?:config|cache|local/share)/font(?:s|config)
     | config/user-dirs\.\w+ | Xauthority | CFUserTextEncoding | cache ) (?:/|$)"""
-_ANYWHERE = r"""(?x) /(?: __pycache__ | _logs | \.gradle/daemon ) (?:/|$)
+_ANYWHERE = r"""(?x) /(?: __pycache__ | _logs | \.gradle/daemon | \.(?:package|global)-cache[\w-]* ) (?:/|$)
     | ^(?:/var)?/tmp/(?:\.[^/]*-unix | hsperfdata_\w+ | (?:node|v8)-compile-cache[^/]* | (?:jest_|tsx-)\w+) (?:/|$)"""
 _SOCKETS = r"/(?:nscd|systemd|dbus|sss|avahi-daemon|\.X11-unix)/|^/dev/log$|/bus$"
 # These take the index's lock only to save what they have found out, and go on without it.
