@@ -109,6 +109,13 @@ async def test_astrids_own_python_need_not_be_shown_and_leaves_no_trace(make, us
     assert await box.ok("echo ${LC_CTYPE-unset}") == "unset"
 
 
+async def test_java_is_told_of_the_temp_folder(box):
+    assert await box.ok("echo ${JAVA_TOOL_OPTIONS-unset}") == "unset"
+    put(box.root / "pom.xml")
+    options, temp = (await box.ok('echo "$JAVA_TOOL_OPTIONS"; echo "$TMPDIR"')).splitlines()
+    assert shlex.split(options) == [f"-Djava.io.tmpdir={temp}"]
+
+
 async def test_tsx_runs(make, user_home):
     modules = REPOSITORY / "tests/node/node_modules"
     if not (shutil.which("node") and (modules / ".bin/tsx").exists()):

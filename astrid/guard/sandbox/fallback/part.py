@@ -1,18 +1,34 @@
 """What Landlock and Seatbelt need besides their own rules."""
 
+import os
+import re
+import shlex
+
 from astrid.guard.sandbox.fallback.landlock import Landlock
 from astrid.guard.sandbox.fallback.seatbelt import Seatbelt
 from astrid.guard.sandbox.part import Part
 from astrid.guard.sandbox.plan import Plan, Request, parents
 
+_RUNS_JAVA = r"\b(?:java(?! +--?version)|gradlew?|mvnw?|sbt|ant|jbang|kotlinc?|groovy|scala|clj|clojure|lein)(?:\s|$)"
+_JAVA_BUILDS = ("pom.xml", "build.gradle", "build.gradle.kts", "build.sbt")
+
 
 class Fallback(Part):
     def shape(self, plan: Plan, request: Request) -> None:
         backend = self.context.backend
+        if backend and not (backend.remaps_temp or request.read_only) and _may_run_java(request):
+            # Java ignores TMPDIR. Every JVM reads this variable, but says so in its output, so not all commands get it.
+            given = plan.variables.get("JAVA_TOOL_OPTIONS", "")
+            plan.variables["JAVA_TOOL_OPTIONS"] = f"-Djava.io.tmpdir={shlex.quote(plan.temp)} {given}".rstrip()
         if isinstance(backend, Landlock) and request.monitored:
             _add_monitors(plan)
         elif isinstance(backend, Seatbelt) and not request.read_only:
             backend.open_loopback()
+
+
+def _may_run_java(request: Request) -> bool:
+    is_built_here = request.cwd and any(os.path.exists(f"{request.cwd}/{name}") for name in _JAVA_BUILDS)
+    return bool(is_built_here or re.search(_RUNS_JAVA, request.command))
 
 
 def _add_monitors(plan: Plan) -> None:
