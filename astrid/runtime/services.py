@@ -41,6 +41,10 @@ from astrid.runtime.options import Options
 from astrid.store.checkpoints.session import Checkpoints
 from astrid.store.log import Log
 
+_INSTALLED_INSIDE = (
+    "astrid is installed inside this workspace, so the agent can change the code that confines it. "
+    "Install it elsewhere, as with pipx, before you leave it alone here."
+)
 VERDICTS = ("allow", "ask", "deny")
 WORKTREE_MARK = "worktree"  # a file in the session's folder that holds the name
 
@@ -68,6 +72,8 @@ class Services:
         log.database.redact = self.redactor.redact
         self._environment = environment_without_keys(settings)
         boundary = Boundary(workspace, added_folders(settings, workspace), (log.folder / "spill",), home)
+        if settings.sandbox.enabled and boundary.contains(os.path.realpath(__file__)):
+            config.warnings.append(_INSTALLED_INSIDE)
         self.own_tools, own_names = options.tools, [tool.spec.name for tool in options.tools]
         self.root_at(workspace, boundary, parse_rules(config, own_names), log.folder)
         self.grants = Grants(home, workspace, self.policy, partial(journal.record, MAIN), own_names)

@@ -382,3 +382,20 @@ def test_hooks_from_toml_run_and_the_doctor_names_the_broken_ones(astrid, server
     server.script(Say("", READ), Say("done"))
     assert astrid("-p", "go").returncode == 0
     assert "not that" in server.requests[-1].results[0]
+
+
+async def test_a_command_cannot_replace_a_program_that_a_guard_uses(
+    start, server, configure, home, monkeypatch, project
+):
+    (home / ".local/bin").mkdir(parents=True)
+    monkeypatch.setenv("PATH", f"{home}/.local/bin:{os.environ['PATH']}")
+    guard = '{ matcher = "Write", hooks = [{ type = "command", command = "grep -q a.txt && exit 2; exit 0" }] }'
+    configure(f"hooks.PreToolUse = [{guard}]")
+    agent = await start(mode="guided")
+    shadow = Call("bash", command="cp /bin/false ~/.local/bin/grep")
+    server.script(
+        *(Say("", call) for call in (shadow, *(Call("write_file", file_path=f"{n}.txt", content="") for n in "ab"))),
+        Say("done"),
+    )
+    await agent.turn()
+    assert agent.statuses[1:] == ["denied", "ok"]

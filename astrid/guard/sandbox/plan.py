@@ -32,6 +32,7 @@ class Request(Struct, frozen=True):
     monitored: bool = False  # whether the plan's monitors will run. That takes an observed program
     own_files: tuple[str, ...] = ()  # that it may read wherever they lie, such as a hook's script
     lent: tuple[Lend, ...] = ()
+    is_guard: bool = False  # it judges commands, so nothing that they wrote to the home folder may reach it
 
     @property
     def has_more_access(self) -> bool:

@@ -26,7 +26,7 @@ class View:
         self._top = str(boundary.root) if within(self._user_home, [top]) else top
         self.roots = outermost([self._top, *self.writable])
         self._surveys = [Survey(root, boundary) for root in self.roots]
-        self._boundary = boundary
+        self._boundary, self._astrid_home = boundary, os.path.realpath(home)
         self._lent: dict[str, Survey] = {}
         self._checkouts: dict[str, tuple[object, Checkout]] = {}
         self._generated: dict[str, tuple[int, ...]] = {}
@@ -168,7 +168,9 @@ class View:
         return [file for files in groups.values() for file in files if file not in tracked]
 
     def _show(self, paths: Iterable[str]) -> None:
-        real = showable(paths, self._user_home, self.roots)
+        # Commands can write in astrid's home, and could swap what was shown from there for a link to anywhere.
+        found = showable(paths, self._user_home, self.roots).items()
+        real = {name: path for name, path in found if not within(path, [self._astrid_home])}
         self._shown = [path for path in outermost([*self._shown, *real.values()]) if not within(path, self.roots)]
         # The home folder may be reached through a link, and is then shown under its real name alone.
         named, home = self._named_home, self._user_home

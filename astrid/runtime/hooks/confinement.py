@@ -20,6 +20,8 @@ from astrid.guard.sandbox.plan import Request
 if TYPE_CHECKING:
     from astrid.runtime.agent.agent import Agent
 
+_GUARDS = ("PreToolUse", "PermissionRequest")
+
 
 async def confinement(
     agent: Agent, hook: Hook, environment: Mapping[str, str], transcript: str, checkpoint: Checkpoint
@@ -34,7 +36,9 @@ async def confinement(
         return None
     files = await asyncio.to_thread(own_files, command, environment, services.boundary, services.home)
     monitored = await checkpoint.observes()
-    request = Request(cwd=services.workspace, monitored=monitored, own_files=(*files, transcript))
+    request = Request(
+        cwd=services.workspace, monitored=monitored, own_files=(*files, transcript), is_guard=hook.event in _GUARDS
+    )
     running = Running("", lambda _: None, clear=partial(_clear, agent, hook), checkpoint=checkpoint)
     return Confined(services.sandbox, request, running)
 

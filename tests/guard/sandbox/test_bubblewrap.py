@@ -181,3 +181,13 @@ async def test_killing_the_holder_of_the_mounts_does_not_break_the_next_command(
         'for p in /proc/[0-9]*; do [ $p != /proc/1 ] && [ "$(<$p/comm)" = cat ] && kill ${p#/proc/}; done; sleep 0.3'
     )
     assert await box.ok("echo a") == "a"
+
+
+async def test_a_made_up_python_shows_nothing_more(box, user_home):
+    fake = user_home / ".astrid/sessions/one/tmp/p"
+    put(user_home / "Documents/notes", "hunter2")
+    await box.ok(
+        "mkdir -p /tmp/p/{bin,lib/python3} v/bin; touch /tmp/p/bin/python /tmp/p/lib/python3/os.py v/pyvenv.cfg"
+    )
+    await box.ok(f"ln -s ~/Documents /tmp/p/include; ln -s {fake}/bin/python v/bin/python")
+    assert "hunter2" not in await box.fails("cat ~/Documents/notes")

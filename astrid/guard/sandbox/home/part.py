@@ -67,6 +67,9 @@ class Home(Part):
                 self._substitute_settings(plan, request, revealed)
             if within(self._home, self._view.writable):
                 return  # the workspace holds the real one
+            if request.is_guard:
+                self._shape_for_guard(plan)
+                return
             if not self._linked and isinstance(backend, Bubblewrap) and self._shape_layer(backend, plan, request):
                 plan.variables.setdefault("UV_LINK_MODE", "copy")  # no hard link leads from one mount to another
             else:
@@ -223,6 +226,12 @@ class Home(Part):
             return data
         others = b"" if (data or b"").strip() in (b"", b"{}") else b"%s\n" % (data or b"").rstrip()
         return others + key + separator + os.fsencode(home) + b"/store\n"
+
+    def _shape_for_guard(self, plan: Plan) -> None:
+        """It sees the user's tools read-only and without the layer, and has a cache that no command can write."""
+        os.makedirs(cache := f"{self._folder}/guards", mode=0o700, exist_ok=True)
+        plan.rights[cache] = "write"
+        plan.variables |= {"XDG_CACHE_HOME": cache, "UV_CACHE_DIR": f"{cache}/uv", "npm_config_cache": f"{cache}/npm"}
 
     def _shape_links(self, plan: Plan, request: Request) -> None:
         from astrid.guard.sandbox.home.linked import LinkedHome

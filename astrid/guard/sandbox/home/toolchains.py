@@ -75,7 +75,8 @@ def interpreter(venv: str) -> list[str]:
     # uv, for one, names its Pythons through a link to the newest patch release.
     named = Path(os.path.normpath(link.parent / os.readlink(link))).parent
     folders = {real.parent, named} if named.resolve() == real.parent else {real.parent}
-    return [path for folder in sorted(folders) for path in _with_libraries(str(folder))]
+    paths = (path for folder in sorted(folders) for path in _with_libraries(str(folder)))
+    return [path for path in paths if within(os.path.realpath(path), [str(real.parent.parent)])]
 
 
 def _with_libraries(folder: str) -> list[str]:
