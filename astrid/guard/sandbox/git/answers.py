@@ -11,7 +11,7 @@ from astrid.core.text import first_few, valid
 from astrid.guard.repository import GitError
 from astrid.guard.sandbox.git import questions
 from astrid.guard.sandbox.git.aside import Activity, SetAside
-from astrid.guard.sandbox.git.config import replace_config
+from astrid.guard.sandbox.git.config import Writable, replace_config
 from astrid.guard.sandbox.git.files import read_regular, remove
 from astrid.guard.sandbox.git.names import AGENT_NAMES
 from astrid.guard.sandbox.part import Context, Execution
@@ -76,7 +76,7 @@ class Answers:
     async def _replace_config(self, execution: Execution, path: str) -> int:
         try:
             context = self._context
-            if not (keys := await asyncio.to_thread(replace_config, path, context.workspace, context.view.roots)):
+            if not (keys := await asyncio.to_thread(replace_config, path, context.workspace, Writable.of(context))):
                 return DONE
             why = f"astrid does not know that this change to {first_few(keys, _NAMES_SHOWN)} runs no program"
         except (OSError, GitError) as error:

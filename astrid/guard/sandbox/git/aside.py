@@ -12,6 +12,7 @@ from astrid.core.effects import Write
 from astrid.core.errors import ToolError
 from astrid.core.text import valid
 from astrid.core.tools import Action, Output, Running
+from astrid.guard.sandbox.git.config import Writable
 from astrid.guard.sandbox.git.repositories import Inspection
 from astrid.guard.sandbox.part import Context, Execution
 from astrid.guard.sandbox.plan import Launch, within
@@ -69,7 +70,7 @@ class SetAside:
             return {}, []
         known, checkouts = before.keys() - self.removed, view.checkouts()
         controls = {path for checkout in checkouts for path in checkout.controls()}
-        inspection = Inspection(self._context.workspace, view.roots, controls, known, self._templates())
+        inspection = Inspection(self._context.workspace, Writable.of(self._context), controls, known, self._templates())
         reasons: dict[str, str] = {}
         changed: list[str] = []
         repositories = [path for path in new if path.endswith("/.git")]

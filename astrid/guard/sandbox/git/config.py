@@ -3,10 +3,12 @@
 import os
 import re
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from astrid.guard.repository import run_git
 from astrid.guard.sandbox.git.files import parent_of, read_regular, remove
+from astrid.guard.sandbox.part import Context
 from astrid.guard.sandbox.plan import within
 
 SECONDS = 20  # for git to read its configuration
@@ -32,6 +34,23 @@ _REMOTE = r"branch\..+\.(remote|pushremote)|remote\.pushdefault"
 _ON_A_SERVER = r"(https?|ssh|git)://\w\S*|(\w[\w.-]*@)?\w[\w.-]*:(?!:|//)\S*"
 
 
+@dataclass(frozen=True)
+class Writable:
+    """The real folders that commands can change."""
+
+    trees: Collection[str]  # of the workspace, where the hooks in each `.git` are guarded
+    scratch: Collection[str]  # astrid's, which hold temp folders and home layers. No hook is guarded there
+
+    @classmethod
+    def of(cls, context: Context) -> "Writable":
+        return cls(context.view.roots, [os.path.realpath(it) for it in (context.home, context.session_folder)])
+
+    def is_scratch(self, path: str) -> bool:
+        """A workspace may lie in astrid's home, or hold it, so the deepest folder counts."""
+        holders = (it for it in (*self.scratch, *self.trees) if within(path, [it]))
+        return max(holders, key=len, default="") in self.scratch
+
+
 def parse(data: bytes, workspace: Path) -> list[Entry]:
     """Git itself reads it, so the two cannot disagree. Includes are not followed. Raises `GitError`."""
     options = ("--file", "-", "--no-includes", "--null", "--list")
@@ -54,8 +73,8 @@ def render(entries: Iterable[Entry]) -> bytes:
     return os.fsencode("\n".join([*lines, ""]))
 
 
-def unsafe_keys(path: str, old: Sequence[Entry], new: Sequence[Entry], writable: Collection[str]) -> list[str]:
-    """The changed keys that are not known to be harmless. `writable` are the folders that commands can change."""
+def unsafe_keys(path: str, old: Sequence[Entry], new: Sequence[Entry], writable: Writable) -> list[str]:
+    """The changed keys that are not known to be harmless."""
     remotes = {key[7:].rpartition(".")[0] for key, _ in (*old, *new) if key.startswith("remote.")}
 
     def is_harmless(entry: Entry) -> bool:
@@ -70,7 +89,7 @@ def unsafe_keys(path: str, old: Sequence[Entry], new: Sequence[Entry], writable:
             return value in ("checkout", "rebase", "merge", "none")
         if key == "core.worktree":  # elsewhere, it would move a hooks folder that is named by a relative path
             work_tree = os.path.realpath(os.path.join(os.path.dirname(path), value))
-            return bool(re.search(r"/\.git/(worktrees/[^/]+/)?modules/", path)) and within(work_tree, writable)
+            return bool(re.search(r"/\.git/(worktrees/[^/]+/)?modules/", path)) and within(work_tree, writable.trees)
         return bool(re.fullmatch(_HARMLESS, key)) or (key in _SIGNING and not old)
 
     before, after = ([it for it in entries if not is_harmless(it)] for entries in (old, new))
@@ -79,7 +98,7 @@ def unsafe_keys(path: str, old: Sequence[Entry], new: Sequence[Entry], writable:
     return sorted({key for key, _ in set(before) ^ set(after) or after})  # the order counts too
 
 
-def replace_config(path: str, workspace: Path, writable: Collection[str]) -> list[str]:
+def replace_config(path: str, workspace: Path, writable: Writable) -> list[str]:
     """Do what renaming `path`.lock onto `path` would, unless there are unsafe keys to give.
 
     The file is rewritten in place, because a new one would not be behind the read-only mount of running commands.
@@ -97,7 +116,7 @@ def replace_config(path: str, workspace: Path, writable: Collection[str]) -> lis
     return []
 
 
-def _is_ordinary_url(url: str, config: str, writable: Collection[str]) -> bool:
+def _is_ordinary_url(url: str, config: str, writable: Writable) -> bool:
     """A push to a local path runs that repository's hooks. Where commands write, only a `.git` has guarded ones."""
     if re.fullmatch(_ON_A_SERVER, url):
         return True
@@ -111,10 +130,12 @@ def _is_ordinary_url(url: str, config: str, writable: Collection[str]) -> bool:
         way = f"{way}/{name}"
         if within(os.path.realpath(way), ["/proc", "/dev"]):
             return False
-        if os.path.islink(way) and within(os.path.realpath(os.path.dirname(way)), writable):
+        if os.path.islink(way) and within(os.path.realpath(os.path.dirname(way)), [*writable.trees, *writable.scratch]):
             return False
     real = os.path.realpath(path)
-    return not within(real, writable) or os.path.exists(f"{real.removesuffix('/.git')}/.git")
+    if writable.is_scratch(real):
+        return False
+    return not within(real, writable.trees) or os.path.exists(f"{real.removesuffix('/.git')}/.git")
 
 
 def _quoted(text: str) -> str:

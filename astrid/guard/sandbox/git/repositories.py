@@ -7,7 +7,7 @@ from pathlib import Path
 
 from astrid.guard.repository import GitError
 from astrid.guard.sandbox.git.checkouts import Checkout
-from astrid.guard.sandbox.git.config import parse, unsafe_keys
+from astrid.guard.sandbox.git.config import Writable, parse, unsafe_keys
 from astrid.guard.sandbox.git.files import read_regular
 from astrid.guard.sandbox.git.names import CONFIGS
 
@@ -17,7 +17,7 @@ class Inspection:
     """Each method gives the paths that must go, with the reason for each. All of it may block."""
 
     workspace: Path
-    writable: Collection[str]
+    writable: Writable
     controls: Collection[str]  # those that the sandbox guards from now on
     known: Collection[str]  # what it guarded before the command
     templates: Sequence[str]

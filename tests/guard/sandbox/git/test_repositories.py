@@ -120,3 +120,12 @@ async def test_a_sparse_checkout_keeps_its_settings(box):
     assert not (box.root / "src").exists()
     await box.ok("git sparse-checkout disable", "git")
     assert (box.root / "src/a.txt").exists()
+
+
+@pytest.mark.parametrize("name", ["r.git", "r", "r/.git", "link"])
+async def test_a_remote_in_the_temp_folder_is_refused(box, user_home, name):
+    await box.ok('cd "${TMPDIR:-/tmp}" && git init -q --bare r.git && git init -q r && ln -s /usr link && cd -')
+    remote = user_home / ".astrid/sessions/one/tmp" / name
+    assert remote.exists()
+    assert "remote.origin.url" in await box.fails(f"git remote add origin {remote}", "git")
+    assert git(box.root, "remote") == ""
