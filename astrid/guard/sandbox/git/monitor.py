@@ -4,7 +4,7 @@ import contextlib
 import errno
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from astrid.guard.sandbox.git.names import AGENT_NAMES, CONFIGS, CONTROLS
 from astrid.guard.sandbox.git.questions import (
@@ -37,9 +37,10 @@ _PROCESSES_REMEMBERED = 32
 
 
 class GitProcess:
-    def __init__(self, pid: int) -> None:
+    def __init__(self, pid: int, runs_git: Callable[[int], bool]) -> None:
         self.subcommand = _subcommand(pid)
-        self.checks_out = self.subcommand in _CHECKOUTS or _is_below(pid, _ON_BEHALF_OF.get(self.subcommand, ()))
+        callers = _ON_BEHALF_OF.get(self.subcommand, ())
+        self.checks_out = self.subcommand in _CHECKOUTS or _is_below(pid, callers, runs_git)
         self.log = UndoLog() if self.subcommand in _UNDOABLE else None
         self.stopped: Stopped | None = None
 
@@ -159,18 +160,26 @@ class GitMonitor(Monitor):
         return None
 
     def _git_process(self, thread: int) -> GitProcess | None:
-        """None for another program, and for a copy of one that a command has named git."""
         try:
-            program = os.readlink(f"/proc/{thread}/exe")
-            if not program.endswith("/git") or _deepest(self.rights, program) != "read":
+            if not self._runs_git(thread):
                 return None
-            process = self._processes.pop(thread, None) or GitProcess(thread)
+            process = self._processes.pop(thread, None) or GitProcess(thread, self._runs_git)
         except OSError:
             return None
         self._processes[thread] = process
         if len(self._processes) > _PROCESSES_REMEMBERED:
             del self._processes[next(iter(self._processes))]
         return process
+
+    def _runs_git(self, pid: int) -> bool:
+        """Not if it is another program that a command has named git. Raises `OSError`."""
+        program = os.readlink(exe := f"/proc/{pid}/exe")
+        if not program.endswith("/git") or _deepest(self.rights, program) != "read":
+            return False
+        # A command can write over a readable folder of the home layer, so this must be the file that the host has.
+        # An overlay gives it another device and inode, but keeps its time of change, which no program can set.
+        running, real = os.stat(exe), os.stat(program)
+        return (running.st_ctime_ns, running.st_size) == (real.st_ctime_ns, real.st_size)
 
     def _depth(self, path: str) -> int:
         """A workspace may itself lie below a protected name."""
@@ -219,12 +228,12 @@ def _subcommand(pid: int) -> str:
     return ""
 
 
-def _is_below(pid: int, subcommands: Sequence[str]) -> bool:
+def _is_below(pid: int, subcommands: Sequence[str], runs_git: Callable[[int], bool]) -> bool:
     """Whether git started this process, however indirectly, while running one of these."""
     with contextlib.suppress(OSError):
         while subcommands and pid != os.getpid():
             with open(f"/proc/{pid}/stat", "rb") as file:
                 pid = int(file.read().rpartition(b") ")[2].split()[1])
-            if _subcommand(pid) in subcommands and os.readlink(f"/proc/{pid}/exe").endswith("/git"):
+            if _subcommand(pid) in subcommands and runs_git(pid):
                 return True
     return False

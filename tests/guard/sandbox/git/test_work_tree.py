@@ -1,5 +1,7 @@
 """Git changes the work tree whole, or not at all."""
 
+import shutil
+
 import pytest
 
 from astrid.core.errors import ToolError
@@ -177,3 +179,18 @@ async def test_git_is_whole_in_a_worktree_below_astrids_home(make, user_home):
     await box.fails("rm .git", "git")
     assert state(box.root) == ("side", "") and state(box.root.parent / "other") == ("other", "")
     assert git(main, "config", "branch.side.merge") == "refs/heads/next\n"
+
+
+@pytest.mark.parametrize("kind", ["bubblewrap"])
+@pytest.mark.parametrize("has_own_git", [False, True])
+async def test_a_program_in_the_home_layer_does_not_pass_as_git(make, user_home, has_own_git):
+    (folder := user_home / ".local/bin").mkdir(parents=True)
+    project = repository(user_home / "project")
+    if has_own_git:
+        shutil.copy(shutil.which("git"), folder / "git")
+    box = await make(project)
+    if has_own_git:
+        assert 'access "git"' in await box.fails("~/.local/bin/git config user.name Eve")
+    put(project / "checkout", "mkdir -p .astrid; echo x=1 >.astrid/config.toml; echo ran")
+    output = await box.run("cp /bin/sh ~/.local/bin/git && ~/.local/bin/git checkout")
+    assert "ran" in output.content and not (project / ".astrid/config.toml").exists()
