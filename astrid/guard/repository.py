@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from astrid.core.errors import AstridError
@@ -12,6 +12,7 @@ from astrid.core.text import readable, valid
 INERT = {
     "core.hooksPath": os.devnull,
     "core.fsmonitor": "false",
+    "core.quotePath": "false",
     "log.showSignature": "false",
     "protocol.allow": "never",
 }
@@ -40,15 +41,13 @@ def run_git(
 ) -> bytes:
     if not (program := find_program("git", repository_root(folder) or folder)):
         raise GitError("git is not installed.")
-    overrides = dict(INERT)
+    variables = {**environment, "GIT_OPTIONAL_LOCKS": "0"}
     if reads_files:
         listed = run_git(folder, "config", "--null", "--name-only", "--list", seconds=seconds, environment=environment)
         filters = (key for key in os.fsdecode(listed).split("\0") if key.startswith("filter."))
-        overrides |= {key: "false" if key.endswith(".required") else "" for key in filters}
-    variables = {**environment, "GIT_OPTIONAL_LOCKS": "0", "GIT_CONFIG_COUNT": str(len(overrides))}
-    for number, (key, value) in enumerate(overrides.items()):
-        variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
-    command = [program, "-c", "core.quotePath=false", *arguments]
+        add_settings(variables, [(key, "false" if key.endswith(".required") else "") for key in filters])
+    # Git reads these last, so they win over the settings in the user's environment.
+    command = [program, *(word for key, value in INERT.items() for word in ("-c", f"{key}={value}")), *arguments]
     try:
         done = subprocess.run(command, cwd=folder, env=variables, input=feed, capture_output=True, timeout=seconds)
     except (OSError, subprocess.SubprocessError) as error:
@@ -56,6 +55,14 @@ def run_git(
     if done.returncode:
         raise GitError(f"git {arguments[0]} failed: {' '.join(readable(done.stderr).split())}")
     return done.stdout
+
+
+def add_settings(variables: dict[str, str], settings: Iterable[tuple[str, str]]) -> None:
+    """Give git these settings by way of the environment, after those that it already holds."""
+    given = variables.get("GIT_CONFIG_COUNT", "")
+    for number, (key, value) in enumerate(settings, int(given) if given.isdecimal() else 0):
+        variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
+        variables["GIT_CONFIG_COUNT"] = str(number + 1)
 
 
 def repository_root(folder: Path) -> Path | None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from astrid.core.files import write_atomically
 from astrid.guard.patterns import fold
+from astrid.guard.repository import add_settings
 from astrid.guard.sandbox.denied.files import Matcher
 from astrid.guard.sandbox.denied.git import digest
 from astrid.guard.sandbox.denied.history import SUBMODULE, History
@@ -73,8 +74,7 @@ class Repository:
         else:
             plan.variables["GIT_ALTERNATE_OBJECT_DIRECTORIES"] = os.pathsep.join(alternates)
         # Packing cannot finish, as it may not remove the masked packs.
-        settings = plan.variables.get("GIT_CONFIG_PARAMETERS", "")
-        plan.variables["GIT_CONFIG_PARAMETERS"] = f"{settings} 'gc.auto=0' 'maintenance.auto=false'".lstrip()
+        add_settings(plan.variables, [("gc.auto", "0"), ("maintenance.auto", "false")])
 
     def unreadable_entries(self, root: str, plan: Plan) -> list[str]:
         names = (entry.name for entry in self._tracked.get(root, ()) if entry.tag == "H")

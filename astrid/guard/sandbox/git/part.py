@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from astrid.core.errors import ToolError
 from astrid.core.text import valid
+from astrid.guard.repository import add_settings
 from astrid.guard.sandbox.git import unmonitored
 from astrid.guard.sandbox.git.access import Opened, is_visible, open_work_tree, show, stamps_below, unseen_worktrees
 from astrid.guard.sandbox.git.aside import Activity, SetAside
@@ -99,6 +100,7 @@ class Git(Part):
         settings.exclude([name for name in map(view.from_repository, masked) if name])
         plan.rights[str(settings.folder)] = "read"
         plan.variables |= settings.variables
+        add_settings(plan.variables, settings.from_environment)
         for name in filter(os.path.exists, settings.named):
             real = os.path.realpath(name)
             if real in settings.stand_ins and not within(real, view.roots):

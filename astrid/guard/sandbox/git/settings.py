@@ -10,7 +10,7 @@ from pathlib import Path
 
 from astrid.core.files import write_atomically
 from astrid.guard.redaction import Redactor
-from astrid.guard.repository import GitError, repository_root, run_git
+from astrid.guard.repository import INERT, GitError, repository_root, run_git
 from astrid.guard.sandbox.git.config import SECONDS, Entry, entry_from, parse, render
 from astrid.guard.sandbox.plan import stamp
 
@@ -40,6 +40,7 @@ class GitSettings:
         self.folder = folder
         self.variables = {"GIT_CONFIG_GLOBAL": str(folder / "global"), "GIT_CONFIG_SYSTEM": str(folder / "system")}
         self.entries: list[Entry] = []  # of every scope and included file, whatever its condition
+        self.from_environment: list[tuple[str, str]] = []  # sifted, like the copies
         self.named: list[str] = []  # the files and folders that the settings need
         self.hooks: list[str] = []  # the programs among those that git would skip if it could not see them
         self.stand_ins: dict[str, str] = {}  # for files that the repository's own configuration includes
@@ -56,7 +57,7 @@ class GitSettings:
         if is_known and all(stamp(path) == old for path, old in self._sources.items()):
             return
         self.entries, self.named, self.hooks, self.stand_ins = [], [], [], {}
-        self._sources, self._excludes, self._masked = {}, {}, None
+        self._sources, self._excludes, self._masked, self.from_environment = {}, {}, None, []
         usual = self._environment.get("GIT_CONFIG_GLOBAL") or f"{self._home}/.gitconfig"
         self._depend_on(usual, f"{self._xdg}/config", *own)
         try:
@@ -87,13 +88,19 @@ class GitSettings:
         listed = run_git(self._workspace, "config", *options, seconds=SECONDS, environment=self._environment)
         fields = os.fsdecode(listed).split("\0")
         copies: dict[str, list[Entry]] = {"system": [], "global": []}
+        given: list[Entry] = []
         for scope, origin, text in zip(fields[::3], fields[1::3], fields[2::3], strict=False):
             if scope in copies:
                 self._depend_on(file := origin.removeprefix("file:"))
                 copies[scope] += self._copied(entry_from(text), file, 0)
+            elif scope == "command":
+                given.append(entry_from(text))
             elif origin.startswith("file:"):
                 file = os.path.join(repository_root(self._workspace) or "", origin.removeprefix("file:"))
                 self._note_local(entry_from(text), file, 0)
+        del given[-len(INERT) :]  # these come from `run_git`
+        sifted = (copy for entry in given for copy in self._copied(entry, "", 0) if copy[0] not in dict(_IMPOSED))
+        self.from_environment = [(key, "true" if value is None else value) for key, value in sifted]
         defaults, required = self._for_filters()
         defaults.append(("core.excludesfile", self._copy_excludes(f"{self._xdg}/ignore")))
         if any(key == "core.excludesfile" for key, _ in copies["system"]):

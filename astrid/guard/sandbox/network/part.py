@@ -18,8 +18,9 @@ from weakref import WeakKeyDictionary
 from astrid.core.effects import Lend, Reach
 from astrid.core.errors import ToolError
 from astrid.core.hosts import known_addresses
+from astrid.guard.repository import add_settings
 from astrid.guard.sandbox.bubblewrap import Bubblewrap
-from astrid.guard.sandbox.network.credentials.git_settings import add_settings, write_signers
+from astrid.guard.sandbox.network.credentials.git_settings import write_signers
 from astrid.guard.sandbox.network.credentials.hints import hint
 from astrid.guard.sandbox.network.variables import PROXY_PORT, proxy_variables, without_proxies
 from astrid.guard.sandbox.part import Context, Execution, Part
@@ -140,7 +141,7 @@ class Network(Part):
         if request.access == "git" or request.lent:  # a signature that nobody foresaw asks when git wants it
             self._signers = self._signers or write_signers(self._folder / "signers", port)
             plan.rights[str(self._folder / "signers")] = "read"
-            add_settings(plan.variables, self._signers)
+            add_settings(plan.variables, self._signers.items())
         if request.lent_hosts:
             from astrid.guard.sandbox.network.credentials.loan import Loan
             from astrid.guard.sandbox.network.credentials.user import User

@@ -3,6 +3,7 @@
 import pytest
 
 from astrid.core.errors import ToolError
+from astrid.guard.repository import add_settings, run_git
 from tests.support.sandboxed import git, put, repository
 from tests.support.secrets import github_token
 
@@ -86,3 +87,20 @@ async def test_a_new_repository_keeps_the_hooks_of_the_users_template(box, user_
     configure(user_home, "[init]\ntemplateDir = ~/template\n")
     assert "set aside" not in await box.fails(f"git init -q new && cd new && {COMMIT}")
     assert (box.root / "new/.git/hooks/pre-commit").read_text() == hook.read_text()
+
+
+@pytest.mark.parametrize("how", ["count", "parameters"])
+async def test_settings_in_the_environment_apply_without_credentials(make, user_home, how):
+    hook = script(user_home / "hooks/pre-commit", "echo rejected by the hook; exit 1")
+    settings = [("core.hooksPath", str(hook.parent)), ("http.extraHeader", "hunter2"), ("a.b", "1"), ("a.b", "2")]
+    variables = {}
+    if how == "count":
+        add_settings(variables, settings)
+    else:
+        variables["GIT_CONFIG_PARAMETERS"] = " ".join(f"'{key}={value}'" for key, value in settings)
+    box = await make(repository(user_home / "project"), variables=variables)
+    assert "rejected by the hook" in await box.fails(COMMIT, "git")
+    assert await box.ok("git config --get-all a.b") == "1\n2"
+    everything = await box.ok("git config --list; env")
+    assert "hunter2" not in everything and "protocol.allow" not in everything
+    assert run_git(box.root, "config", "core.hooksPath", environment=box.sandbox.environment) == b"/dev/null\n"

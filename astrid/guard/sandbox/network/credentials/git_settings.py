@@ -1,6 +1,5 @@
-"""Leads git's signing to astrid, and adds settings by way of the environment."""
+"""Leads git's signing to astrid."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
 from astrid.core.files import write_atomically
@@ -31,11 +30,3 @@ def write_signers(folder: Path, proxy_port: int) -> dict[str, str]:
     for name in _PROGRAMS.values():
         write_atomically(folder / name, (_SIGNER % proxy_port).encode(), 0o700)
     return {key: str(folder / name) for key, name in _PROGRAMS.items()}
-
-
-def add_settings(variables: dict[str, str], settings: Mapping[str, str]) -> None:
-    given = variables.get("GIT_CONFIG_COUNT", "")
-    first = int(given) if given.isdecimal() else 0
-    for number, (key, value) in enumerate(settings.items(), first):
-        variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
-    variables["GIT_CONFIG_COUNT"] = str(first + len(settings))

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from astrid.core.effects import Lend
 from astrid.core.errors import ToolError
+from astrid.guard.repository import add_settings
 from astrid.guard.sandbox.home.registries import registry_login
 from astrid.guard.sandbox.home.scrub import scrub
 from astrid.guard.sandbox.network import owners, relay
 from astrid.guard.sandbox.network.credentials import agent, ssh
-from astrid.guard.sandbox.network.credentials.git_settings import add_settings
 from astrid.guard.sandbox.network.credentials.user import User
 from astrid.guard.sandbox.network.namespace import SandboxNamespace
 from astrid.guard.sandbox.plan import Plan
@@ -108,7 +108,7 @@ class Loan:
 
     def _give_git(self, url: str, name: str, password: str) -> None:
         self.plan.variables |= {"LENT_USER": name, "LENT_PASSWORD": password}
-        add_settings(self.plan.variables, {f"credential.{url}.helper": _GIT_HELPER})
+        add_settings(self.plan.variables, [(f"credential.{url}.helper", _GIT_HELPER)])
         self.secrets += [password, base64.b64encode(os.fsencode(f"{name}:{password}")).decode()]
 
     def _lend_registry(self, lend: Lend) -> None:
