@@ -13,7 +13,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from astrid.core.errors import AstridError
 from astrid.store.checkpoints import programs, seccomp
@@ -21,33 +21,25 @@ from astrid.store.checkpoints.monitor import Monitor
 from astrid.store.checkpoints.open_files import OpenFiles
 from astrid.store.checkpoints.programs import Program
 from astrid.store.checkpoints.seccomp import Syscall
-from astrid.store.checkpoints.store import explain
+from astrid.store.checkpoints.states import is_within
 from astrid.store.checkpoints.syscalls import Write, decode, plain_creation, read_open
 from astrid.store.checkpoints.tracker import Tracker
+from astrid.store.checkpoints.tracker_owner import AbandonedError, TrackerOwner
 from astrid.store.checkpoints.types import Ending, OpenStep, Setup
 
-T = TypeVar("T")
 MOST_FILES = 16
 _LAST_WRITES_SECONDS = 0.5  # for programs to die after astrid has
 _THREADS_REMEMBERED = 4096
 
 
-class AbandonedError(Exception):
-    """Whoever was waiting for a long save has gone."""
-
-
 class Service:
     def __init__(self, control: socket.socket) -> None:
         self._control: socket.socket | None = control
-        self._setup: Setup | None = None
-        self._tracker: Tracker | None = None
-        self._turn = 0
-        self._steps: dict[int, OpenStep] = {}
+        self._owner = TrackerOwner(self._while_waiting, self._during_long_save)
+        self._steps = self._owner.steps
         self._programs: dict[int, Program] = {}  # by the listener's descriptor
         self._questions: dict[int, Program] = {}  # by the descriptor on which astrid answers
         self._unreaped: dict[int, tuple[Program, int]] = {}  # by process id, each with the pipe for its exit status
-        self._warnings: list[str] = []
-        self._open_files: OpenFiles | None = None
         self._deferred: list[tuple[Program, Syscall]] | None = None  # None unless calls were received out of turn
         self._deadline: float | None = None
         self._is_wanted: Callable[[], bool] = lambda: True
@@ -61,7 +53,7 @@ class Service:
 
     def run(self) -> None:
         while self._control or self._programs:
-            due = self._tracker.recorder.next_due() if self._tracker else None
+            due = self._owner.current.recorder.next_due() if self._owner.current else None
             for descriptor, events in self._wait(due or self._deadline):
                 self._handle(descriptor, events)
                 if self._deferred is not None:  # what else was ready may have been received meanwhile
@@ -70,7 +62,7 @@ class Service:
                 self._before_write(*self._deferred.pop(0))
             self._deferred = None
             if due and due <= time.monotonic():
-                self._try_or_warn(lambda tracker: tracker.recorder.check_due(), commit=False)
+                self._owner.try_or_warn(lambda tracker: tracker.recorder.check_due(), commit=False)
             if self._deadline and self._deadline <= time.monotonic():
                 self._finish()
         self._finish()
@@ -79,10 +71,10 @@ class Service:
         """A busy program's changes are committed in batches, but never left uncommitted during a pause."""
         if self._deferred:
             return []
-        if self._tracker and self._tracker.store.in_transaction:
+        if self._owner.current and self._owner.current.store.in_transaction:
             if ready := self._poll.poll(1):
                 return ready
-            self._try_or_warn(lambda _: None)
+            self._owner.try_or_warn(lambda _: None)
         return self._poll.poll(None if wake is None else max(0.0, wake - time.monotonic()) * 1000)
 
     def _handle(self, descriptor: int, events: int) -> None:
@@ -121,9 +113,9 @@ class Service:
             return
         try:
             if (
-                self._tracker
+                self._owner.current
                 and (plain := plain_creation(call))
-                and self._tracker.recorder.take_shortcut(step, call, *plain)
+                and self._owner.current.recorder.take_shortcut(step, call, *plain)
             ):
                 listener.answer(call)
                 return
@@ -132,7 +124,7 @@ class Service:
             write = None
             if not os.access(f"/proc/{call.thread}/root", os.F_OK) and listener.is_waiting(call):
                 name, reason = f"some changes of `{step.label}`", "it ran a program that cannot be observed"
-                self._try_or_warn(lambda tracker: tracker.journal.note_unrecorded(name, reason))
+                self._owner.try_or_warn(lambda tracker: tracker.journal.note_unrecorded(name, reason))
         except OSError:  # the call is going to fail in the same way
             write = None
         self._go_on(program, call, write, 0)
@@ -154,7 +146,8 @@ class Service:
 
         self._is_wanted = lambda: listener.is_waiting(call)
         # If the old content cannot be saved, the write must not happen.
-        listener.answer(call, 0 if self._try_or_warn(record, commit=False) else errno.EIO)
+        listener.answer(call, 0 if self._owner.try_or_warn(record, commit=False) else errno.EIO)
+        self._is_wanted = lambda: True
 
     def _hear_answer(self, program: Program) -> None:
         assert program.questions
@@ -214,35 +207,29 @@ class Service:
             finally:
                 self._is_wanted = lambda: True
             if not is_awaited:
-                self._warnings += [str(outcome[1])] if outcome[1] else []
+                self._owner.warnings += [str(outcome[1])] if outcome[1] else []
                 return
             with contextlib.suppress(OSError):
-                reply.sendall(pickle.dumps((*outcome, self._warnings)))
-                self._warnings = []
+                reply.sendall(pickle.dumps((*outcome, self._owner.warnings)))
+                self._owner.warnings.clear()
 
     def _dispatch(self, name: str, arguments: tuple[Any, ...], descriptors: list[int]) -> object:
         if name in ("spawn", "monitor"):
             return getattr(self, name)(descriptors, *arguments)
         if name in ("configure", "begin_turn", "claim", "end", "finish"):
             return getattr(self, name)(*arguments)
-        existed = bool(self._setup and self._setup.store.exists())
-        try:
-            return self._with_store(lambda tracker: getattr(tracker, name)(*arguments))
-        except AstridError:
-            if existed and self._setup and not self._setup.store.exists():  # it was damaged, and has been set aside
-                return self._with_store(lambda tracker: getattr(tracker, name)(*arguments))
-            raise
+        return self._owner.use_for_request(lambda tracker: getattr(tracker, name)(*arguments))
 
     def configure(self, setup: Setup, turn: int, observe: bool) -> None:
-        self._setup, self._turn = setup, turn
+        self._owner.setup, self._owner.turn = setup, turn
         if observe:
             seccomp.adopt_orphans()
-            self._open_files = OpenFiles()
+            self._owner.open_files = OpenFiles()
 
     def begin_turn(self, turn: int, prompt_hooks: str) -> None:
-        self._turn = turn
-        if self._tracker:
-            self._with_store(lambda tracker: tracker.begin_turn(turn, prompt_hooks))
+        self._owner.turn = turn
+        if self._owner.current:
+            self._owner.use(lambda tracker: tracker.begin_turn(turn, prompt_hooks))
 
     def spawn(
         self,
@@ -302,7 +289,7 @@ class Service:
             self._close_step(program.steps[0], "done")
 
     def _close_step(self, key: int, ending: Ending) -> None:
-        self._try_or_warn(lambda tracker: tracker.close_step(key, ending))
+        self._owner.try_or_warn(lambda tracker: tracker.close_step(key, ending))
         self._steps.pop(key, None)
 
     def _reap(self) -> None:
@@ -328,62 +315,7 @@ class Service:
         self._deadline, self._is_wanted = None, lambda: True
         for key in list(self._steps):
             self._close_step(key, "killed")
-        if self._tracker and self._try_or_warn(lambda _: None):
-            self._tracker.journal.release()
-            self._tracker.store.close()
-            self._tracker = None
-
-    def _try_or_warn(self, work: Callable[[Tracker], object], commit: bool = True) -> bool:
-        """For work that nobody waits for. A failure becomes a warning, which goes out with the next reply."""
-        try:
-            self._with_store(work, commit)
-        except AbandonedError:
-            return False
-        except AstridError as error:
-            if str(error) not in self._warnings:
-                self._warnings.append(str(error))
-            return False
-        return True
-
-    def _with_store(self, work: Callable[[Tracker], T], commit: bool = True) -> T:
-        assert self._setup
-        try:
-            if commit and self._tracker and self._tracker.store.gone:
-                self._drop_tracker(AstridError())
-            tracker = self._tracker or self._open_tracker(self._setup)
-            result = work(tracker)
-            if commit:
-                tracker.store.commit()
-            else:
-                tracker.store.commit_if_long()
-            return result
-        except (AbandonedError, AstridError):
-            raise
-        except Exception as error:  # every running command depends on this process
-            with contextlib.suppress(OSError):
-                self._drop_tracker(error)
-            raise explain(self._setup.store, error) from error
-        finally:
-            self._is_wanted = lambda: True
-
-    def _open_tracker(self, setup: Setup) -> Tracker:
-        self._tracker = Tracker(
-            setup,
-            self._turn,
-            self._steps,
-            self._open_files,
-            lambda text: self._warnings.append(text),
-            self._while_waiting,
-        )
-        self._tracker.take_over()
-        self._tracker.store.between_chunks = self._during_long_save
-        return self._tracker
-
-    def _drop_tracker(self, error: BaseException) -> None:
-        tracker, self._tracker = self._tracker, None
-        if tracker:
-            tracker.journal.release()
-            tracker.store.abandon(error)
+        self._owner.close()
 
     def _while_waiting(self) -> None:
         """The writer that has the store may be an astrid that one of our programs started, and be waiting for us."""
@@ -392,7 +324,6 @@ class Service:
 
     def _receive_waiting(self) -> None:
         """Put off the calls that need the store. Until a call is received, a signal can make it fail with EINTR."""
-        assert self._setup
         self._deferred = self._deferred or []
         listeners = select.poll()
         for descriptor in self._programs:
@@ -401,11 +332,18 @@ class Service:
         for program in waiting:
             if (call := program.listener.receive()) and not self._answer_read(program, call):
                 with contextlib.suppress(OSError):
-                    if (write := decode(call)) and write.path.startswith((f"{self._setup.home}/", "/dev/")):
+                    if (write := decode(call)) and self._needs_no_store(write.path):
                         if program.passes_monitors(call, write, 0, False):
                             program.listener.answer(call)
                         continue
                 self._deferred.append((program, call))
+
+    def _needs_no_store(self, path: str) -> bool:
+        """A worktree lies in astrid's home too."""
+        setup = self._owner.setup
+        return path.startswith((f"{setup.home}/", "/dev/")) and not any(
+            is_within(path, str(it)) for it in setup.roots if it.is_relative_to(setup.home)
+        )
 
     def _during_long_save(self) -> None:
         self._receive_waiting()
