@@ -62,19 +62,21 @@ def bash(desk: Desk, call: Bash) -> Action:
         request = Request(
             access, running.read_only, running.reveals, call.command, cwd, await checkpoint.observes(), lent=tuple(lent)
         )
-        launch = await desk.sandbox.wrap(BASH, Path("/"), request)
-        capture = Capture(max(desk.limits.spill_bytes - _NOTE_BYTES, desk.limits.result_bytes), running.show)
-        number = desk.jobs.reserve() if call.background else None
-        shell = await _shell_for(desk, call, launch, running)
-        process = shell.process
-        execution = Execution(launch, running, process.session, lambda: as_text(capture.data()), lambda: process.code)
-        end: Exit | Job | None = None
-        try:
-            end = await _execute(desk, shell, call, cwd, seconds, capture, number, execution)
-        finally:
-            if not (shell.process.gone or running.read_only):
-                stop = partial(end.stop, "a rewind") if isinstance(end, Job) else shell.process.end
-                running.checkpoint.outlive(_watch_leftovers(desk, shell, execution), stop)
+        async with desk.sandbox.launching(BASH, Path("/"), request) as launch:
+            capture = Capture(max(desk.limits.spill_bytes - _NOTE_BYTES, desk.limits.result_bytes), running.show)
+            number = desk.jobs.reserve() if call.background else None
+            shell = await _shell_for(desk, call, launch, running)
+            process = shell.process
+            execution = Execution(
+                launch, running, process.session, lambda: as_text(capture.data()), lambda: process.code
+            )
+            end: Exit | Job | None = None
+            try:
+                end = await _execute(desk, shell, call, cwd, seconds, capture, number, execution)
+            finally:
+                if not (shell.process.gone or running.read_only):
+                    stop = partial(end.stop, "a rewind") if isinstance(end, Job) else shell.process.end
+                    running.checkpoint.outlive(_watch_leftovers(desk, shell, execution), stop)
         if isinstance(end, Job):
             details, rows = None, [*notes, *await _handover(end, call)]
         else:

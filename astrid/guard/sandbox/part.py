@@ -97,5 +97,8 @@ class Part:
         """
         return None
 
+    async def release(self, request: Request) -> None:
+        """Undo what `shape` set up for this request, unless its program is running. It may never have started."""
+
     async def close(self) -> None:
         """Release what it holds."""

@@ -72,6 +72,24 @@ class Sandbox:
         return await self._off_loop(lambda: self._wrap(backend, argv, str(cwd), request))
 
     @contextlib.asynccontextmanager
+    async def launching(self, argv: Sequence[str], cwd: Path, request: Request) -> AsyncIterator[Launch]:
+        """`wrap` for a request that may borrow a credential, which is taken back if the program never runs."""
+        if not request.lent_hosts:
+            yield await self.wrap(argv, cwd, request)
+            return
+        wrapping = asyncio.create_task(self.wrap(argv, cwd, request))
+
+        async def release() -> None:
+            await asyncio.gather(wrapping, return_exceptions=True)  # a cancellation does not stop its thread
+            for part in self._parts:
+                await part.release(request)
+
+        try:
+            yield await asyncio.shield(wrapping)
+        finally:
+            await asyncio.shield(release())
+
+    @contextlib.asynccontextmanager
     async def attend(self, execution: Execution, child: Child) -> AsyncIterator[None]:
         """Around a program's run. It must already be confined, and must do nothing until this has been entered."""
         launch = execution.launch

@@ -129,6 +129,12 @@ class Network(Part):
         site.expect(inode, execution, port)
         return 0
 
+    async def release(self, request: Request) -> None:
+        if not any(execution.launch.request is request for execution in self._running):
+            for loan in [it for it in list(self._loans.values()) if it.request is request]:
+                del self._loans[id(loan.plan)]
+                await asyncio.to_thread(loan.close)
+
     async def close(self) -> None:
         if self._router:
             await self._router.close()
@@ -146,8 +152,8 @@ class Network(Part):
             from astrid.guard.sandbox.network.credentials.loan import Loan
             from astrid.guard.sandbox.network.credentials.user import User
 
-            loan = Loan(User(self.context), plan, port)
-            loan.open(request.lent, request.cwd or self.context.workspace, self._folder, self._enter)
+            loan = Loan(User(self.context), plan, request, port)
+            loan.open(request.cwd or self.context.workspace, self._folder, self._enter)
             self._loans[id(plan)] = loan
 
     async def _take_back(self, execution: Execution, loan: Loan) -> None:

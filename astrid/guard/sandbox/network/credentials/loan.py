@@ -19,7 +19,7 @@ from astrid.guard.sandbox.network import owners, relay
 from astrid.guard.sandbox.network.credentials import agent, ssh
 from astrid.guard.sandbox.network.credentials.user import User
 from astrid.guard.sandbox.network.namespace import SandboxNamespace
-from astrid.guard.sandbox.plan import Plan
+from astrid.guard.sandbox.plan import Plan, Request
 
 _GIT_HELPER = """!f() { [ "$1" != get ] || printf 'username=%s\\npassword=%s\\n' "$LENT_USER" "$LENT_PASSWORD"; }; f"""
 _SOL_LOCAL, _LOCAL_PEERPID = 0, 2  # of macOS
@@ -28,8 +28,8 @@ _SOL_LOCAL, _LOCAL_PEERPID = 0, 2  # of macOS
 class Loan:
     """All but `serve_agent` blocks."""
 
-    def __init__(self, user: User, plan: Plan, proxy_port: int) -> None:
-        self.plan = plan
+    def __init__(self, user: User, plan: Plan, request: Request, proxy_port: int) -> None:
+        self.plan, self.request = plan, request
         self.secrets: list[str] = []
         self.namespace: SandboxNamespace | None = None
         self._user, self._proxy_port = user, proxy_port
@@ -37,7 +37,7 @@ class Loan:
         self._agent_socket: socket.socket | None = None
         self._undo = contextlib.ExitStack()
 
-    def open(self, lends: tuple[Lend, ...], cwd: Path, parent: Path, enter: tuple[str, ...]) -> None:
+    def open(self, cwd: Path, parent: Path, enter: tuple[str, ...]) -> None:
         """`enter` leads into the sandbox's user namespace, if it has one. Raises `ToolError`."""
         try:
             parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -47,7 +47,7 @@ class Loan:
                 self.namespace = SandboxNamespace(enter, new=True)
                 self._undo.callback(self.namespace.close)
                 self.plan.network_namespace = self.namespace.bring_up()
-            for lend in lends:
+            for lend in self.request.lent:
                 if lend.kind == "ssh":
                     self._lend_ssh(lend, cwd)
                 elif lend.kind == "gh":
