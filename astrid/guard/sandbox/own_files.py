@@ -2,21 +2,27 @@
 
 import os
 
-from astrid.guard.sandbox.part import Part
+from astrid.guard.sandbox.part import Context, Part
 from astrid.guard.sandbox.plan import Plan, Request, within
-from astrid.guard.secret_names import has_secret_name
+from astrid.guard.sandbox.shown_folders import ShownFolders
 
 _VISIBLE = ("read", "write")
 
 
 class OwnFiles(Part):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._folders = ShownFolders(context)
+
     def shape(self, plan: Plan, request: Request) -> None:
         for name in filter(os.path.exists, request.own_files):
             real = os.path.realpath(name)
             if name != real and plan.right_of(name) not in _VISIBLE and not within(name, plan.links):
                 plan.links[name] = real
-            if plan.right_of(real) not in _VISIBLE:
+            if os.path.isdir(real):
+                self._folders.show(plan, real)
+            elif plan.right_of(real) not in _VISIBLE:
                 plan.rights[real] = "read"
-                if os.path.isdir(real):
-                    secrets = (f"{real}/{it}" for it in os.listdir(real) if has_secret_name(it.lower()))
-                    plan.rights |= {it: "masked" for it in secrets if os.path.isfile(it) and not os.path.islink(it)}
+
+    async def close(self) -> None:
+        await self.context.off_loop(self._folders.close)

@@ -19,7 +19,7 @@ from astrid.guard.sandbox.git.aside import Activity, SetAside
 from astrid.guard.sandbox.git.settings import GitSettings
 from astrid.guard.sandbox.part import Context, Execution, Part
 from astrid.guard.sandbox.plan import Plan, Request, within
-from astrid.guard.secret_names import has_secret_name
+from astrid.guard.sandbox.shown_folders import ShownFolders
 
 if TYPE_CHECKING:
     from astrid.guard.sandbox.git.answers import Answers
@@ -32,6 +32,7 @@ class Git(Part):
             context.session_folder / "git", context.workspace, context.user_home, context.environment
         )
         self._aside = SetAside(context, self._settings.templates)
+        self._folders = ShownFolders(context)
         self._activities = weakref.WeakKeyDictionary[Execution, Activity]()
         self._answers: weakref.WeakKeyDictionary[Execution, Answers] = weakref.WeakKeyDictionary()
         self._workspace_may_move = False
@@ -92,6 +93,9 @@ class Git(Part):
         if activity := self._activities.get(execution):
             await self._aside.check(execution, activity)
 
+    async def close(self) -> None:
+        await self.context.off_loop(self._folders.close)
+
     def _apply_settings(self, plan: Plan) -> None:
         context, settings = self.context, self._settings
         view, confinement = context.view, context.backend.confinement if context.backend else "none"
@@ -111,10 +115,9 @@ class Git(Part):
                 show(plan, name)
                 plan.rights[real] = "read"  # the user's own, and not what a command has written over it
             elif not (name == real and is_visible(plan, real)) and self._may_show(plan, real):
+                if os.path.isdir(real):
+                    self._folders.show(plan, real)
                 show(plan, name)
-                if os.path.isdir(real) and real in plan.rights:
-                    secrets = (f"{real}/{it}" for it in os.listdir(real) if has_secret_name(it.lower()))
-                    plan.rights |= {it: "masked" for it in secrets if os.path.isfile(it) and not os.path.islink(it)}
 
     def _may_show(self, plan: Plan, real: str) -> bool:
         """Never a secret, nor a folder that holds some. A setting is no way past a wall."""

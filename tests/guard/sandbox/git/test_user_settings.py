@@ -104,3 +104,11 @@ async def test_settings_in_the_environment_apply_without_credentials(make, user_
     everything = await box.ok("git config --list; env")
     assert "hunter2" not in everything and "protocol.allow" not in everything
     assert run_git(box.root, "config", "core.hooksPath", environment=box.sandbox.environment) == b"/dev/null\n"
+
+
+async def test_secrets_deep_in_a_hooks_folder_are_masked(box, user_home):
+    put(user_home / "hooks/lib/.env", "hunter2")
+    put(user_home / "hooks/lib/helper", "helper text")
+    configure(user_home, "[core]\nhooksPath = ~/hooks\n")
+    output = (await box.run("cd ~/hooks/lib; cat helper .env")).content
+    assert "helper text" in output and "hunter2" not in output
