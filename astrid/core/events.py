@@ -153,6 +153,12 @@ class Approval(Tagged, frozen=True, tag="approval"):
     rules: tuple[str, ...]  # exactly what any yes but "once" would allow from now on
     diff: Diff | None = None
     asker: str = ""  # a sub-agent's name and id
+    host: str = ""  # set when a running command waits to connect there. `title` then says so, and is no command
+
+    @property
+    def subject(self) -> str:
+        """What is to be allowed, for a heading."""
+        return f"a connection to {self.host}" if self.host else self.tool
 
 
 class Answer(Struct, frozen=True):

@@ -21,6 +21,7 @@ Row = Literal[
     "half walled",
     "unwalled read",
     "private host",
+    "local server",
     "show folder",
 ]
 
@@ -34,6 +35,7 @@ _TABLE: dict[Row, tuple[Risk, tuple[Verdict, ...]]] = {
     "guarded": ("high", ("refuse", "ask", "ask", "ask")),
     "own notes": ("low", ("refuse", "run", "run", "run")),
     "private host": ("high", ("ask", "ask", "ask", "ask")),
+    "local server": ("medium", ("ask", "ask", "ask", "ask")),
     "show folder": ("medium", ("ask", "ask", "ask", "ask")),
     # A write that the sandbox stops or keeps private; a command under a partial sandbox; a read-only one under none.
     "walled": ("low", ("refuse", "run", "run", "run")),

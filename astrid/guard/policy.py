@@ -129,6 +129,8 @@ def _lend_need(lend: Lend, book: Rulebook) -> Need:
 
 def _reach_need(reach: Reach, tool: str, book: Rulebook) -> Need:
     row: Row = "private host" if reach.private else "read" if reach.typed else "external"
+    is_local = reach.private and reach.host == "localhost" and tool == "bash"
+    row = "local server" if is_local else row
     row = "read" if reach.approved else row
     # The rule `bash` allows commands in the sandbox, and has never allowed them the network.
     by_tool = not reach.private and tool != "bash"
@@ -140,6 +142,8 @@ def _reach_need(reach: Reach, tool: str, book: Rulebook) -> Need:
     )
     place = authority(reach.address, reach.port) if reach.private else authority(reach.host)
     reason = f"It connects to {place}{', a private address' if reach.private else ''}."
+    if is_local:
+        reason = f"It connects to {place}, a server on this machine, outside the sandbox."
     if reach.registry:
         reason += f" That is one of your package registries, and {REGISTRIES} stands for them all."
     return Need(row, reason, True, f"host({REGISTRIES if reach.registry else place})", next(allowing, None))

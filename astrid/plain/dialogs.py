@@ -66,7 +66,7 @@ class Dialogs:
 
     async def approve(self, approval: Approval) -> Answer:
         asker = f" for {approval.asker}" if approval.asker else ""
-        self._show(f"Allow {approval.tool}{asker}? Risk: {approval.risk}.", *indented(approval.title))
+        self._show(f"Allow {approval.subject}{asker}? Risk: {approval.risk}.", *indented(approval.title))
         self._show(*diff_lines(approval.diff) if approval.diff else [], *(f"Why: {why}" for why in approval.reasons))
         if set(approval.scopes) - {"once"}:
             self._show(*(f"A lasting yes grants: {rule}" for rule in approval.rules))

@@ -23,7 +23,7 @@ class Attention:
                 self._status = event
             case Approval() | Question():
                 if not self._asking:
-                    self._call(f"allow {event.tool}?" if isinstance(event, Approval) else event.title)
+                    self._call(f"allow {event.subject}?" if isinstance(event, Approval) else event.title)
                 self._asking.add(event.id)
             case Settled():
                 self._asking.discard(event.id)

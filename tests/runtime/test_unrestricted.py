@@ -88,7 +88,7 @@ async def test_the_api_takes_deny_rules(server, project):
     ("mode", "access", "ways"),
     [
         ("safe", None, ["--mode guided", "--allow 'bash(touch *)'"]),
-        ("guided", "network", ["Without `access` it runs", "--mode autonomous", "--allow 'bash:network(touch *)'"]),
+        ("guided", "network", ["Without `access` it may", "--mode autonomous", "--allow 'bash:network(touch *)'"]),
         ("plan", None, ["read-only commands run now"]),
     ],
 )
@@ -97,3 +97,11 @@ async def test_a_refusal_says_what_would_be_allowed(start, server, mode, access,
     await (await start(mode=mode, attended=False)).turn()
     (result,) = server.requests[-1].results
     assert [way for way in ways if way not in result] == [] and "another way" not in result
+
+
+@pytest.mark.parametrize("access", ["git", "full"])
+async def test_a_git_write_is_not_sent_back_to_the_sandbox(start, server, access):
+    server.script(bash("git add -A", access=access), Say("done"))
+    await (await start(mode="guided", attended=False)).turn()
+    (result,) = server.requests[-1].results
+    assert "nobody can be asked" in result and "Without `access`" not in result

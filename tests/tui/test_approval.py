@@ -1,4 +1,5 @@
 import re
+import socket
 import threading
 import time
 
@@ -21,6 +22,20 @@ async def test_an_approval_explains_itself_and_runs_no_timer(server, project):
         user.answer("y")
         await user.sees("Done.")
     assert (project / "made").exists()
+
+
+async def test_a_connection_is_asked_about_as_a_host(server, project):
+    with socket.create_server(("127.0.0.1", 0)) as local:
+        place = f"localhost:{local.getsockname()[1]}"
+        server.script(Say("", Call("bash", command=f"curl -m 20 http://{place}/")), Say("Done."))
+        async with using(project) as user:
+            user.send("go")
+            await user.sees("Allow bash?")
+            user.answer("y")
+            await user.sees(f"Allow a connection to {place}?", "medium risk", "a server on this machine")
+            assert "$ connect" not in user.text
+            user.answer("n")
+            await user.sees("Done.")
 
 
 async def test_a_session_grant_is_not_asked_for_again(server, project):

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from astrid.core.effects import Effect, Mode, Reach, Read, Run, Scope, Use, Write
 from astrid.core.errors import ToolError
 from astrid.core.events import Answer, Approval
+from astrid.core.hosts import authority
 from astrid.core.messages import DENIED, THEIR_REASON, Diff
 from astrid.core.text import valid
 from astrid.guard.policy import Decision
@@ -104,6 +105,9 @@ class Clearance:
         title, diff = valid(call.action.title), await self._preview(call)
         asked_id, asker = os.urandom(6).hex(), self._agent.label
         approval = Approval(asked_id, call.id, call.tool, title, reasons, decision.risk, scopes, rules, diff, asker)
+        match call.tool, call.action.effects:
+            case "bash", (Reach(host=host, port=port),):
+                approval = replace(approval, host=authority(host, None if port == 443 else port))
         answer = await self._services.approvals.ask(self._agent.id, approval)
         if answer.scope is None:
             reason = THEIR_REASON + answer.reason if answer.reason else "Do not try it another way."

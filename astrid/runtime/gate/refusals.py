@@ -34,8 +34,9 @@ async def unanswered(
     ways = []
     if (await decide(effects, mode)).verdict == "ask":  # or else it is a hook that asks
         confined = tuple(replace(it, access="workspace") if isinstance(it, Run) else it for it in effects)
-        if confined != effects and (await decide(confined, mode)).verdict == "run":
-            ways.append("Without `access` it runs now, in the sandbox.")
+        may_work = confined != effects and not any(_writes_git(it) for it in effects if isinstance(it, Run))
+        if may_work and (await decide(confined, mode)).verdict == "run":
+            ways.append("Without `access` it may work in the sandbox, unless it has already failed there.")
         for looser in (it for it in get_args(Mode) if stricter(it, mode) != it):
             if (await decide(effects, looser)).verdict == "run":
                 ways.append(f"It would run under --mode {looser}.")
@@ -44,3 +45,16 @@ async def unanswered(
         ways.append("The user can let it run with " + " ".join(f"--allow {shlex.quote(rule)}" for rule in rules))
     ways = ways or ["It can only run in an attended session."]
     return " ".join(["Refused: this needs approval, and nobody can be asked.", *reasons, *ways])
+
+
+def _writes_git(run: Run) -> bool:
+    """Without its access, such a command fails and is told to ask for it."""
+    from astrid.guard import shell
+
+    if run.access == "git":
+        return True
+    try:
+        commands = shell.analyse(run.command, run.cwd).commands
+    except shell.TooComplex:
+        return False
+    return any(Path(it.words[0].text).name == "git" and not it.read_only for it in commands)

@@ -20,7 +20,7 @@ class ApprovalReview(Review[Answer]):
         answers = {KEYS[scope]: (str(scope), Answer(scope)) for scope in approval.scopes}
         answers |= {"n": ("deny", Answer(None)), "r": ("deny with a reason", EXPLAIN)}
         asker = f" for {approval.asker}" if approval.asker else ""
-        super().__init__(f"Allow {approval.tool}{asker}?", answers, f"{approval.risk} risk")
+        super().__init__(f"Allow {approval.subject}{asker}?", answers, f"{approval.risk} risk")
         self._approval = approval
 
     def colour(self, palette: Palette) -> str:
@@ -28,7 +28,7 @@ class ApprovalReview(Review[Answer]):
 
     def subject(self, width: int, palette: Palette) -> list[Strip]:
         approval = self._approval
-        mark = "$ " if approval.tool == "bash" else ""
+        mark = "$ " if approval.tool == "bash" and not approval.host else ""
         rows = paragraph(approval.title, f"bold {palette.text}", width, (mark, palette.muted))
         return rows + diff_lines(approval.diff, width, palette) if approval.diff else rows
 
@@ -42,7 +42,7 @@ class ApprovalReview(Review[Answer]):
 
 async def decide(dock: Dock, approval: Approval) -> Answer:
     while (answer := await dock.ask(ApprovalReview(approval))) is EXPLAIN:
-        reason = await dock.ask(TextEntry(f"Deny {approval.tool}", "Tell the agent why, or what to do instead."))
+        reason = await dock.ask(TextEntry(f"Deny {approval.subject}", "Tell the agent why, or what to do instead."))
         if reason is not None:
             return Answer(None, reason)
     return answer or Answer(None)

@@ -140,7 +140,7 @@ async def test_a_masked_env_file_is_told_to_both_once_though_nothing_opens_it(bo
     command, told = silently(box, "os.path.isfile('.e' + 'nv')"), []
     assert not notes(await box.ok("mkdir out"))
     (note,) = notes(await box.ok(command, warn=told.append))
-    assert "read(.env)" in note and told == [note[1:-1]]
+    assert "read(.env)" in note and "you can allow read(.env)" in told[0]
     assert not notes(await box.ok(f"{command}; grep -rs x . | cat", warn=told.append)) and len(told) == 1
 
 
@@ -151,7 +151,7 @@ async def test_a_variable_that_the_project_mentions_is_told_once(make, user_home
     box, told = await make(repository(root) if tracked else root, variables=URL | {"GITHUB_TOKEN": "hunter2"}), []
     results = [await box.ok("python3 -V", warn=told.append) for _ in range(3)]
     (note,) = notes("\n".join(results))
-    assert '"DATABASE_URL" to the setting sandbox.pass_env' in note and told == [note[1:-1]]
+    assert '"DATABASE_URL" to the setting sandbox.pass_env' in note and told == [note[1:-1].replace("the user", "you")]
     assert "hunter2" not in note and "GITHUB_TOKEN" not in note
 
 
@@ -161,6 +161,50 @@ async def test_a_variable_that_the_command_mentions_is_told(make, user_home, com
     assert not notes(await box.ok("DATABASE_URL=sqlite:// sh -c :"))
     put(box.root / "new.sh", "echo $DATABASE_URL")
     assert "sandbox.pass_env" in await box.ok(command)
+
+
+async def test_a_script_that_mentions_a_variable_is_told_after_an_unrelated_command(make, user_home):
+    root = put(user_home / "project/db.py", "import os; os.environ.get('DATABASE_URL')").parent
+    box, told = await make(root, variables=URL), []
+    await box.ok("python3 -V", warn=told.append)
+    for command in ("python3 db.py", "python3 'db.py'; true"):
+        (note,) = notes(await box.ok(command, warn=told.append))
+        assert "DATABASE_URL" in note
+    assert len(told) == 1 and "you can add" in told[0]
+
+
+@both
+async def test_git_names_the_masked_files_that_it_would_have_seen(box, user_home):
+    put(box.root / ".gitignore", ".env\n")
+    put(user_home / ".config/git/ignore", ".env.local\n")
+    for name in ("secrets.yaml", "src/prod.env", ".env", ".env.local"):
+        put(box.root / name, "A=hunter2")
+    for command in ("git status", "git add -A", "git -C src commit -qm two", "cd src && git stash -u"):
+        (note,) = notes(await box.ok(command, "git"))
+        assert "read(secrets.yaml)" in note and "read(src/prod.env)" in note and "read(.env" not in note
+    assert "read(secrets.yaml)" in await box.ok("git status", read_only=True)
+    assert not notes(await box.ok("git log"))
+
+
+async def test_an_archive_is_said_to_lack_a_masked_file_each_time(box):
+    put(box.root / "secrets.yaml", "a: hunter2")
+    for command in ("tar czf $TMPDIR/x.tgz .", "tar czf $TMPDIR/x.tgz .", "tar -cvf $TMPDIR/x.tar *"):
+        (note,) = notes(await box.ok(command))
+        assert "lacks their contents" in note and "read(secrets.yaml)" in note
+    assert not notes(await box.ok("tar cf $TMPDIR/y.tar -C src . && tar xf $TMPDIR/y.tar -C $TMPDIR ."))
+
+
+@both
+@pytest.mark.parametrize("read_only", [False, True])
+async def test_a_search_names_the_deny_rule_and_no_way_around_it(box, read_only):
+    put(box.root / "customers/list.csv", "Alice")
+    git(box.root, "add", "-A")
+    git(box.root, "commit", "-qm", "two")
+    box.deny.append("read(customers/**)")
+    for command in ("grep -r Alice .", "git grep Alice"):
+        result = await box.fails(command, read_only=read_only)
+        assert "from this search, under the rule read(customers/**)" in result and "can allow" not in result
+    assert not notes(await box.fails("git grep Alice src", read_only=read_only))
 
 
 async def test_a_passed_variable_is_not_told(make, user_home):

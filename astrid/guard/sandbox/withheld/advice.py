@@ -16,9 +16,15 @@ _NAMES_SHOWN, _RULES_SHOWN = 5, 3
 _FULL = 'call again with access "full"'
 _SHARED_BY_TOOLS = (".config", ".cache", ".local", ".local/share", ".local/state", "Library/Application Support")
 _NEVER_SHOWN = ("/proc", "/dev", "/run", "/private/var/run")
-_MASKED = (
-    "The sandbox masked these secret files: {names}. If the command needs one, name the file in the command, and the "
-    "user is asked. To let every command read it, the user can allow {rules}."
+_MASKED = "The sandbox masked these secret files, so the command ran without their contents: {names}."
+IGNORED_BY_GIT = "The sandbox masked these untracked secret files, so git does not list, add or stash them: {names}."
+NOT_COPIED = (
+    "The sandbox masked these secret files: {names}. The archive or copy lacks their contents, and may hold a device "
+    "node in their place."
+)
+_UNMASK = (
+    "If the command needs one, name the file in the command, and the user is asked. To let every command read it, the "
+    "user can allow {rules}."
 )
 _LOGINS = {".ssh": "ssh:HOST", ".config/gh": "gh:HOST", ".git-credentials": "git:HOST"}
 _LOGIN = "The sandbox withheld {names}. To log in to a host, call again with credential {rules}."
@@ -32,7 +38,7 @@ class Advice(NamedTuple):
     name: str = ""
     rule: str = ""
     folder: str = ""  # that the user may be asked to show
-    tell_user: bool = False
+    for_user: str = ""  # the user's copy of `text`, if they are told too
 
     @property
     def subject(self) -> tuple[str, str]:
@@ -68,12 +74,24 @@ class Adviser:
             f"{what} by {program}" if program else what,
         )
 
+    def masked(self, path: str, text: str = _MASKED) -> Advice:
+        rule = self._context.rules().path_need(path, write=False).grant or ""
+        for_user = f"{text} To let commands read them, you can allow {{rules}}."
+        return Advice(f"{text} {_UNMASK}", self._shown(path), rule, for_user=for_user)
+
+    def not_searched(self, path: str) -> Advice:
+        text = "The sandbox hid {names} from this search, under the rule {rules}. Matches there are not shown."
+        return Advice(text, self._shown(path), self._plan.denied[path])
+
     def _read(self, path: str) -> Advice:
         context, name = self._context, self._shown(path)
         need = context.rules().path_need(path, write=False)
         if need.forced:
             text = "A read rule keeps {names} from every program: {rules}. Only the user can lift it."
             return Advice(text, name, need.forced[1])
+        if self._is_denied_history(path):
+            text = "The sandbox hides git's copies of the files under the rule {rules}. Only the user can lift it."
+            return Advice(text, rule=", ".join(rule.text for _, rule, _ in context.rules().read_limits()))
         for folder, credential in _LOGINS.items():
             if within(path, [f"{self._home}/{folder}"]):
                 return _login(name, credential)
@@ -84,12 +102,17 @@ class Adviser:
         if is_secret and is_folder:
             return Advice(f"The sandbox hides credentials: {{names}}. If needed, {_FULL}.", name)
         if is_secret or self._plan.right_of(path) == "masked":
-            return Advice(_MASKED, name, need.grant or "", tell_user=True)
+            return self.masked(path)
         if folder := self._folder_to_show(path if is_folder else os.path.dirname(path)):
             return Advice(_HIDDEN, name, f"read({escape_path(folder)}/**)", folder)
         if is_folder:
             return Advice("The sandbox shows only part of {names}. Name a folder in it, or use list_directory.", name)
         return Advice(_HIDDEN, name, f"read({escape_path(path)})")
+
+    def _is_denied_history(self, path: str) -> bool:
+        plan = self._plan
+        is_concealed = plan.right_of(path) in ("masked", "hidden") and path not in plan.masked
+        return bool(plan.denied_checkouts) and is_concealed and "/objects/" in f"{path}/"
 
     def _folder_to_show(self, folder: str) -> str:
         """Empty if it holds far more than one thing. A tool's own folder is taken whole, to spare more questions."""
@@ -125,8 +148,10 @@ class Adviser:
     def _move(self, folder: str) -> Advice:
         masked = next((path for path in self._plan.masked if within(path, [folder])), "")
         if masked:
-            text = f"A folder that holds a masked file cannot be renamed or deleted. {_MASKED}"
-            return self._read(masked)._replace(text=text)
+            advice, start = self._read(masked), "A folder that holds a masked file cannot be renamed or deleted."
+            if advice.for_user:
+                return self.masked(masked, f"{start} The sandbox masked these secret files: {{names}}.")
+            return advice._replace(text=f"{start} {advice.text}")
         text = f"The sandbox keeps {{names}} in place, as it holds a protected file. If needed, {_FULL}."
         return Advice(text, self._shown(folder))
 
@@ -149,28 +174,22 @@ def about_variable(name: str) -> Advice:
         return _login(name, "ssh:HOST")
     if name.startswith(OF_THE_HOST):
         return Advice(f"The sandbox leaves out variables of the host's session: {{names}}. If needed, {_FULL}.", name)
-    text = (
-        "The sandbox leaves these variables unset, as they look secret: {names}. "
-        "If commands need them, the user can add {rules} to the setting sandbox.pass_env."
-    )
-    return Advice(text, name, json.dumps(name), tell_user=True)
+    text = "The sandbox leaves these variables unset, as they look secret: {names}. If commands need them,"
+    way = "can add {rules} to the setting sandbox.pass_env."
+    return Advice(f"{text} the user {way}", name, json.dumps(name), for_user=f"{text} you {way}")
 
 
-def notes(advice: Sequence[Advice]) -> list[tuple[str, bool]]:
-    """Each with whether the user is told too."""
+def notes(advice: Sequence[Advice]) -> list[tuple[str, str]]:
+    """Each for the model, and for the user if they are told too."""
     groups: dict[str, list[Advice]] = {}
     for each in advice:
         groups.setdefault(each.text, []).append(each)
-    return [
-        (
-            text.format(
-                names=_listed((it.name for it in group), _NAMES_SHOWN),
-                rules=_listed(_outermost([it.rule for it in group]), _RULES_SHOWN),
-            ),
-            group[0].tell_user,
-        )
-        for text, group in groups.items()
-    ]
+    worded = []
+    for text, group in groups.items():
+        names = _listed((it.name for it in group), _NAMES_SHOWN)
+        rules = _listed(_outermost([it.rule for it in group]), _RULES_SHOWN)
+        worded.append((text.format(names=names, rules=rules), group[0].for_user.format(names=names, rules=rules)))
+    return worded
 
 
 def _outermost(rules: list[str]) -> list[str]:

@@ -62,11 +62,14 @@ class Withheld(Part):
         failed, mentions = execution.exit_code() != 0, report.mentions()
         paths = await asyncio.to_thread(report.paths, mentions, failed) if report.needs_files(mentions, failed) else []
         likely: list[Advice] = []
+        always = await asyncio.to_thread(report.omitted) if report.may_omit() else []
         if report.runs_code and (secret_names or report.env_files()):
             if self._search:
                 await asyncio.wait([self._search], timeout=_SEARCH_WAIT_SECONDS)
-            likely = await asyncio.to_thread(report.project_needs, self._in_project(), secret_names)
-        self._tell(execution, report, [*(it for it, _ in paths), *report.named_variables(mentions)], likely, failed)
+            likely = await asyncio.to_thread(report.project_needs, self._in_project())
+            always += await asyncio.to_thread(report.script_needs, secret_names)
+        reached = [*(it for it, _ in paths), *report.named_variables(mentions)]
+        self._tell(execution, report, always, reached, likely, failed)
         if execution.running.attended and not execution.follow_up:
             execution.follow_up = self._offers.make([it.folder for it, is_sure in paths if is_sure and it.folder])
 
@@ -96,21 +99,32 @@ class Withheld(Part):
         """For a job. It looks at a few dozen paths at most."""
         mentions = report.mentions()
         reached = [*(it for it, _ in report.paths(mentions, False)), *report.named_variables(mentions)]
-        likely = report.project_needs(self._in_project(), secret_names) if report.runs_code else []
-        self._tell(execution, report, reached, likely, False)
+        likely = report.project_needs(self._in_project()) if report.runs_code else []
+        always = report.script_needs(secret_names) if report.runs_code else []
+        self._tell(execution, report, always, reached, likely, False)
 
     def _tell(
-        self, execution: Execution, report: Report, reached: Sequence[Advice], likely: Sequence[Advice], failed: bool
+        self,
+        execution: Execution,
+        report: Report,
+        always: Sequence[Advice],
+        reached: Sequence[Advice],
+        likely: Sequence[Advice],
+        failed: bool,
     ) -> None:
         """What the command reached for is told again after a failure. What it is only likely to miss is told once."""
         # A hook's notes do not reach the model, so they are neither held back nor remembered.
         told = self._told if execution.launch.request.command else report.told
-        new = [it for it in reached if it.subject not in (report.told if failed else told)]
+        new = [it for it in always if it.subject not in report.told]
+        named = {it.name for it in always}
+        new += [it for it in reached if it.name not in named and it.subject not in (report.told if failed else told)]
         new += [it for it in likely if it.subject not in told]
         if execution.launch.request.lent:  # programs look for the user's own login before they use the lent one
             new = [it for it in new if not is_about_login(it)]
         for subjects in (told, report.told):
             subjects.update(it.subject for it in new)
-        for text, tell_user in notes(new):
-            execution.note(text, tell_user=tell_user and text not in self._told_user)
-            self._told_user.add(text)
+        for text, for_user in notes(new):
+            execution.note(text)
+            if for_user and for_user not in self._told_user:
+                self._told_user.add(for_user)
+                execution.running.warn(for_user)

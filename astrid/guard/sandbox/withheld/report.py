@@ -1,16 +1,18 @@
 """Gathers what one command was not given, from its monitor and from its text."""
 
 import os
+import re
 from collections.abc import Collection
 
 from astrid.guard.sandbox.part import Context, Execution
 from astrid.guard.sandbox.plan import Plan, within
 from astrid.guard.sandbox.withheld import variables
-from astrid.guard.sandbox.withheld.advice import Advice, Adviser, about_variable
+from astrid.guard.sandbox.withheld.advice import IGNORED_BY_GIT, NOT_COPIED, Advice, Adviser, about_variable
 from astrid.guard.sandbox.withheld.attempts import Attempt, Visibility
 from astrid.guard.sandbox.withheld.mentions import Mentions
 
 _MOST_WORDS = 30
+_MAY_OMIT = r"\b(?:git|grep|rg|\w*tar|zip|cp|rsync)\b"
 
 
 class Report:
@@ -60,17 +62,40 @@ class Report:
             names |= variables.mentioned(self.unset, mentions.output)
         return [about_variable(name) for name in sorted(names - variables.assigned(names, command))]
 
-    def project_needs(self, in_project: Collection[str], secret_names: Collection[str]) -> list[Advice]:
+    def may_omit(self) -> bool:
+        concealed = self._execution.launch.masked or self._plan.denied
+        return bool(concealed and re.search(_MAY_OMIT, self._request.command))
+
+    def omitted(self) -> list[Advice]:
+        """What the command's result lacks, though it never opened it. It may block."""
+        from astrid.guard.sandbox.withheld.omissions import Omissions
+
+        omissions, adviser = Omissions(self._request.command, self._cwd), Adviser(self._context, self._plan)
+        masked = [path for path in self._execution.launch.masked if not within(path, self._plan.denied)]
+        ignored = omissions.ignored_by_git(masked, self._context.environment)
+        return [
+            *(adviser.masked(path, IGNORED_BY_GIT) for path in ignored),
+            *(adviser.masked(path, NOT_COPIED) for path in omissions.not_copied(masked)),
+            *map(adviser.not_searched, omissions.not_searched(list(self._plan.denied))),
+        ]
+
+    def script_needs(self, secret_names: Collection[str]) -> list[Advice]:
+        """The variables that are mentioned in the project files that the command names. It may block."""
+        words = re.findall(r"""[^\s;&|()<>'"]+""", self._request.command)[:_MOST_WORDS]
+        paths = (os.path.realpath(os.path.join(self._cwd, word)) for word in words)
+        scripts = (path for path in paths if self._visibility.right_of(path) == "write")
+        return self._about_variables(variables.in_scripts(secret_names, scripts))
+
+    def project_needs(self, in_project: Collection[str]) -> list[Advice]:
         """What the project's code is likely to miss without a sign. It may block."""
-        words = [os.path.join(self._cwd, word) for word in self._request.command.split()[:_MOST_WORDS]]
-        scripts = (path for path in map(os.path.realpath, words) if self._visibility.right_of(path) == "write")
-        names = self.unset.intersection({*in_project, *variables.in_scripts(secret_names, scripts)})
-        names -= variables.assigned(names, self._request.command)
         adviser = Adviser(self._context, self._plan)
         return [
-            *map(about_variable, sorted(names)),
+            *self._about_variables(self.unset.intersection(in_project)),
             *(adviser.advise(Attempt("read", path)) for path in self.env_files()),
         ]
+
+    def _about_variables(self, names: set[str]) -> list[Advice]:
+        return [about_variable(name) for name in sorted(names - variables.assigned(names, self._request.command))]
 
     def env_files(self) -> list[str]:
         """Loaders of these see that a mask is no regular file, and pass it by without opening it."""
