@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks.toolchains.cases import CASES
 from benchmarks.toolchains.installs import install, remove
 from benchmarks.toolchains.registry import Registry
-from benchmarks.toolchains.runs import SANDBOXES, Run, UnavailableError
+from benchmarks.toolchains.runs import SANDBOXES, Run, UnavailableError, some
 
 
 def arguments():
@@ -48,15 +48,17 @@ def campaign(name, run, given):
             return wrong + 1
         found = run.findings(outcome, outside)
         asked = Counter(question["about"] or "other" for question in outcome.questions)
+        verdict = "fails and says why" if outcome.refused else "differs and says so" if outcome.named else "ok"
         print(
-            f"{name:12} {place:10} {'FAILED' if found else 'ok':6} {time.monotonic() - began:5.1f} s",
+            f"{name:12} {place:10} {'FAILED' if found else verdict:19} {time.monotonic() - began:5.1f} s",
             f"{len(outcome.files):5} files",
             *(f" {about}: {count}" for about, count in asked.items()),
             flush=True,
         )
-        shown = [f"$ {step.command}\n{it['output']}" for step, it in zip(run.steps, outcome.results, strict=True)]
+        shown = [f"$ {step.command}\n{it['output']}" for step, it in zip(outcome.steps, outcome.results, strict=True)]
         shown += [f"? {question['text']}" for question in outcome.questions]
-        for text in found + shown * given.verbose:
+        named = [f"said to differ: {some(outcome.named)}"] if outcome.named else []
+        for text in found + named + shown * given.verbose:
             print(textwrap.indent(text, "    "), flush=True)
         if given.keep:
             remove(kept := run.cache / "kept" / name / place)

@@ -4,9 +4,13 @@ from dataclasses import dataclass, field
 
 
 class Step:
-    """A command, its exit code and a part of its output as they are outside, and more arguments for `bash`."""
+    """A command, its exit code and a part of its output as they are outside, and more arguments for `bash`.
 
-    def __init__(self, command, code=0, says="", **arguments):
+    With `landlock_refuses`, it must fail there with that text and change no file. The run ends with it.
+    """
+
+    def __init__(self, command, code=0, says="", landlock_refuses="", **arguments):
+        self.landlock_refuses = landlock_refuses
         self.command, self.code, self.says, self.arguments = command, code, says, arguments
 
 

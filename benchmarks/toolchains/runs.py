@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -34,6 +35,11 @@ class Outcome:
     questions: list = field(default_factory=list)
     files: dict = field(default_factory=dict)
     faults: list = field(default_factory=list)  # what is wrong with this run, whatever the others gave
+    steps: list = field(default_factory=list)  # each with what is expected of it in this run
+    sandbox: str | None = None
+    refused: bool = False  # whether it ends with a step that Landlock must refuse
+    files_before_refusal: dict = field(default_factory=dict)  # of a run outside
+    named: list = field(default_factory=list)  # the files that differ, where a result said so
 
 
 class Run:
@@ -60,24 +66,34 @@ class Run:
         return text
 
     def go(self, sandbox=None):
-        outcome = Outcome()
+        outcome = Outcome(steps=self.steps, sandbox=sandbox)
+        last = next((step for step in self.steps if step.landlock_refuses), None)
+        if last and sandbox == "Landlock":
+            refusal = Step(last.command, 1, last.landlock_refuses, **last.arguments)
+            outcome.steps, outcome.refused = [*self.steps[: self.steps.index(last)], refusal], True
         try:
             self.prepare()
             if sandbox:
                 self.in_sandbox(sandbox, outcome)
             else:
-                outcome.results = [self.shell(step.command) for step in self.steps]
-            if (after := self.shell(self.case.after))["code"]:
+                for step in self.steps:
+                    if step is last:
+                        outcome.files_before_refusal = self.files()
+                    outcome.results.append(self.shell(step.command))
+            if not outcome.refused and (after := self.shell(self.case.after))["code"]:
                 outcome.faults.append(f"afterwards, the user's own command fails:\n{after['output']}")
         finally:
             self.shell(self.case.finish)
         outcome.faults += [f"it tried to reach {host}" for host in sorted(set(self.registry.strays))]
-        outcome.files = {
+        outcome.files = self.files()
+        return outcome
+
+    def files(self):
+        return {
             name: "" if any(fnmatch(name, glob) for glob in self.case.unstable) else content(self.project / name)
             for name in walk(self.project, [self.project / ".git"])
             if not any(fnmatch(name, glob) for glob in self.case.ignored)
         }
-        return outcome
 
     def prepare(self):
         self.registry.strays.clear()
@@ -122,7 +138,7 @@ class Run:
             environment["PATH"] = f"{self.cache}/refused:{environment['PATH']}"
         calls = [
             {"command": self.fill(step.command), "timeout": STEP_SECONDS * 1000, **step.arguments}
-            for step in self.steps
+            for step in outcome.steps
         ]
         # PYTHONPATH would reach the commands, so the repository is put on the path by hand.
         start = f"import runpy, sys; sys.path[0] = {str(Path(__file__).parents[2])!r}; "
@@ -156,13 +172,24 @@ class Run:
         found = [
             f"`{step.command}` ended otherwise than expected, with exit code {result['code']}:\n"
             + result["output"].strip()[-1500:]
-            for step, result in zip(self.steps, outcome.results, strict=True)
+            for step, result in zip(outcome.steps, outcome.results, strict=True)
             if (result["code"], result["failed"]) != (step.code, step.code != 0) or step.says not in result["output"]
         ]
-        if outside and not found and (names := differing(outside.files, outcome.files)):
-            marks = ["-" if name not in outcome.files else "+" if name not in outside.files else "~" for name in names]
-            found.append(f"silent difference in files: {some([*map(str.__add__, marks, names)])}")
+        if outside and not found:
+            expected = outside.files_before_refusal if outcome.refused else outside.files
+            names, told = differing(expected, outcome.files), said_to_differ(outcome)
+            outcome.named = [name for name in names if name in told or name.partition("/")[0] + "/" in told]
+            if names := [name for name in names if name not in outcome.named]:
+                marks = ["-" if name not in outcome.files else "+" if name not in expected else "~" for name in names]
+                found.append(f"silent difference in files: {some([*map(str.__add__, marks, names)])}")
         return found + outcome.faults
+
+
+def said_to_differ(outcome):
+    """The files and top folders that the results name. Bubblewrap has no such excuse."""
+    output = "\n".join(result["output"] for result in outcome.results) if outcome.sandbox == "Landlock" else ""
+    lists = re.findall(r"(?m)^\[Differs from a run outside the sandbox: (.*?)\. The path", output)
+    return {name for names in lists for name in names.split(", ")}
 
 
 def walk(root, skipped, *, folders=False):

@@ -60,7 +60,7 @@ CASES = {
         before='poetry install; echo "WORD = 1" > "$(echo "$(poetry env info --path)"/lib/*/site-packages)/mine.py"',
         steps=[
             "poetry run python -c 'import mine'",
-            "poetry add greet",
+            Step("poetry add greet", landlock_refuses="pypoetry is read-only, as this sandbox cannot"),
             "poetry run greet > out.txt && poetry env info --path >> out.txt",
         ],
         after="poetry install && poetry run greet",

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from astrid.guard.sandbox.home import untrusted
 from astrid.guard.sandbox.home.inventory import Inventory
-from astrid.guard.sandbox.home.table import NEEDED_BY, TOOLS
+from astrid.guard.sandbox.home.table import NEEDED_BY, NPM_PREFIX, TOOLS
 from astrid.guard.sandbox.plan import Plan, Request, outermost, parents, within
 
 # Tools write to these in place, so a link to the user's would not do.
@@ -46,6 +46,9 @@ class LinkedHome:
         # Toolchains keep their real paths, which end up in the workspace's files.
         moved = {name: path for name, path in known.variables().items() if not within(path, programs)}
         self._variables = {name: self.place(path) for name, path in moved.items() if not within(path, self._writable)}
+        for name in ("npm_config_prefix", "NPM_CONFIG_PREFIX"):
+            if (prefix := known.environment.get(name, "").rstrip("/")) in self._prefixes():
+                self._variables[name] = self.place(prefix)
         roots = (name for tool in TOOLS.values() for name in tool.variables)
         self._variables |= {name: path for name in roots for path in known.expand(f"${name}") if path in programs}
 
@@ -54,6 +57,13 @@ class LinkedHome:
             return False
         self.files.remove(self._name(path)) if data is None else self.files.write(self._name(path), data)
         return True
+
+    def with_own_prefix(self, npmrc: bytes) -> bytes:
+        """`npm config set prefix` stores the whole path of the folder for global packages."""
+        for prefix in self._prefixes():
+            line = rb"""(?m)^prefix *= *["']?%s/?["']? *$""" % re.escape(os.fsencode(prefix))
+            npmrc = (b"prefix=" + os.fsencode(self.place(prefix))).join(re.split(line, npmrc))
+        return npmrc
 
     def place(self, path: str) -> str:
         """Where commands find their own version of the user's `path`."""
@@ -90,6 +100,9 @@ class LinkedHome:
             if way not in self._ways and not within(way, own) and not within(path, [self.files.path]):
                 self.files.link(self._name(way), way)
         self._linked.update(paths)
+
+    def _prefixes(self) -> list[str]:
+        return [name for name in self._known.expand(NPM_PREFIX) if not within(name, self._writable)]
 
     def _name(self, path: str) -> str:
         home = self._known.home
@@ -130,7 +143,8 @@ class LinkedHome:
                 os.unlink(name, dir_fd=folder)
         for name, entry in entries.items():
             with contextlib.suppress(OSError):
-                if depth > 1 and entry.is_dir(follow_symlinks=False):
+                is_scope = name.startswith("@") and real.endswith("/node_modules")
+                if (depth > 1 or is_scope) and entry.is_dir(follow_symlinks=False):
                     inner = untrusted.subfolder(folder, name)
                     try:
                         self._seed(inner, entry.path, depth - 1)

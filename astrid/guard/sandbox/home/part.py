@@ -13,15 +13,18 @@ from msgspec.structs import replace
 
 from astrid.config.home import workspace_folder
 from astrid.core.errors import ToolError
+from astrid.core.files import write_atomically
 from astrid.core.text import first_few, valid
 from astrid.guard.sandbox.bubblewrap import Bubblewrap
 from astrid.guard.sandbox.home.copies import clean_copy
 from astrid.guard.sandbox.home.grants import Grants
+from astrid.guard.sandbox.home.short_temp import ShortTemp
 from astrid.guard.sandbox.home.table import TRUSTED_PROGRAMS
 from astrid.guard.sandbox.part import Context, Execution, Part
 from astrid.guard.sandbox.plan import TEMPS, Layer, Plan, Request, UnavailableError, outermost, parents, stamp, within
 
 if TYPE_CHECKING:
+    from astrid.guard.sandbox.home.differences import RecordedPaths
     from astrid.guard.sandbox.home.layer import HomeLayer
     from astrid.guard.sandbox.home.linked import LinkedHome
 
@@ -38,6 +41,8 @@ class Home(Part):
         self._trial = Plan({}, {}, "")
         self._layer: HomeLayer | None = None
         self._linked: LinkedHome | None = None
+        self._recorded: RecordedPaths | None = None
+        self._short_temp = ShortTemp()
         self._version = 0  # of the inventory, when the layer or the links were last brought up to date
         self._copies: dict[str, Path] = {}  # of the settings files, by the place where commands look for each
         self._copies_version = 0
@@ -54,7 +59,7 @@ class Home(Part):
             os.makedirs(plan.temp, mode=0o700, exist_ok=True)
         # Under /tmp the way to the workspace is read-only, and it may be a folder that a program wants for itself.
         usual_temp = "/var/tmp" if within(str(context.workspace), ["/tmp"]) else "/tmp"
-        temp = usual_temp if backend and backend.remaps_temp else plan.temp
+        temp = plan.temp if not backend else usual_temp if backend.remaps_temp else self._short_temp.name(plan.temp)
         plan.variables |= dict.fromkeys(["TMPDIR", "TMP", "TEMP"], temp)
         if not backend:
             self._trial = plan  # the other parts will add to it
@@ -98,6 +103,8 @@ class Home(Part):
         yield
         if execution.exit_code():  # the user may now install what it missed
             self._next_look = 0
+        if self._linked:
+            await self._note_differences(execution, self._linked)
         made = _names(own.files.path) - before if own else set()
         made = {name for name in made if f"{self._home}/{name}" not in self._to_hooks}
         # Tools' new folders are not worth a word, unless they stand in for one of the user's.
@@ -110,9 +117,21 @@ class Home(Part):
 
     async def close(self) -> None:
         self._grants.close()
+        self._short_temp.close()
         if layer := self._layer:
             self._layer = None
             await asyncio.to_thread(layer.close)
+
+    async def _note_differences(self, execution: Execution, linked: "LinkedHome") -> None:
+        from astrid.guard.sandbox.home.differences import read_only_note
+
+        if execution.exit_code():
+            homes, folders = [linked.files.path, self._home], self._inventory.folders
+            if note := await asyncio.to_thread(read_only_note, execution.output(), homes, folders, self._view.private):
+                execution.note(note)
+        recorded = self._recorded
+        if recorded and os.path.exists(recorded.log) and (note := await asyncio.to_thread(recorded.note)):
+            execution.note(note)
 
     def _tool_folders(self) -> set[str]:
         known = self._known
@@ -171,6 +190,10 @@ class Home(Part):
         # A hook's script must be the user's, and not what a command has written over it.
         plan.rights |= {it: "read" for it in map(os.path.realpath, request.own_files) if it.startswith(inside)}
         plan.layer = _with_places(layer.describe(provided), request.own_files)
+        if overlays and request.monitored and not request.read_only:
+            from astrid.guard.sandbox.home.monitor import OverlayMonitor
+
+            plan.monitors.append(OverlayMonitor(frozenset(overlays)))
         return True
 
     def _current_layer(self, backend: Bubblewrap) -> "HomeLayer":
@@ -220,9 +243,11 @@ class Home(Part):
 
     def _with_defaults(self, place: str, data: bytes | None) -> bytes | None:
         """pnpm would start a new store in the workspace, because it cannot link from there to the home folder."""
+        if self._linked:
+            return data and self._linked.with_own_prefix(data) if self._known.settings.get(place) == "npmrc" else data
         rc, config, home = self._known.expand("$XDG_CONFIG_HOME/pnpm/rc $XDG_CONFIG_HOME/pnpm/config.yaml $PNPM_HOME")
         key, separator = {rc: (b"store-dir", b"="), config: (b"storeDir", b": ")}.get(place, (b"", b""))
-        if self._linked or not key or key in (data or b""):
+        if not key or key in (data or b""):
             return data
         others = b"" if (data or b"").strip() in (b"", b"{}") else b"%s\n" % (data or b"").rstrip()
         return others + key + separator + os.fsencode(home) + b"/store\n"
@@ -243,14 +268,33 @@ class Home(Part):
             linked.update(frozenset(self._view.private))
             self._place_settings(linked)
         linked.shape(plan, request)
-        above = parents(str(self.context.workspace))
-        copies = {place: str(copy) for place, copy in self._placed.items() if copy and os.path.dirname(place) in above}
-        if copies and request.monitored and not isinstance(self.context.backend, Bubblewrap):
-            from astrid.guard.sandbox.home.monitor import SettingsMonitor
-
-            plan.monitors.append(SettingsMonitor(copies))
+        if request.monitored:
+            self._monitor_links(plan, linked)
         if self.context.backend and self.context.backend.name == "Seatbelt":  # it can guard what does not exist
             plan.rights |= {linked.place(name): "read" for name in self._known.start_up}
+
+    def _monitor_links(self, plan: Plan, linked: "LinkedHome") -> None:
+        from astrid.guard.sandbox.home.differences import RecordedPaths
+        from astrid.guard.sandbox.home.monitor import SettingsMonitor, WriteLog
+
+        workspace = str(self.context.workspace)
+        if not self._recorded:
+            self._recorded = RecordedPaths(f"{self.context.session_folder}/written", linked.files.path, workspace)
+        plan.monitors.append(WriteLog(workspace, self._recorded.log))
+        if isinstance(self.context.backend, Bubblewrap):
+            return
+        above, copies = parents(workspace), {}
+        for place, copy in self._placed.items():
+            parent, name = os.path.split(folder := os.path.dirname(place))
+            if copy and folder in above:
+                copies[place] = str(copy)
+            elif copy and name == ".cargo" and parent in above and os.path.basename(place).startswith("config"):
+                # Cargo reads the copy in its own home as well, and would join each list in the two files.
+                if not (pointer := self._folder / "settings/cargo-pointer").exists():
+                    write_atomically(pointer, b"# In the sandbox, these settings are in $HOME/.cargo.\n", 0o600)
+                copies[place] = str(pointer)
+        if copies:
+            plan.monitors.append(SettingsMonitor(copies))
 
     def _put_trusted_programs_first(self, plan: Plan) -> None:
         """A command may have put a `git` of its own in a folder of the layer that is on PATH."""

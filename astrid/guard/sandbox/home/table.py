@@ -46,12 +46,13 @@ NEEDED_BY = {
     "~/.m2/repository": ("mvn", "pom.xml"),
     "~/.yarn/berry/cache": ("yarn", "yarn.lock"),
 }
+NPM_PREFIX = "~/.npm-global"  # where npm's manual suggests keeping global packages
 
 TOOLS = {
     "shell": Tool(
         {"ZDOTDIR": "~", "GNUPGHOME": "~/.gnupg"},
         caches="~/.local/bin",
-        programs="~/.local/lib",
+        programs="~/.local/lib ~/.local/include",
     ),
     "pip": Tool(
         {"PIP_CACHE_DIR": "$XDG_CACHE_HOME/pip"},
@@ -121,10 +122,10 @@ TOOLS = {
     ),
     "npm": Tool(
         {"npm_config_cache": "~/.npm", "npm_config_userconfig": "~/.npmrc"},
-        programs="~/.npm-global",
-        caches="$npm_config_cache $XDG_CACHE_HOME/node-gyp ~/Library/Caches/node-gyp",
+        caches=f"$npm_config_cache {NPM_PREFIX} {NPM_PREFIX}/bin $XDG_CACHE_HOME/node-gyp ~/Library/Caches/node-gyp",
         settings={"$npm_config_userconfig ~/.npm-global/etc/npmrc": "npmrc"},
         hidden="$npm_config_cache/_logs",
+        seeds={f"{NPM_PREFIX}/lib/node_modules": 1},
         registries="registry.npmjs.org",
     ),
     "pnpm": Tool(

@@ -37,6 +37,8 @@ class SharedTemp:
         """Where a path under /tmp lies. None for others, and on the way to what commands see of the real /tmp."""
         if self.holds(Path(text := os.path.normpath(path))):
             return Path(text)
+        if not self._mounted and within(text, [short := self._plan.variables.get("TMPDIR", self._plan.temp)]):
+            return Path(f"{self.folder}{text.removeprefix(short)}")
         if not (temp := next((temp for temp in _NAMES if within(text, [temp])), None)):
             return None
         rest = text.removeprefix(temp)

@@ -23,6 +23,7 @@ MACOS = """
 SYSTEM_SECRETS = ("/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/gshadow-", "/etc/ssh", "/etc/ssl/private")
 ROOT_VARIABLES = "GOROOT JAVA_HOME CONDA_PREFIX SSL_CERT_FILE SSL_CERT_DIR REQUESTS_CA_BUNDLE NODE_EXTRA_CA_CERTS"
 BESIDE_BIN = ("lib", "lib64", "libexec", "include", "pyvenv.cfg")
+IN_CMAKE_PREFIX = ("include", "lib", "lib64", "share/cmake", "share/pkgconfig")  # not `share`, where programs keep data
 IN_CONDA = ("ssl", "share")  # not `etc`, where people set variables
 
 
@@ -53,6 +54,8 @@ def toolchains(home: str, environment: Mapping[str, str]) -> Iterator[str]:
     yield from (MACOS if sys.platform == "darwin" else LINUX).split()
     yield f"{home}/.nix-profile"
     yield from (environment[name] for name in ROOT_VARIABLES.split() if name in environment)
+    for prefix in filter(None, environment.get("CMAKE_PREFIX_PATH", "").split(os.pathsep)):
+        yield from (os.path.join(prefix, name) for name in IN_CMAKE_PREFIX)
     for folder in map(os.path.normpath, os.get_exec_path(environment)):
         if folder.startswith("/opt/") and not within(folder, [home]):
             yield "/".join(folder.split("/")[:3])
