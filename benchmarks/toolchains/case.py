@@ -26,6 +26,7 @@ class Case:
     keys: str = ""  # makes the keys that even the first commit needs
     before: str = ""  # what the user did earlier; $REMOTES is the folder that is served as <URL>/git
     after: str = ""  # what the user does afterwards, outside, with what the steps left
+    landlock_remedy: str = ""  # what the user must run there before `after`. A result must quote it
     finish: str = ""  # stops the daemons of the scratch home
     unstable: tuple[str, ...] = ()  # files whose content differs between any two runs
     ignored: tuple[str, ...] = ()  # files whose names differ too

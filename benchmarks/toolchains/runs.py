@@ -80,6 +80,9 @@ class Run:
                     if step is last:
                         outcome.files_before_refusal = self.files()
                     outcome.results.append(self.shell(step.command))
+            remedy = self.case.landlock_remedy
+            if remedy and sandbox == "Landlock" and any(f"`{remedy}`" in it["output"] for it in outcome.results):
+                self.shell(remedy)
             if not outcome.refused and (after := self.shell(self.case.after))["code"]:
                 outcome.faults.append(f"afterwards, the user's own command fails:\n{after['output']}")
         finally:

@@ -54,6 +54,7 @@ CASES = {
             "pnpm dlx greet >> out.txt",
         ],
         after="pnpm add --save-dev greet && pnpm test",
+        landlock_remedy="pnpm install --force",
         unstable=("node_modules/.modules.yaml", "node_modules/.pnpm-workspace-state*"),
     ),
     "yarn": Case(

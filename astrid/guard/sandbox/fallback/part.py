@@ -18,8 +18,8 @@ class Fallback(Part):
         backend = self.context.backend
         if backend and not (backend.remaps_temp or request.read_only) and _may_run_java(request):
             # Java ignores TMPDIR. Every JVM reads this variable, but says so in its output, so not all commands get it.
-            given = plan.variables.get("JAVA_TOOL_OPTIONS", "")
-            plan.variables["JAVA_TOOL_OPTIONS"] = f"-Djava.io.tmpdir={shlex.quote(plan.temp)} {given}".rstrip()
+            given, temp = plan.variables.get("JAVA_TOOL_OPTIONS", ""), plan.variables["TMPDIR"]
+            plan.variables["JAVA_TOOL_OPTIONS"] = f"-Djava.io.tmpdir={shlex.quote(temp)} {given}".rstrip()
         if isinstance(backend, Landlock) and request.monitored:
             _add_monitors(plan)
         elif isinstance(backend, Seatbelt) and not request.read_only:

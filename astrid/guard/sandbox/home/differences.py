@@ -13,6 +13,7 @@ from astrid.guard.sandbox.plan import within
 _MOST_FILES, _MOST_BYTES = 2000, 64 * 2**20  # that are searched after one command
 # Every build writes these anew, so each is named only once.
 _BUILD_FOLDERS = frozenset({"target", "build", "dist", "node_modules", ".venv", "venv", ".gradle"})
+_PNPM = " Tell the user to run `pnpm install --force` before they add a package, as their pnpm has another store."
 _REFUSED = r"Permission denied|EACCES|Read-only file system|Operation not permitted|not writable"
 
 
@@ -36,16 +37,16 @@ class RecordedPaths:
         for path in itertools.islice(files, _MOST_FILES):
             if (name := self._name(path)) not in self._told:
                 budget -= len(data := _content(path, budget))
-                if wanted in data:
+                if wanted in data or _is_built_from_go_modules(data):
                     found.add(name)
                     self._told.add(name)
         if not found:
             return ""
         return (
             f"Differs from a run outside the sandbox: {valid(first_few(sorted(found), 8))}. The path of the sandbox's "
-            f"home folder, {valid(self._home)}, was written there in place of the user's. "
+            f"home folder, {valid(self._home)}, went into them in place of the user's. "
             'Before such a file is shared, correct it or make it again with access "full".'
-        )
+        ) + (_PNPM if "node_modules/" in found and os.path.isdir(f"{self._workspace}/node_modules/.pnpm") else "")
 
     def _name(self, path: str) -> str:
         name = path.removeprefix(self._workspace + "/")
@@ -64,6 +65,13 @@ def read_only_note(output: str, homes: Sequence[str], folders: Sequence[str], pr
                 'changes over it. To change it, call again with access "full".'
             )
     return ""
+
+
+def _is_built_from_go_modules(data: bytes) -> bool:
+    """The module cache's path goes into such a program's build ID, even where it cannot be read in the file."""
+    if b"\xff Go buildinf:" not in data or b"\nbuild\t-trimpath=true" in data:
+        return False
+    return bool(re.search(rb"\ndep\t[^\n]*\th1:", data))
 
 
 def _files(path: str) -> Iterator[str]:
