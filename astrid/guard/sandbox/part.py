@@ -6,15 +6,17 @@ import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from astrid.config.settings import SandboxSettings
-from astrid.core.effects import Effect
+from astrid.core.effects import Effect, Lend
 from astrid.core.tools import Action, Running
 from astrid.guard.boundary import Boundary
 from astrid.guard.rulebook import Rulebook
 from astrid.guard.sandbox.plan import Backend, Launch, Plan, Request
-from astrid.guard.sandbox.view import View
+
+if TYPE_CHECKING:
+    from astrid.guard.sandbox.view import View
 
 T = TypeVar("T")
 
@@ -99,6 +101,13 @@ class Part:
 
     async def release(self, request: Request) -> None:
         """Undo what `shape` set up for this request, unless its program is running. It may never have started."""
+
+    def credentials(self, command: str, cwd: Path, named: str | None) -> tuple[Lend, ...]:
+        """What a command would borrow. Runs in a thread."""
+        return ()
+
+    async def check_protected(self, execution: Execution) -> None:
+        """Deal with the protected files that a program, or what it left running, has created by now."""
 
     async def close(self) -> None:
         """Release what it holds."""

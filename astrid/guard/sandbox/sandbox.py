@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from astrid.config.settings import SandboxSettings
 from astrid.core.checkpoint import Child
@@ -15,28 +15,19 @@ from astrid.core.effects import Access, Confinement, Lend
 from astrid.core.errors import ToolError
 from astrid.guard.boundary import Boundary
 from astrid.guard.rulebook import Rulebook
-from astrid.guard.sandbox.choice import REMEDY, choose_backend
-from astrid.guard.sandbox.denied.part import DeniedHistory, DeniedReads
-from astrid.guard.sandbox.denied.writes import DeniedWrites
 from astrid.guard.sandbox.environment import without_secrets
-from astrid.guard.sandbox.fallback.part import Fallback
-from astrid.guard.sandbox.git.part import Git
-from astrid.guard.sandbox.home.part import Home
 from astrid.guard.sandbox.home.temp import SharedTemp
-from astrid.guard.sandbox.network.part import Network
-from astrid.guard.sandbox.own_files import OwnFiles
 from astrid.guard.sandbox.part import Context, Execution, Part
 from astrid.guard.sandbox.plan import TEMPS, Backend, Launch, Plan, Request, Right, UnavailableError, parents, within
-from astrid.guard.sandbox.view import View
-from astrid.guard.sandbox.withheld.part import Withheld
+
+if TYPE_CHECKING:
+    from astrid.guard.sandbox.view import View
 
 T = TypeVar("T")
-# Each sees the plan as those before it left it.
-PARTS = (Home, OwnFiles, DeniedReads, DeniedWrites, Git, DeniedHistory, Network, Withheld, Fallback)
 
 
 class Sandbox:
-    _view: View  # it exists once there is a backend
+    _view: "View"  # it exists once there is a backend
 
     def __init__(
         self,
@@ -112,8 +103,10 @@ class Sandbox:
     async def credentials(self, command: str, cwd: Path, named: str | None) -> tuple[Lend, ...]:
         """What a confined command would borrow: the one that is `named`, or else what it seems to need."""
         await self.start()
-        network = next((part for part in self._parts if isinstance(part, Network)), None)
-        return await asyncio.to_thread(network.credentials, command, cwd, named) if network and self._backend else ()
+        parts = self._parts if self._backend else []
+        return await asyncio.to_thread(
+            lambda: tuple(it for part in parts for it in part.credentials(command, cwd, named))
+        )
 
     async def secret_files(self) -> list[Path]:
         await self.start()
@@ -129,8 +122,7 @@ class Sandbox:
     async def check_protected(self, execution: Execution) -> None:
         """Set aside the protected files that a program, or what it left running, has created by now."""
         for part in self._parts:
-            if isinstance(part, Git):
-                await part.check_protected(execution)
+            await part.check_protected(execution)
 
     async def adopt_secrets(self, launch: Launch) -> None:
         """After a command: the secret-named files that the command made need no mask."""
@@ -181,6 +173,11 @@ class Sandbox:
     def _start(self) -> Confinement:
         if self._confinement:
             return self._confinement
+        # Imported here, in a thread, as a run that starts no command never needs them.
+        from astrid.guard.sandbox.choice import REMEDY, choose_backend
+        from astrid.guard.sandbox.parts import PARTS
+        from astrid.guard.sandbox.view import View
+
         more = [os.path.expanduser(name) for name in self._settings.readable]
         self._view = view = View(self._boundary, self._home, self._user_home, self.environment, more)
         self._clean = without_secrets(self.environment, self._settings.pass_env)
