@@ -20,8 +20,9 @@ from astrid.tools.shell import Bash, bash
 from benchmarks import checkpoints
 from tests.support.sandboxed import Box
 
-NPM = f"{checkpoints.NPM} --cache .npm --registry $(cat registry)"
-INSTALL = f"npm config get registry >registry; {checkpoints.CASES['npm'][0]} --cache .npm"
+NPM = f"{checkpoints.NPM} --cache .npm --no-update-notifier"
+# Only a lock file with addresses lets npm install from its cache alone.
+INSTALL = f"{checkpoints.CASES['npm'][0]} --cache .npm --omit-lockfile-registry-resolved=false"
 # Each has its set-up, what is done before each round, the command that is timed, and the number of rounds.
 CASES = {
     "npm": (INSTALL, "rm -rf node_modules", f"npm install {NPM} --offline", 5),
