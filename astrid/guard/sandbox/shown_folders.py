@@ -22,7 +22,7 @@ class ShownFolders:
             self._grants[folder] = Grants(dataclasses.replace(self._context, boundary=boundary))
         if plan.rights.get(folder) == "hidden":  # else all that is in it would be taken as already concealed
             del plan.rights[folder]
-        self._grants[folder]._show_folder(plan, folder)
+        self._grants[folder].show_folder(plan, folder)
 
     def close(self) -> None:
         for grants in self._grants.values():

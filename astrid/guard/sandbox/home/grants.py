@@ -30,7 +30,7 @@ class Grants:
             if within(path, [*_NEVER, os.path.realpath(context.home)]):
                 continue
             if os.path.isdir(path) and context.boundary.classify(path) != "secret" and not within(path, view.private):
-                self._show_folder(plan, path)
+                self.show_folder(plan, path)
             elif os.path.isfile(path) and (Path(path) in request.reveals or book.may_reveal(Path(path))):
                 if path in view.private or plan.right_of(path) != "read":
                     plan.rights[path] = "read"
@@ -47,7 +47,7 @@ class Grants:
         for survey, _ in self._folders.values():
             survey.close()
 
-    def _show_folder(self, plan: Plan, folder: str) -> None:
+    def show_folder(self, plan: Plan, folder: str) -> None:
         if plan.right_of(folder) in ("read", "write"):
             return
         context = self._context
