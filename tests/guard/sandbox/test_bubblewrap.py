@@ -71,7 +71,7 @@ async def test_untracked_secrets_are_masked_until_revealed(box):
     await box.ok("true")
     secret = put(box.root / "app/new/.env", "hunter2")
     result = await box.fails("cat app/new/.env")
-    assert "hunter2" not in result and "masked these secret files: app/new/.env." in result
+    assert "hunter2" not in result and "without their contents: app/new/.env." in result
     await box.fails("ln app/new/.env copy || mv app node_modules")
     assert await box.ok("git add -A && git commit -qm two && git ls-files", "git") == ".env.test\nsrc/a.txt"
     assert git(box.root, "show", "HEAD:.env.test") == "tracked"
