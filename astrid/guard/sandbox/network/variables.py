@@ -31,5 +31,4 @@ def proxy_variables(port: int, variables: Mapping[str, str], command: str) -> di
         **{name.lower(): value for name, value in usual.items()},
         **{name: f"{variables.get(name, '')} {value}".lstrip() for name, value in options.items()},
         **dict.fromkeys(["YARN_HTTP_PROXY", "YARN_HTTPS_PROXY"], url),
-        "NODE_USE_ENV_PROXY": "1",
     }
