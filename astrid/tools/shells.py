@@ -23,6 +23,7 @@ _WRAPPER = (
     'eval -- "$__command"'
 )
 BASH = ("bash", "--norc", "-c", _WRAPPER, "bash")
+_DELAY_SECONDS = 0.04  # longer than most commands take, and shorter than any model's answer
 _UNATTENDED = {
     **dict.fromkeys(["EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR"], "false"),
     **dict.fromkeys(["PAGER", "GIT_PAGER", "MANPAGER", "GH_PAGER"], "cat"),
@@ -98,10 +99,13 @@ class Shells:
         self._processes = processes
         self._waiting: dict[bool, Shell] = {}
         self._starting: dict[bool, asyncio.Task[None]] = {}
+        self._delayed: asyncio.TimerHandle | None = None
         self._closed = False
 
     async def take(self, launch: Launch, checkpoint: Checkpoint) -> Shell:
         observed = checkpoint is not NO_CHECKPOINT
+        if observed and self._delayed:
+            self._delayed.cancel()
         if (starting := self._starting.get(observed)) and not starting.done():
             await asyncio.wait([starting])
         waiting = self._waiting.get(observed)
@@ -110,6 +114,12 @@ class Shells:
 
     def prepare(self, launch: Launch, checkpoint: Checkpoint) -> None:
         """Start one for the next command, which is likely to be launched in the same way."""
+        if checkpoint is NO_CHECKPOINT:
+            self._prepare(launch, checkpoint)
+        else:  # the recorder starts it, and must first be free for the command at hand
+            self._delayed = asyncio.get_running_loop().call_later(_DELAY_SECONDS, self._prepare, launch, checkpoint)
+
+    def _prepare(self, launch: Launch, checkpoint: Checkpoint) -> None:
         observed = checkpoint is not NO_CHECKPOINT
 
         async def start() -> None:
