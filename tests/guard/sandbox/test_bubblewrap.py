@@ -73,7 +73,8 @@ async def test_untracked_secrets_are_masked_until_revealed(box):
     result = await box.fails("cat app/new/.env")
     assert "hunter2" not in result and "without their contents: app/new/.env." in result
     await box.fails("ln app/new/.env copy || mv app node_modules")
-    assert await box.ok("git add -A && git commit -qm two && git ls-files", "git") == ".env.test\nsrc/a.txt"
+    *listed, note = (await box.ok("git add -A && git commit -qm two && git ls-files", "git")).splitlines()
+    assert listed == [".env.test", "src/a.txt"] and "git does not list, add or stash them: app/new/.env" in note
     assert git(box.root, "show", "HEAD:.env.test") == "tracked"
     assert await box.ok("cat app/new/.env", reveals=(secret,)) == "hunter2"
     await box.fails("cat app/new/.env")
