@@ -21,7 +21,8 @@ from astrid.runtime.prompt.history import prompts_folder
 from astrid.runtime.worktrees.shelf import Shelf
 from astrid.runtime.worktrees.snapshot import call
 from astrid.store import spending
-from astrid.store.checkpoints.relocate import FILE, relocate
+from astrid.store.checkpoints.relocate import relocate
+from astrid.store.checkpoints.store import FILE
 from astrid.store.database import Database
 from astrid.store.sessions import WorkspaceKey, claim, remove_folder, workspace_key
 

@@ -74,7 +74,7 @@ class Journal:
         is_open: bool = False,
         turn: int | None = None,
     ) -> int:
-        depth = path.count("/") - output_folder.count("/") if output_folder else None
+        depth = _depth(path, output_folder) if output_folder else None
         turn = self.turn if turn is None else turn
         row = (step, turn, os.fsencode(path), source, pack(old), pack(new), old_stamp, is_open, depth)
         return (
@@ -83,10 +83,7 @@ class Journal:
 
     def add_created(self, step: int, entries: list[tuple[str, str, State | None]]) -> None:
         """New build output in bulk: each path with its top folder and its state."""
-        rows = (
-            (step, self.turn, os.fsencode(path), pack(new), path.count("/") - top.count("/"))
-            for path, top, new in entries
-        )
+        rows = ((step, self.turn, os.fsencode(path), pack(new), _depth(path, top)) for path, top, new in entries)
         self.store.write_many("INSERT INTO changes VALUES (NULL, ?, ?, ?, 'command', NULL, ?, NULL, NULL, 0, ?)", rows)
 
     def update_change(self, change: int, source: Source, new: State | None, is_open: bool = False) -> None:
@@ -146,6 +143,10 @@ class Journal:
     def release(self) -> None:
         self.store.path.with_name(self._owner).unlink(missing_ok=True)
         self._lock.close()
+
+
+def _depth(path: str, output_folder: str) -> int:
+    return path.count("/") - output_folder.count("/")
 
 
 def same_content(one: State | None, other: State | None) -> bool:

@@ -7,7 +7,6 @@ from pathlib import Path
 from astrid.core.errors import AstridError
 from astrid.store.checkpoints.store import Store
 
-FILE = "checkpoints.db"
 _REWRITE = """
     UPDATE {0} SET {1} = CAST(?2 || substr({1}, length(?1) + 1) AS BLOB)
     WHERE {1} = ?1 OR substr({1}, 1, length(?1) + 1) = CAST(?1 || '/' AS BLOB)

@@ -17,6 +17,7 @@ from astrid.store.checkpoints.schema import MIGRATIONS, VERSION
 from astrid.store.checkpoints.states import State, open_file, unsaved
 from astrid.store.damage import identity, is_damage, set_aside
 
+FILE = "checkpoints.db"
 # A larger file is stored in pieces of this size, so that its versions share all that did not change.
 CHUNK_BYTES = 128 * 1024
 _SAMPLE_BYTES = 4096
@@ -24,7 +25,7 @@ _LONG_TRANSACTION_SECONDS = 0.02
 
 
 def store_path(home: Path, workspace: Path) -> Path:
-    return workspace_folder(home, workspace) / "checkpoints.db"
+    return workspace_folder(home, workspace) / FILE
 
 
 class Store:
