@@ -105,6 +105,8 @@ class Authorizer:
                 return replace(decision, verdict="refuse", by=said.by, reasons=(said.reason,))
             case "ask", "run" if not self._session.options.unrestricted:
                 return replace(decision, verdict="ask", by=said.by, reasons=(said.reason,))
+            case "ask", "ask":  # no grant would answer the hook
+                return replace(decision, reasons=(said.reason, *decision.reasons), rules=())
             case "allow", "ask" if (await self._decide(call.tool, call.action.effects, "autonomous")).verdict == "run":
                 return replace(decision, verdict="run", by=said.by)
         return decision
@@ -141,7 +143,8 @@ class Authorizer:
         session, mode = self._session, self._agent.mode
         if not session.options.attended:
             decide, reasons = partial(self._decide, call.tool), tuple(map(session.clean, decision.reasons))
-            message = await _unattended_refusal(reasons, self._grants_for(decision), call.action.effects, mode, decide)
+            effects = () if call.verdict.permission == "ask" else call.action.effects  # a hook asks in every mode
+            message = await _unattended_refusal(reasons, self._grants_for(decision), effects, mode, decide)
             await self._deny(call, f"{decision.by}, unattended", message)
         approval = await self._approval(call, decision)
         if answer := self._ahead.take(call, approval):

@@ -58,8 +58,8 @@ class HookHandler(
     headers: dict[str, str] = {}
     allowed_env_vars: tuple[str, ...] = ()  # those that `headers` may name
     timeout: Seconds | None = None
-    fail_closed: bool = False
-    on_failure: Literal["continue", "block"] = "continue"
+    fail_closed: bool | None = None
+    on_failure: Literal["continue", "block"] | None = None
     background: bool = False
     condition: str = ""  # a permission rule of Claude Code's
 
@@ -107,6 +107,11 @@ class Hook(Struct, frozen=True):
     def fails_closed(self) -> bool:
         """In Claude Code, `onFailure` never keeps a turn from ending."""
         return self.handler.fail_closed or (self.handler.on_failure == "block" and self.event not in STOP_EVENTS)
+
+    @property
+    def fails_open(self) -> bool:
+        """Whether its entry says that a failure does not matter."""
+        return self.handler.fail_closed is False or self.handler.on_failure == "continue"
 
     @property
     def label(self) -> str:

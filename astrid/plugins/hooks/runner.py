@@ -20,6 +20,7 @@ from astrid.runtime.context import AgentContext, SessionContext
 from astrid.tools.processes import Processes
 
 _CLAUDE_MODES = {"plan": "plan", "safe": "default", "guided": "acceptEdits", "autonomous": "bypassPermissions"}
+_UNCHECKED = 'So it has not checked this call. If it guards nothing, `onFailure` can be set to "continue" in its entry.'
 
 
 class HookRunner:
@@ -128,6 +129,9 @@ class HookRunner:
         blocks = hook.fails_closed or (hook.event == "PreToolUse" and isinstance(error, NoAnswerError))
         if blocks and answer.permission != "deny":
             return HookVerdict("deny", f"It {error}.", hook.label)
+        if hook.event == "PreToolUse" and not (blocks or hook.fails_open):  # a guard's silence is not a yes
+            # `--unrestricted` would take a question for a yes.
+            return HookVerdict("deny" if session.options.unrestricted else "ask", f"{problem} {_UNCHECKED}", hook.label)
         return NO_VERDICT if answer.permission == "allow" else answer
 
 

@@ -135,12 +135,29 @@ async def test_a_rewritten_call_is_judged_anew(run, project, target, status):
 
 
 @pytest.mark.parametrize("broken", [hook("exit 1"), hook("sleep 30", timeout=0.05), hook("echo {")])
-async def test_a_broken_hook_is_named_and_blocks_only_if_told_to(run, broken):
-    agent = await run({"PreToolUse": [broken]}, READ)
-    assert agent.statuses == ["ok"]
-    assert any(broken["command"] in remark.text for remark in agent.events(Remark))
-    for closed in ({"fail_closed": True}, {"onFailure": "block"}):
-        assert (await run({"PreToolUse": [broken | closed]}, READ)).statuses == ["denied"]
+async def test_a_guard_that_fails_leaves_the_call_to_the_user(run, broken):
+    hooks = {"PreToolUse": [broken, hook(reply(permissionDecision="allow"))]}
+    agent = await run(hooks, READ, WRITE, mode="safe", answers=["once", None])
+    assert agent.statuses == ["ok", "denied"]
+    for approval in agent.events(Approval):
+        assert broken["command"] in approval.reasons[0] and approval.scopes == ("once",)
+
+
+@pytest.mark.parametrize(
+    ("entry", "options", "status"),
+    [
+        ({}, {"attended": False, "mode": "safe"}, "denied"),
+        ({}, {"unrestricted": True}, "denied"),
+        ({"fail_closed": True}, {}, "denied"),
+        ({"onFailure": "block"}, {}, "denied"),
+        ({"fail_closed": False}, {}, "ok"),
+        ({"onFailure": "continue"}, {}, "ok"),
+    ],
+)
+async def test_a_guard_that_fails_blocks_where_nobody_is_asked_unless_it_may_fail(run, entry, options, status):
+    agent = await run({"PreToolUse": [hook("exit 1", **entry)]}, WRITE, **options)
+    assert agent.statuses == [status] and "--" not in agent.events(ToolResult)[0].content
+    assert any("`exit 1` failed" in remark.text for remark in agent.events(Remark))
 
 
 @pytest.mark.parametrize(
