@@ -39,6 +39,7 @@ _ACCESS: dict[Access, tuple[Category, str]] = {
     "full": ("guarded", "asks for full access"),
 }
 _NO_SANDBOX = "would run with all your rights, as there is no sandbox (see `astrid doctor`)"
+_PARTIAL_SANDBOX = "this sandbox cannot protect .git or secret files"
 
 
 class CommandPermissions:
@@ -124,7 +125,12 @@ class CommandPermissions:
                 writes = (self._book.path_permission(path, write=True) for path in discarded)
                 yield from (write for write in writes if write.forced)
                 command = replace(command, destroys=(*command.destroys, *filter(os.path.isabs, moved_away)))
-                yield self._command(command, *self._categorise(command, discarded, unknown_write))
+                category, phrase = self._categorise(command, discarded, unknown_write)
+                if self._confinement == "partial" and category in ("change", "extra access"):
+                    yield self._command(command, "partial sandbox", f"{phrase}, and {_PARTIAL_SANDBOX}")
+                    if category == "change":
+                        continue
+                yield self._command(command, category, phrase)
 
     def _is_dead_end(self, target: Path, deleted: set[Path]) -> bool:
         """Whether moving a file here amounts to deleting it. The sandbox's /tmp is removed when the session ends."""
@@ -184,8 +190,6 @@ class CommandPermissions:
             return "change", "discards changes, which a rewind can bring back"
         if self._confinement == "none":
             return "unsandboxed read" if command.read_only and category == "change" else "guarded", _NO_SANDBOX
-        if self._confinement == "partial" and category == "change":
-            return "partial sandbox", f"{phrase}, and this sandbox cannot protect .git or secret files"
         return category, phrase
 
     def _is_lost(self, path: str) -> bool:

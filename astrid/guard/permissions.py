@@ -43,7 +43,7 @@ _MODE_TABLE: dict[Category, tuple[Risk, tuple[Verdict, ...]]] = {
     "local server": ("medium", ("ask", "ask", "ask", "ask")),
     "show folder": ("medium", ("ask", "ask", "ask", "ask")),
     "contained write": ("low", ("refuse", "run", "run", "run")),  # the sandbox blocks it or keeps it private
-    "partial sandbox": ("medium", ("refuse", "ask", "ask", "run")),  # the sandbox cannot protect .git or secrets
+    "partial sandbox": ("medium", ("refuse", "ask", "ask", "ask")),  # the sandbox cannot protect .git or secrets
     "unsandboxed read": ("medium", ("ask", "ask", "ask", "ask")),  # a read-only command, with no sandbox at all
 }
 

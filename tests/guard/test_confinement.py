@@ -22,12 +22,12 @@ def verdicts(world, command, confinement, access="workspace", **rules):
     ("command", "access", "full", "partial", "none", "waived"),
     [
         ("ls src", "workspace", "run run run run", "run run run run", "ask ask ask ask", "run run run run"),
-        ("pytest", "workspace", "refuse ask run run", "refuse ask ask run", LAST_ROW, "refuse ask run run"),
-        ("> a.py", "workspace", "refuse ask run run", "refuse ask ask run", LAST_ROW, "refuse ask run run"),
-        ("rm build/x", "workspace", "refuse ask run run", "refuse ask ask run", LAST_ROW, "refuse ask run run"),
+        ("pytest", "workspace", "refuse ask run run", LAST_ROW, LAST_ROW, "refuse ask run run"),
+        ("> a.py", "workspace", "refuse ask run run", LAST_ROW, LAST_ROW, "refuse ask run run"),
+        ("rm build/x", "workspace", "refuse ask run run", LAST_ROW, LAST_ROW, "refuse ask run run"),
         ("cat ~/notes.txt", "workspace", "run run run run", "ask ask ask run", "ask ask ask ask", "ask ask ask run"),
-        ("npm install", "network", "refuse ask ask run", "refuse ask ask run", LAST_ROW, "refuse ask ask run"),
-        ("git commit", "git", "refuse ask ask run", "refuse ask ask run", LAST_ROW, "refuse ask ask run"),
+        ("npm install", "network", "refuse ask ask run", LAST_ROW, LAST_ROW, "refuse ask ask run"),
+        ("git commit", "git", "refuse ask ask run", LAST_ROW, LAST_ROW, "refuse ask ask run"),
         ("ls > ~/notes.txt", "workspace", "refuse run run run", LAST_ROW, LAST_ROW, LAST_ROW),
         ("touch .git/x", "workspace", "refuse ask run run", LAST_ROW, LAST_ROW, LAST_ROW),
         ("grep -r x .", "workspace", "run run run run", LAST_ROW, LAST_ROW, LAST_ROW),
@@ -250,8 +250,14 @@ def test_under_a_partial_sandbox_a_search_asks_if_it_could_meet_a_secret(tmp_pat
     echo x > "$f"
     git config core.hooksPath hooks
 """)
-def test_under_a_partial_sandbox_autonomous_asks_where_the_last_row_is_in_sight(world, command):
-    assert world.bash(command, "autonomous", confinement="partial").verdict == "ask"
+def test_under_a_partial_sandbox_allowing_bash_still_asks_where_the_last_row_is_in_sight(world, command):
+    assert world.bash(command, "autonomous", confinement="partial", allow=["bash"]).verdict == "ask"
+
+
+def test_under_a_partial_sandbox_allowing_bash_lets_commands_run_with_what_the_mode_gives(world):
+    assert verdicts(world, "pytest", "partial", allow=["bash"]) == "refuse run run run"
+    assert verdicts(world, "npm ci", "partial", "network", allow=["bash"]) == "refuse ask ask run"
+    assert verdicts(world, "npm ci", "partial", "network", allow=["bash:network(npm ci)"]) == "refuse run run run"
 
 
 def test_with_no_sandbox_only_an_exact_rule_answers(world):
