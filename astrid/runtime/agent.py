@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from astrid.guard.action import Action, Output
 from astrid.protocol.errors import AstridError, BudgetError, ContextOverflowError, ProviderError
-from astrid.protocol.events import Choices, Delta, Event, Outcome, Remark, Retrying, Spent, Stored
+from astrid.protocol.events import Choices, Delta, Event, Outcome, Retrying, Spent, Stored
 from astrid.protocol.messages import Exit, FileVersion, History, Notice, Prefix, Reply, ToolResult, Usage
 from astrid.protocol.text import valid
 from astrid.providers.failures import UnavailableError
@@ -226,8 +226,6 @@ class Agent(AgentContext):
                 opening = OVER_BUDGET if isinstance(cause, BudgetError) else INTERRUPTED
                 await self.record(Notice("interruption", f"{opening}\n{''.join(written)}", kind="interruption"))
             raise
-        if reply.finish == "end" and not reply.blocks:
-            self.emit(Remark("The model ended its turn without a word.", "warning"))
         return reply
 
     async def _record_step(self, event: Reply | ToolResult | Notice) -> None:

@@ -126,7 +126,7 @@ OUT_OF_ROOM = Ending("output_limit", "The reply hit the output limit. Ask for th
 MALFORMED = Ending("stuck", "Stopped: the model keeps writing malformed calls. Try another model.")
 SLIPPING = Ending(
     "stuck",
-    "Stopped: the model keeps writing calls as text, or only reasoning. "
+    "Stopped: the model keeps giving no answer, or writing its calls as text. "
     "Check that its server parses tool calls, or try another model.",
 )
 

@@ -25,7 +25,7 @@ _AS_TEXT = (
     "You wrote a tool call as text, so nothing ran. Make it again through the tool-calling interface. "
     "If you only meant to quote it, put it in a code block within your answer."
 )
-_NO_ANSWER = "Your reply held only reasoning, with no tool call and no answer. Call a tool, or give your answer."
+_NO_ANSWER = "Your reply held no tool call and no answer. Call a tool, or give your answer."
 
 
 class _JsonCall(msgspec.Struct):
@@ -36,7 +36,7 @@ class _JsonCall(msgspec.Struct):
 
 def correction(reply: Reply, prefix: Prefix) -> Notice | None:
     """What to tell the model so that it tries again. None if the reply is usable."""
-    if reply.finish != "end" or reply.calls or not reply.blocks:
+    if reply.finish != "end" or reply.calls:
         return None
     if not reply.text.strip():
         return Notice("unusable reply", _NO_ANSWER, authority=True)

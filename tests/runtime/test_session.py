@@ -64,7 +64,7 @@ async def test_the_users_change_is_guarded_across_a_resume(start, server, projec
 
 
 async def test_an_empty_reply_and_a_lone_surrogate_poison_nothing(start, server, model):
-    server.script(Say(""), Say("fine"))
+    server.script(Say(""), Say("fine"), Say("fine"))
     agent = await start(model=model)
     await agent.turn("caf\udce9")
     assert (await agent.turn()).stop == "done"
@@ -100,7 +100,7 @@ async def test_commands_explain_themselves(start):
 async def test_a_read_in_the_same_reply_does_not_excuse_overwriting_the_users_change(start, server, project):
     read = Call("read_file", file_path="README.md")
     server.script(
-        Say("", read), Say("read"), Say("", read, Call("write_file", file_path="README.md", content="")), Say("")
+        Say("", read), Say("read"), Say("", read, Call("write_file", file_path="README.md", content="")), Say(".")
     )
     agent = await start(mode="guided")
     await agent.turn()

@@ -52,7 +52,7 @@ def test_json_is_a_slip_only_if_it_is_all_of_the_reply_and_names_a_tool():
         assert not is_sent_back(answer)
 
 
-@pytest.mark.parametrize("slip", [Say(TAGGED), Say("", reasoning="Hmm.")])
+@pytest.mark.parametrize("slip", [Say(TAGGED), Say("", reasoning="Hmm."), Say("")])
 async def test_the_model_tries_again_and_else_the_turn_fails(start, server, model, slip):
     server.script(slip, Say("", Call("list_directory")), Say("Done."))
     agent = await start(model=model)
