@@ -95,5 +95,9 @@ class Channel(ABC):
     async def send(self, message: Outgoing) -> str:
         """Send one part, escaped for the service and within its rate limits. Returns the id of the new message."""
 
+    async def is_private(self, chat: str, sender: str) -> bool:
+        """Whether a chat that was this sender's alone still is. Override it if such a chat can gain a reader."""
+        return True
+
     @abstractmethod
     async def close(self) -> None: ...

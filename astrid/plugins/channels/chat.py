@@ -32,6 +32,7 @@ OWNER_HELP = """
 - /sessions lists your live sessions
 - /follow ID takes this chat to one of them, and /unfollow brings it back"""
 _TOO_LATE = "That is no longer waiting for an answer."
+_SHARED = "This chat has stopped following a session, as it is no longer the owner's alone."
 _COMMANDS = {"status": "/status", "diff": "/diff", "cost": "/cost", "pause": "/pause", "continue": "/pause off"}
 
 
@@ -70,7 +71,7 @@ class Chat:
     async def recover(self, waiting: list[Incoming]) -> None:
         """Pick up where the last `astrid serve` left off. `waiting` is what it had not finished."""
         states = await self._database.run(stored_links)
-        if followed := states.get((self.writer.chat, True)):
+        if (followed := states.get((self.writer.chat, True))) and followed.follower:
             try:
                 await self._attach(await self._context.sessions.connect(followed.session, self._client_name), followed)
             except AstridError:
@@ -94,8 +95,14 @@ class Chat:
         except Exception as error:  # or the same message would fail again at every start
             self._context.log(f"Chat {message.chat}: {error!r}")
             answer = "astrid could not handle that message. The log of `astrid serve` says why."
-        if answer is not None:
-            await self.writer.write(answer, finished=key)
+        if answer is not None:  # an owner's may show other sessions
+            only_for = message.sender if sender.owner and not message.group else ""
+            await self.writer.write(outbox.Message(key, answer, only_for=only_for), finished=key)
+
+    async def became_shared(self) -> None:
+        if self._link(followed=True):
+            await self._unfollow()
+            await self.writer.write(_SHARED)
 
     async def apply_revocations(self) -> None:
         own = self._link(followed=False)
@@ -121,7 +128,7 @@ class Chat:
             return literal(message.problem)
         if self._link(followed=True) and not is_owner:
             await self._unfollow()
-            return "This chat has stopped following a session, as it is no longer the owner's alone. Send that again."
+            return f"{_SHARED} Send that again."
         if command := COMMAND_FORM.fullmatch(text):
             return await self._command(command[1].lower(), (command[2] or "").strip(), message, is_owner)
         if text.startswith("!"):
@@ -149,7 +156,7 @@ class Chat:
             case "sessions":
                 return await self._list_sessions()
             case "follow":
-                return await self._follow(argument)
+                return await self._follow(argument, message.sender)
             case "unfollow":
                 await self._unfollow()
                 return "This chat is with its own session."
@@ -222,7 +229,7 @@ class Chat:
         ]
         return "\n".join([*rows, "", "Follow one with /follow ID."]) if rows else "No session is live."
 
-    async def _follow(self, start: str) -> str:
+    async def _follow(self, start: str, owner: str) -> str:
         found = [it.id for it in await self._context.sessions.live() if it.id.startswith(start)]
         if not start or len(found) != 1:
             raise UsageError("Name one live session, as in /follow ID. /sessions lists them.")
@@ -230,7 +237,7 @@ class Chat:
         if (own := self._link(followed=False)) and own.state.session == found[0]:
             return "That is this chat's own session."
         client = await self._context.sessions.connect(found[0], self._client_name)
-        await self._attach(client, LinkState(found[0], followed=True), from_now=True)
+        await self._attach(client, LinkState(found[0], followed=True, follower=owner), from_now=True)
         return f"Following {found[0]} until /unfollow. It gets your messages, and tells you when it needs you or ends."
 
     async def _unfollow(self) -> None:

@@ -34,6 +34,7 @@ class LinkState(Struct):
 
     session: str
     followed: bool = False  # it is not the chat's own
+    follower: str = ""  # the owner who follows it. Nobody else may read what it says
     binding: str = ""  # the workspace and agent that the chat's own session was opened with
     entry: int = 0  # the last one that the chat has been told of
     busy: bool = False  # a turn has begun whose end the chat has not been told of
@@ -126,7 +127,7 @@ class SessionLink:
             if key := next((key for key, sent in self.unread.items() if sent == text), None):
                 del self.unread[key]
                 note = f"This was not read, as the work had stopped:\n\n{fenced(shortened(text, 200))}"
-                await self._writer.write(note, finished=key)
+                await self._writer.write(Message(key, note, only_for=self.state.follower), finished=key)
 
     def _take_snapshot(self, snapshot: Snapshot, from_now: bool) -> None:
         if not snapshot.session:
@@ -194,7 +195,7 @@ class SessionLink:
         state.entry = entry.id or state.entry
         text = await self.redacted(text)
         key = f"{state.session} {entry.id or os.urandom(8).hex()}"
-        await self._writer.write(Message(key, self._named(text)), finished=finished, state=state)
+        await self._writer.write(Message(key, self._named(text), only_for=state.follower), finished=finished, state=state)
 
     async def _ask(self, asked: prompts.Asked) -> None:
         if (code := prompts.code_of(asked.id)) not in self.asked:
@@ -211,7 +212,7 @@ class SessionLink:
         if len(text) > MESSAGE_CHARACTERS - 200:  # nobody should allow what they were not shown
             self.asked.pop(code, None)
             text, buttons = "It waits for an answer to something too long to show here. Use `astrid attach`.", ()
-        message = Message(f"asked {asked.id}", self._named(note + text), buttons, code)
+        message = Message(f"asked {asked.id}", self._named(note + text), buttons, code, self.state.follower)
         await self._writer.write(message, state=self.state)
 
     async def _end(self) -> None:

@@ -168,9 +168,7 @@ class MatrixChannel(Channel):
         fields = self._interpret(kind, content, undecrypted=isinstance(event, nio.MegolmEvent))
         if fields is None:
             return None
-        others = room.users.keys() - {sender, self._client.user_id}
-        group = bool(others) or room.join_rule != "invite" or room.history_visibility == "world_readable"
-        name = room.user_name(sender) or ""
+        name, group = room.user_name(sender) or "", _is_group(room, sender)
         return Incoming(event.source["event_id"], room.room_id, sender, sender_name=name, group=group, **fields)
 
     def _interpret(self, kind: str, content: Content, undecrypted: bool) -> dict[str, Any] | None:
@@ -239,6 +237,22 @@ class MatrixChannel(Channel):
             task.add_done_callback(self._reacting.discard)
         return message_id
 
+    async def is_private(self, chat: str, sender: str) -> bool:
+        """It asks the server, as after an outage a reply can be on its way before the sync that tells of a member."""
+        await self._knows_rooms.wait()
+        with self._client.channel_errors():
+            state = expect(nio.RoomGetStateResponse, await self._client.room_get_state(chat)).events
+        room = nio.MatrixRoom(chat, self._client.user_id)
+        for event in state:
+            match event["type"], event["state_key"], event["content"]:
+                case "m.room.member", user, {"membership": "join" | "invite"}:
+                    room.add_member(user, None, None)
+                case "m.room.join_rules", "", {"join_rule": rule}:
+                    room.join_rule = rule
+                case "m.room.history_visibility", "", {"history_visibility": visibility}:
+                    room.history_visibility = visibility
+        return not _is_group(room, sender)
+
     async def _remember_buttons(self, message_id: str, commands: list[str]) -> None:
         self._buttons = dict([*self._buttons.items(), (message_id, commands)][-MAX_MESSAGES_WITH_BUTTONS:])
         async with self._saving_buttons:
@@ -260,3 +274,8 @@ class MatrixChannel(Channel):
         await self._client.close()  # type: ignore[no-untyped-call]
         if store := self._client.store:
             store.database.close()
+
+
+def _is_group(room: nio.MatrixRoom, sender: str) -> bool:
+    others = room.users.keys() - {sender, room.own_user_id}
+    return bool(others) or room.join_rule != "invite" or room.history_visibility == "world_readable"

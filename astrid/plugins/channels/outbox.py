@@ -24,6 +24,7 @@ class Message(Struct, frozen=True):
     markdown: str
     buttons: tuple[Button, ...] = ()
     prompt: str = ""  # the code of the approval or question that it shows
+    only_for: str = ""  # it is dropped if anyone but this sender can read the chat by the time that it is sent
 
 
 def unique_key(chat: str, key: str) -> str:
@@ -76,9 +77,17 @@ def _note_sent(db: Connection, key: str, sent_ids: list[str], finished: bool) ->
 
 
 async def deliver(
-    database: ChannelDatabase, channel: Channel, chat: str, added: asyncio.Event, log: Callable[[str], None]
+    database: ChannelDatabase,
+    channel: Channel,
+    chat: str,
+    added: asyncio.Event,
+    log: Callable[[str], None],
+    on_shared: Callable[[], None],
 ) -> None:
-    """Send the chat's messages, until it is cancelled. The outbox is read again for each part, as it may be emptied."""
+    """Send the chat's messages, until it is cancelled. The outbox is read again for each part, as it may be emptied.
+
+    `on_shared` is called when a message that is only for one sender finds that the chat has other readers.
+    """
     waits = pauses()
     while True:
         added.clear()
@@ -88,6 +97,9 @@ async def deliver(
         message, sent_ids = waiting
         key = unique_key(chat, message.key)
         try:
+            if message.only_for and not await channel.is_private(chat, message.only_for):
+                on_shared()
+                raise PermanentError("It was for the owner alone, and others can now read that chat.")
             parts = await asyncio.to_thread(channel.split, message.markdown)
             finished = len(sent_ids) + 1 >= len(parts)
             if len(sent_ids) < len(parts):

@@ -140,7 +140,10 @@ class _Dispatcher:
         if chat_id not in self._chats:
             context, database = self._context, self._database
             writer = ChatWriter(chat_id, database, self._redactor, context.channel.has_buttons)
-            self._chats[chat_id] = Chat(context, writer)
-            self._tasks.create_task(self._chats[chat_id].run())
-            self._tasks.create_task(outbox.deliver(database, context.channel, chat_id, writer.added, context.log))
+            chat = self._chats[chat_id] = Chat(context, writer)
+            on_shared = partial(chat.later, chat.became_shared)
+            self._tasks.create_task(chat.run())
+            self._tasks.create_task(
+                outbox.deliver(database, context.channel, chat_id, writer.added, context.log, on_shared)
+            )
         return self._chats[chat_id]

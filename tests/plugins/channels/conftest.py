@@ -26,7 +26,7 @@ class MemoryChannel(Channel):
 
     def __init__(self):
         self.incoming, self.sent, self.downloads, self.failures, self.images = [], [], [], [], {}
-        self.acknowledged = 0
+        self.acknowledged, self.shared = 0, set()
         self.part_length = 100_000
         self.refuse = lambda message: None
         self.changed = asyncio.Condition()
@@ -61,6 +61,9 @@ class MemoryChannel(Channel):
         self.sent.append(message)
         await self.notify()
         return message.key
+
+    async def is_private(self, chat, sender):
+        return chat == sender and chat not in self.shared
 
     async def close(self):
         pass

@@ -242,6 +242,24 @@ async def test_the_owner_follows_a_terminals_session(phone, server, project):
     assert (project / "new.txt").exists() and phone.sessions.opened == []
 
 
+@pytest.mark.parametrize("reply", [Say("Private words."), Say("", WRITE)])
+async def test_a_chat_that_gains_a_reader_gets_nothing_more_of_a_followed_session(phone, server, project, reply):
+    await phone.pair(owner=True)
+    terminal = LocalHost().connect("terminal")
+    await terminal.request(requests.OpenSession(requests.SessionOptions(project)))
+    session = (await terminal.attach(None, lambda _: None)).session.id
+    server.script(Say("Hello."), reply)
+    await terminal.request(requests.SendMessage("earlier"))
+    await terminal.request(requests.WaitForTurn())
+    await phone.ask(f"/follow {session}", "Following")
+    before = len(phone.texts())
+    phone.channel.shared.add("ada")
+    await terminal.request(requests.SendMessage("go on"))
+    note = await phone.hear("stopped following")
+    await terminal.close()
+    assert phone.texts()[before:] == [note.text]
+
+
 async def test_a_queued_message_outlasts_a_restart(phone, server):
     await phone.pair()
     server.script(Say("", WRITE), Say("Got it."))

@@ -113,6 +113,21 @@ async def test_a_gap_after_a_restart_is_read_whole_and_in_order(synapse, chat):
     assert [(message.text, message.group) for message in await bot.hear()] == [("we are three", True)]
 
 
+async def test_a_room_is_known_to_be_shared_before_any_sync_says_so(synapse, chat):
+    ann, bot, room = chat
+    bob = synapse.register("bob")
+    assert [await bot.channel.is_private(room, user.id) for user in (ann, bob)] == [True, False]
+    for verb, path, body, private in (
+        ("POST", "invite", {"user_id": bob.id}, False),
+        ("POST", "kick", {"user_id": bob.id}, True),
+        ("PUT", "state/m.room.history_visibility", {"history_visibility": "world_readable"}, False),
+        ("PUT", "state/m.room.history_visibility", {"history_visibility": "shared"}, True),
+        ("PUT", "state/m.room.join_rules", {"join_rule": "public"}, False),
+    ):
+        ann.call(verb, f"/rooms/{room}/{path}", body)
+        assert await bot.channel.is_private(room, ann.id) == private
+
+
 async def test_edits_notices_and_malformed_events_are_skipped_and_images_come_in(chat):
     ann, bot, room = chat
     first = ann.say(room, "> <@bot:localhost> quoted\n> more\n\n /status", reply_to=ann.say(room, "first"))
