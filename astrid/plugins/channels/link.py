@@ -195,7 +195,9 @@ class SessionLink:
         state.entry = entry.id or state.entry
         text = await self.redacted(text)
         key = f"{state.session} {entry.id or os.urandom(8).hex()}"
-        await self._writer.write(Message(key, self._named(text), only_for=state.follower), finished=finished, state=state)
+        await self._writer.write(
+            Message(key, self._named(text), only_for=state.follower), finished=finished, state=state
+        )
 
     async def _ask(self, asked: prompts.Asked) -> None:
         if (code := prompts.code_of(asked.id)) not in self.asked:

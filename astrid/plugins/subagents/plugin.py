@@ -213,6 +213,12 @@ class SubagentsPlugin(Plugin, AgentSource, BundleUser, Delegation, IgnoresSome):
         if isinstance(entry.event, Reply) and entry.agent == MAIN:
             self._answer = entry.event.text
 
+    async def serve(self) -> None:
+        if self.session.options.offline and (server := server_of(self.session)):  # its own session for a workspace
+            from astrid.plugins.subagents.delivery import Deliveries
+
+            await server.state(Deliveries).recover(self.session)
+
     async def after_turn(self, agent: AgentContext, outcome: Outcome) -> Outcome:
         # What an agent says in a chat is for that chat alone, so only its unattended runs count.
         if not self.session.options.attended and (residents := _residents(self.session)):

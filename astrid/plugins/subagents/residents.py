@@ -13,18 +13,16 @@ from typing import NamedTuple
 from astrid.config.home import workspace_folder
 from astrid.guard.action import Action, Output, Running
 from astrid.plugins.interfaces import Server
+from astrid.plugins.subagents.delivery import Deliveries, Message
 from astrid.plugins.subagents.tree import AGENTS
-from astrid.protocol.effects import Mode, stricter
-from astrid.protocol.errors import AstridError, ToolError
+from astrid.protocol.effects import Mode
+from astrid.protocol.errors import ToolError
 from astrid.protocol.events import MAIN, Outcome
 from astrid.protocol.messages import Notice, UserMessage
-from astrid.protocol.requests import SessionOptions
 from astrid.protocol.text import readable
 from astrid.protocol.wording import duration, excerpt
 from astrid.runtime.context import AgentContext, SessionContext
 from astrid.runtime.options import AgentConfig
-from astrid.runtime.session import Session
-from astrid.storage.sessions import find_session
 from astrid.util.files import write_atomically
 
 HOUR = 3600
@@ -104,7 +102,7 @@ class Residents:
     def send(self, agent: AgentContext, name: str, text: str) -> Action:
         if agent.parent:
             raise ToolError("Only the main agent can message a resident agent. Put it in your answer instead.")
-        if refusal := self._refusal(to := self.by_name[name]):
+        if refusal := self._refusal(self.by_name[name]):
             raise ToolError(refusal)
         if not text.strip():
             raise ToolError("The message is empty. Say what the agent should know.")
@@ -117,10 +115,9 @@ class Residents:
                 raise ToolError(f"Not sent: this exchange is at its limit of {hop} hops (agents.hops). End it here.")
             self._count(sender)
             source = f"resident agent {sender}, session {self._session.id}, hop {hop + 1}"
-            notice, delivered = Notice(source, await agent.fit(text)), asyncio.Future[str]()
-            resume = waiting or started.get((name, agent.mode))
-            self._server.spawn(self._deliver(to, resume, agent.mode, notice, delivered))
-            started[name, agent.mode] = session_id = await asyncio.shield(delivered)
+            deliveries, resume = self._server.state(Deliveries), waiting or started.get((name, agent.mode))
+            message = Message(name, Notice(source, await agent.fit(text)), agent.mode, resume)
+            started[name, agent.mode] = session_id = await deliveries.send(self._session, message)
             self._server.log(f"Agent {sender} sent hop {hop + 1} to agent {name} (session {session_id}).")
             return Output(f"Sent to agent {name}. A reply will come as a notice, even after your turn; do not wait.")
 
@@ -155,39 +152,3 @@ class Residents:
         if len(sent) >= (most := self._limits.messages_per_hour):
             raise ToolError(f"Not sent: you have sent {most} messages within an hour (agents.messages_per_hour).")
         sent.append(now)
-
-    async def _deliver(
-        self, to: Resident, resume: str | None, mode: Mode, notice: Notice, delivered: asyncio.Future[str]
-    ) -> None:
-        """It outlives the sender's turn, and keeps the receiver's session open while that deals with the message."""
-        try:
-            async with contextlib.AsyncExitStack() as stack:
-                session = await self._open(stack, to, resume, mode)
-                session.main.post(notice)
-                delivered.set_result(session.id)
-                try:
-                    seconds = None if session.options.attended else self._limits.timeout_seconds
-                    outcome = await asyncio.wait_for(session.wait(), seconds)
-                    ending = "finished" if outcome.stop == "done" else f"failed: {outcome.reason}"
-                except TimeoutError:
-                    session.cancel()
-                    ending = f"was stopped after {seconds:g} s (agents.timeout_seconds)"
-                self._server.log(f"Agent {to.config.name} (session {session.id}) {ending}")
-        except Exception as error:
-            problem = f"Agent {to.config.name} could not take the message: {error}"
-            self._server.log(problem)
-            if not delivered.done():
-                delivered.set_exception(ToolError(problem))
-
-    async def _open(self, stack: contextlib.AsyncExitStack, to: Resident, resume: str | None, mode: Mode) -> Session:
-        name, label = to.config.name, f"message:{to.config.name}"
-        if resume:
-            with contextlib.suppress(AstridError):  # it was deleted, or is open in a terminal
-                folder = Path((await find_session(self._session.database, resume)).workspace)
-                options = SessionOptions(folder, resume=resume, attended=False, schedule=label)
-                return await stack.enter_async_context(self._server.session(options, "message"))
-        budget = self._limits.message_usd
-        options = SessionOptions(to.workspace, attended=False, agent=name, schedule=label, default_budget_usd=budget)
-        session = await stack.enter_async_context(self._server.session(options, "message"))
-        await session.set_mode(stricter(session.main.mode, mode))  # or a reader could have a writer write for it
-        return session

@@ -1,5 +1,7 @@
+import asyncio
 import json
 import re
+import threading
 
 import pytest
 
@@ -91,3 +93,28 @@ async def test_a_flood_is_cut_off(project, home, server, configure):
         await run(served, project, "loud")
     results = next(request.results for request in server.requests if request.results)
     assert ["Sent to" in result for result in results] == [True, True, False] and "within an hour" in results[2]
+
+
+async def test_messages_outlast_the_server_whether_read_or_not(project, home, server):
+    write_agent(home, "asker", peers="helper")
+    write_agent(home, "helper", peers="asker")
+    reading, hold = threading.Event(), threading.Event()
+
+    def respond(request):
+        if speaker(request) == "helper":
+            reading.set()
+            return Say("done", hold=hold)
+        if (sent := json.dumps(request.body).count("Sent to agent")) == 1:
+            reading.wait(30)  # so the second message comes while the helper is at work
+        return Say("", use("send_message", to="helper", message=f"number {sent}")) if sent < 2 else Say("done")
+
+    server.respond = respond
+    async with serving(project) as served:
+        await run(served, project, "asker")
+    hold.set()
+    assert "number 1" not in json.dumps([it.body for it in server.requests if speaker(it) == "helper"])
+    async with serving(project) as served:
+        await served.until(") finished", 2)
+    history = json.dumps(server.requests[-1].body)
+    assert [history.count(words) for words in ("number 0", "number 1", "Go on with it")] == [1, 1, 1]
+    assert await asyncio.to_thread(lambda: list(home.glob(".astrid/messages/*"))) == []
