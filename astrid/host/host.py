@@ -283,6 +283,7 @@ class Host:
         hosted = self._current
         steering, sent = hosted.open_session.status.working, hosted.messages_sent
         hosted.subscribe(schedules=False)
+        hosted.note_driver(client)
         view = await run(request.text)
         if isinstance(view, Quit) and view.remote:
             await asyncio.to_thread(import_module, "astrid.host.cluster.detaching")  # too slow for the event loop

@@ -31,6 +31,7 @@ RECENT_ENTRIES = 600  # several screens
 KEPT_ENTRIES = 3000  # in memory, so that attaching reads nothing from the disk
 IDLE_SECONDS = 1  # a script's next message often follows at once
 PENDING_SECONDS = 60  # between two looks at pending work, as another process can call it off
+_TERMINALS = ("terminal", "dashboard")  # the clients that the user types into themselves
 _NOT_KEPT = ("sandbox", "model", "mode", "effort", "budget")  # nothing may store a waiver, and the log has the rest
 
 
@@ -196,6 +197,12 @@ class HostedSession:
         self._answer = ""
         self._enforcing = asyncio.create_task(schema.enforce(self.session, lambda: self._answer)) if schema else None
 
+    def note_driver(self, client: ClientConnection) -> None:
+        """Call before a message or command. Work that a chat or a script has steered stays theirs until it ends."""
+        session = self.open_session
+        at_terminal = client.info.name in _TERMINALS
+        session.driven_by_terminal = at_terminal and (session.driven_by_terminal or not session.status.working)
+
     def note_sender(self, client: ClientConnection) -> None:
         """The unread messages that are new since the last call are this client's."""
         known = {id(message): sender for message, sender in self._senders}
@@ -241,6 +248,7 @@ class HostedSession:
         schema = await checked_schema(request.schema)
         steering = self.open_session.status.working
         self.subscribe(schedules=False)  # or an approval of this turn would reach nobody
+        self.note_driver(client)
         self.session.send(request.text, request.images, request.key, request.queue)
         self.note_sender(client)
         self.messages_sent += 1

@@ -73,7 +73,8 @@ class Authorizer:
         """
         agent, options, workspace, effects = self._agent, self._session.options, self._workspace, call.action.effects
         told_to_ask = options.flags.get("mode") == "safe" or any(config.mode == "safe" for config in agent.configs)
-        if agent.mode != "safe" or told_to_ask or not (options.interactive and options.attended):
+        at_terminal = options.interactive and options.attended and self._session.driven_by_terminal
+        if agent.mode != "safe" or told_to_ask or not at_terminal:
             return None
         decision = await self._decide(call.tool, effects, "guided")
         if decision.verdict != "run" or await workspace.sandbox.start() not in ("full", "monitored"):

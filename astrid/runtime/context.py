@@ -77,6 +77,7 @@ class SessionContext(HasState, ABC):
         self.agents: dict[str, AgentContext] = {}  # the main agent, and the sub-agents at work
         self.turn = 0  # the id of the user's latest message
         self.worktree: str | None = None  # the name of the one that it works in
+        self.driven_by_terminal = True  # false while it works for a chat or a script that has joined it
         self.has_goal: bool = False  # with one, an outage or a rate limit is waited out however long it takes
         # By any key, work for when the user leaves astrid. Each may block, and returns a note for them or nothing.
         self.on_exit: dict[object, Callable[[], str]] = {}

@@ -95,6 +95,29 @@ async def test_the_first_answer_wins_and_a_late_client_sees_the_open_approval(fi
     assert (await join()).snapshot.asked == ()
 
 
+async def test_the_choice_to_stop_asking_holds_only_for_what_a_terminal_asks_for(server, project):
+    host = LocalHost()
+    terminal, chat = [await Watcher(host.connect(name)).watch() for name in ("terminal", "telegram")]
+    try:
+        await terminal.request(OpenSession(SessionOptions(project, interactive=True)))
+        for name in "abc":
+            server.script(Say("", Call("write_file", file_path=name, content="")), Say("Done."))
+        await terminal.request(SendMessage("a"))
+        if not (first := await terminal.until(Approval)).offers_to_stop_asking:
+            pytest.skip("needs the full sandbox")
+        await terminal.request(Respond(first.id, Answer("once", stop_asking=True)))
+        await terminal.request(WaitForTurn())
+        chat.updates.clear()
+        await chat.request(SendMessage("b"))
+        await chat.request(Respond((await chat.until(Approval)).id, Answer(None)))
+        await chat.request(WaitForTurn())
+        await terminal.turn("c")
+        assert [(project / name).exists() for name in "abc"] == [True, False, True]
+    finally:
+        await chat.close()
+        await terminal.close()
+
+
 async def test_a_cursor_skips_what_the_client_has(first, join, server):
     server.script(Say("One."), Say("Two."))
     await first.turn("one")
