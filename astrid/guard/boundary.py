@@ -126,7 +126,7 @@ def is_local_secret(path: str) -> bool:
     if "/node_modules/" in path or "/site-packages/" in path:
         return False
     root = repository_root(Path(path).parent)
-    return not (root and path in _tracked(root, _index_version(root))) and not _is_template(path)
+    return not (root and path in tracked_with_secret_names(root)) and not _is_template(path)
 
 
 def _has_suspect_name(name: str) -> bool:
@@ -148,11 +148,17 @@ def _is_template(path: str) -> bool:
         return False
 
 
+def tracked_with_secret_names(root: Path) -> frozenset[str]:
+    """The files that this repository tracks and whose names are secret or suspect."""
+    return _tracked(root, _index_version(root))
+
+
 @functools.lru_cache(maxsize=64)
 def _tracked(root: Path, _version: object) -> frozenset[str]:
-    """The tracked files with a secret-looking name. `_version` only invalidates the cache."""
-    names = (git(root, "ls-files", "-z") or "").split("\0")
-    return frozenset(os.path.join(root, name) for name in names if _has_suspect_name(name.rpartition("/")[2].lower()))
+    """`_version` only invalidates the cache."""
+    paths = (git(root, "ls-files", "-z") or "").split("\0")
+    names = ((path, path.rpartition("/")[2].lower()) for path in paths)
+    return frozenset(os.path.join(root, it) for it, name in names if _has_suspect_name(name) or has_secret_name(name))
 
 
 def _index_version(root: Path) -> tuple[int, int] | None:

@@ -17,7 +17,6 @@ from astrid.guard.commands import base_name, git_is_everyday, is_interpreter, sp
 from astrid.guard.destructive import is_cache
 from astrid.guard.patterns import UNKNOWN, CommandPattern, PathMatcher, PathPattern
 from astrid.guard.permissions import Category, RequiredPermission, Rulebook, Verdict, abbreviated
-from astrid.guard.repository import git
 from astrid.guard.rules import COMMAND_KINDS, Rule
 from astrid.guard.shell import CommandAnalysis, SimpleCommand, TouchedPath
 from astrid.guard.shell_syntax import ShellWord, has_flag
@@ -85,6 +84,14 @@ class CommandPermissions:
         if self._confinement == "partial" and any(command.runs_inline_code for command in analysis.commands):
             yield from self._paths_in_inline_code()
 
+    @cached_property
+    def _access(self) -> tuple[Category, str]:
+        """What the access that it asks for amounts to, with a phrase for the reason."""
+        category, phrase = _ACCESS[self._run.access]
+        if self._sandboxed and self._run.access == "network" and (exposure := self._book.exposure()):
+            return "exposed secret", f"{phrase}. {exposure.removesuffix('.')}"
+        return category, phrase
+
     def _uncertain_parts(self, uncertainties: list[str]) -> Iterator[RequiredPermission]:
         if not uncertainties:
             return
@@ -92,7 +99,7 @@ class CommandPermissions:
             if self._hints.spells_out(pattern):
                 yield RequiredPermission.from_possible_limit(rule, "A part of the command that cannot be read")
         if self._sandboxed:
-            category, phrase = _ACCESS[self._run.access]
+            category, phrase = self._access
             reason = f"The command {phrase}. {uncertainties[0]}"
             yield RequiredPermission(category, reason, allowed_by=self._allow_rule([UNKNOWN]))
         else:
@@ -109,7 +116,7 @@ class CommandPermissions:
     def _commands(self, analysis: CommandAnalysis) -> Iterator[RequiredPermission]:
         extra_access, no_sandbox = self._run.access != "workspace", self._confinement == "none"
         if extra_access and not analysis.commands and not isinstance(self._run, Input):
-            category = _ACCESS[self._run.access][0] if self._sandboxed else "guarded"
+            category = self._access[0] if self._sandboxed else "guarded"
             yield RequiredPermission(category, "It asks for more access and names no command.")
         elif no_sandbox and not analysis.commands:
             yield RequiredPermission("guarded", f"It {_NO_SANDBOX}.")
@@ -171,7 +178,7 @@ class CommandPermissions:
 
     def _categorise(self, command: SimpleCommand, discarded: list[str], unknown_write: bool) -> tuple[Category, str]:
         """With a phrase for the reason. `unknown_write`: the line also writes to an unknown path, perhaps in .git."""
-        category, phrase = _ACCESS[self._run.access]
+        category, phrase = self._access
         if command.danger:
             return "guarded", command.danger
         if not self._sandboxed:
@@ -258,8 +265,8 @@ class CommandPermissions:
         for path in below:
             if touch.write or not self._book.may_read(path):
                 for permission in self._path(path, touch):
-                    hidden_anyway = self._sandboxed and not touch.write if permission.forced else self._is_masked(path)
-                    if not hidden_anyway:
+                    safe = self._sandboxed and not touch.write if permission.forced else self._is_safe(path, touch)
+                    if not safe:
                         yield permission
         if touch.write and self._boundary.root.is_relative_to(touch.path):
             yield from self._path(str(self._boundary.root / ".git"), touch)
@@ -275,12 +282,13 @@ class CommandPermissions:
             partial = self._confinement == "partial" and permission.category == "change"
             yield replace(permission, category="partial sandbox") if partial else permission
 
-    def _is_masked(self, path: str) -> bool:
-        """The sandbox hides a secret file unless git tracks it."""
+    def _is_safe(self, path: str, touch: TouchedPath) -> bool:
+        """For a secret file below a folder. The sandbox hides it unless git tracks it, and then it may be harmless."""
+        from astrid.guard.tracked_secrets import holds_secret, is_tracked
+
         if not self._sandboxed or self._boundary.classify(path) != "secret":
             return False
-        folder, name = os.path.split(path)
-        return not (self._boundary.contains(path) and git(Path(folder), "ls-files", "--", f":(literal){name}"))
+        return not (self._boundary.contains(path) and is_tracked(path) and (touch.write or holds_secret(path)))
 
     def _paths_in_inline_code(self) -> Iterator[RequiredPermission]:
         """Inline code is not parsed, so any guarded path that its text spells counts."""

@@ -24,6 +24,7 @@ Category = Literal[
     "own notes",
     "contained write",
     "partial sandbox",
+    "exposed secret",
     "unsandboxed read",
     "private host",
     "local server",
@@ -44,6 +45,7 @@ _MODE_TABLE: dict[Category, tuple[Risk, tuple[Verdict, ...]]] = {
     "show folder": ("medium", ("ask", "ask", "ask", "ask")),
     "contained write": ("low", ("refuse", "run", "run", "run")),  # the sandbox blocks it or keeps it private
     "partial sandbox": ("medium", ("refuse", "ask", "ask", "ask")),  # the sandbox cannot protect .git or secrets
+    "exposed secret": ("medium", ("refuse", "ask", "ask", "ask")),  # the network, for a command that can read a secret
     "unsandboxed read": ("medium", ("ask", "ask", "ask", "ask")),  # a read-only command, with no sandbox at all
 }
 
@@ -143,6 +145,19 @@ class Rulebook:
             return False
         rule = self.path_permission(os.path.realpath(path), write=False).allowed_by
         return rule is not None and not rule.once
+
+    def exposure(self) -> str:
+        """A warning if commands can read a secret because git tracks its file, and no rule has a say on that."""
+        from astrid.guard.tracked_secrets import exposed_secrets
+
+        for path in exposed_secrets(self.boundary):
+            if not (self._limit("read", path) or self.may_reveal(Path(path))):
+                shown = self.shown(path)
+                return (
+                    f"It could send a secret from {abbreviated(shown)}, which commands can read as git tracks it. "
+                    f"If that is harmless, the allow rule read({escape_path(shown)}) says so."
+                )
+        return ""
 
     def readable_places(self) -> list[tuple[str, str]]:
         """The files and whole folders that lasting rules allow reading, as pairs of resolved and written path."""

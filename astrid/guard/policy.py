@@ -206,6 +206,8 @@ def _host_permission(reach: Reach, tool: str, book: Rulebook) -> RequiredPermiss
         reason = f"It connects to {place}, a server on this machine, outside the sandbox."
     if reach.registry:
         reason += f" That is one of your package registries, and {REGISTRIES} stands for them all."
+    elif category == "external" and tool == "bash" and not allowed_by and (exposure := book.exposure()):
+        category, reason = "exposed secret", f"{reason} {exposure}"
     return RequiredPermission(category, reason, True, f"host({REGISTRIES if reach.registry else place})", allowed_by)
 
 

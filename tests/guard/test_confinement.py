@@ -1,7 +1,5 @@
 """Decisions under each kind of sandbox. No command here is ever run."""
 
-import subprocess
-
 import pytest
 
 from astrid.guard.boundary import Boundary
@@ -217,16 +215,6 @@ def test_only_a_named_secret_is_revealed(world):
 )
 def test_a_standing_rule_reveals_a_secret(world, rules, revealed):
     assert world.policy(**rules).rulebook().may_reveal(world.root / ".env") == revealed
-
-
-def test_a_search_asks_about_a_tracked_secret_since_that_is_not_masked(tmp_path):
-    (tmp_path / ".env").touch()
-    subprocess.run(["git", "init", "-q", tmp_path], check=True)
-    policy = Policy(Boundary(tmp_path, (), (), tmp_path / "home"), [], [], [], bool)
-    search = [Run("grep -r x .", tmp_path)]
-    assert policy.decide("bash", search, "safe", "full").verdict == "run"
-    subprocess.run(["git", "add", "-f", ".env"], cwd=tmp_path, check=True)
-    assert policy.decide("bash", search, "safe", "full").rules == ("read(.env)",)
 
 
 def test_under_a_partial_sandbox_a_search_asks_if_it_could_meet_a_secret(tmp_path):
