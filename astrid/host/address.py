@@ -1,5 +1,6 @@
 """Where an open session can be reached: a socket and a token, in a folder of astrid's home that no sandbox shows."""
 
+import asyncio
 import contextlib
 import os
 import socket
@@ -36,6 +37,16 @@ class Address:
     def remove(self) -> None:
         self._socket.unlink(missing_ok=True)
         self._token.unlink(missing_ok=True)
+
+    async def until_removed(self) -> None:
+        from astrid.host.file_watch import FileWatch
+
+        paths = self._socket, self._token
+        while True:
+            with await asyncio.to_thread(FileWatch, paths) as files:  # first, so that no deletion is missed
+                if not await asyncio.to_thread(lambda: all(map(os.path.exists, paths))):
+                    return
+                await files.changed()
 
     @contextlib.contextmanager
     def _new_socket(self) -> Iterator[tuple[socket.socket, str]]:

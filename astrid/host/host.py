@@ -38,6 +38,7 @@ from astrid.runtime.options import Options
 from astrid.runtime.session import Session
 from astrid.runtime.startup import saved_sessions, untrusted
 from astrid.storage.sessions import is_open
+from astrid.util.tasks import cancel_all
 
 _NEEDS_TERMINAL = "That command needs a terminal. Use `astrid login`, --resume ID or --fork instead."
 
@@ -253,10 +254,17 @@ class Host:
         return how == "detach" or (self._detached and hosted.is_busy)
 
     async def _close_when_idle(self) -> None:
+        """Also once nobody can attach any more, as it could then neither be answered nor stopped."""
         try:
             while not self._is_kept_open and not self._current.closed:
                 hosted = self._current
-                await hosted.until_idle()
+                waits = [asyncio.create_task(hosted.until_idle())]
+                if not hosted.session.options.worker:  # there, the lease says how long it stays open
+                    waits.append(asyncio.create_task(self._listener.until_unreachable()))
+                try:
+                    await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+                finally:
+                    await cancel_all(waits)
                 if hosted is self._hosted and not self._is_kept_open:
                     await self._close_session()
         finally:

@@ -14,22 +14,33 @@ class Listener:
         """`serve` gets each connection, and the token that it must show."""
         self._serve = serve
         self._listening: tuple[Address, socket.socket] | None = None
+        self._started = asyncio.Event()
         self._connections: set[asyncio.Future[None]] = set()
 
     def start(self, home: Path, session_id: str) -> None:
         address = Address(home, session_id)
         listener, token = address.listen()
         self._listening = address, listener
+        self._started.set()
         asyncio.get_running_loop().add_reader(listener, self._accept, listener, token)
 
     def stop(self) -> None:
         """Those that are connected stay, and follow a switch to another session."""
         if self._listening:
             (address, listener), self._listening = self._listening, None
+            self._started.clear()
             asyncio.get_running_loop().remove_reader(listener)
             listener.close()
             with contextlib.suppress(OSError):
                 address.remove()
+
+    async def until_unreachable(self) -> None:
+        """Returns once someone else has deleted the socket, as with the whole home."""
+        while await self._started.wait():
+            if listening := self._listening:
+                await listening[0].until_removed()
+                if listening is self._listening:
+                    return
 
     async def disconnect_all(self) -> None:
         for connection in self._connections:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from astrid import plugins
+from astrid.host.file_watch import FileWatch
 from astrid.host.serve_sessions import ServedSessions
 from astrid.host.serve_state import ServedState, read_state, state_files
-from astrid.host.serve_watch import FileWatch
 from astrid.plugins.interfaces import Server
 from astrid.protocol.errors import AstridError
 from astrid.protocol.events import Entry, Remark

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import json
 import os
+import select
+import shutil
 import signal
 import socket
 import struct
@@ -67,6 +69,22 @@ def test_a_script_starts_answers_awaits_and_continues_a_session(astrid, server, 
     assert astrid("sessions", "wait", session).returncode == 3
     assert "bash(make *) denies" in server.requests[-1].results[-1]
     assert astrid("sessions", "logs", session, "-f").stdout.count("Written.") == 1
+
+
+@pytest.mark.parametrize("deleted", [".astrid", ".astrid/run"])
+def test_a_session_that_nobody_can_reach_any_more_closes_itself(astrid, server, home, project, deleted):
+    server.script(WRITE)
+    session = astrid("-d", "write it").stdout.strip()
+    until(lambda: states() == ["needs_you"])
+    with Address(home / ".astrid", session).connect()[0] as connection:
+        process = os.pidfd_open(
+            struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+        )
+    shutil.rmtree(home / deleted)
+    if not (ended := select.select([process], [], [], 20)[0]):
+        signal.pidfd_send_signal(process, signal.SIGKILL)
+    os.close(process)
+    assert ended and not (project / "a.txt").exists() and not (home / deleted).exists()
 
 
 def test_detach_keeps_the_command_and_attach_shows_it(astrid, server, project, live):
