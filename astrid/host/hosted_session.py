@@ -249,7 +249,7 @@ class HostedSession:
         steering = self.open_session.status.working
         self.subscribe(schedules=False)  # or an approval of this turn would reach nobody
         self.note_driver(client)
-        self.session.send(request.text, request.images, request.key, request.queue)
+        self.session.send(request.text, request.images, request.key, request.queue, request.relayed)
         self.note_sender(client)
         self.messages_sent += 1
         if schema or not steering:
@@ -286,7 +286,7 @@ class HostedSession:
         return requests.LiveSummary("closed" if self.closed else state, activity, will_wake)
 
     def _listen(self) -> None:
-        if not (self._listening or self.closed or self.session.options.scripted):
+        if not (self._listening or self.closed):
             self._listening = True
             try:
                 self._listener.start(self.session.home, self.session.id)

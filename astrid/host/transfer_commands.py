@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from astrid.protocol.errors import SessionBusyError, UsageError
+from astrid.protocol.requests import SessionOptions
 from astrid.util.console import complain, confirm, say, show_upload, synchronous, workspace
 
 if TYPE_CHECKING:
@@ -23,7 +24,8 @@ async def push(session: SessionId) -> None:
     """Copy a closed session and its workspace to the cluster's storage, for another machine to pull."""
     settings = await _settings()
     from astrid.host.cluster.connection import open_cluster
-    from astrid.host.cluster.transfer import inspect_workspace, push_session
+    from astrid.host.cluster.sending import inspect
+    from astrid.host.cluster.transfer import push_session
     from astrid.host.sessions import detached_flags, find
     from astrid.storage.sessions import is_open
 
@@ -33,7 +35,7 @@ async def push(session: SessionId) -> None:
     async with open_cluster(settings.cluster) as cluster:
         if is_open(cluster.home, info.id):
             raise SessionBusyError(f"Session {info.id} is open. Close it first, or use /detach.")
-        local = await inspect_workspace(folder := Path(info.workspace), detached_flags(info.id))
+        local = await inspect(SessionOptions(folder := Path(info.workspace), detached_flags(info.id)))
         step = await push_session(cluster, info.id, folder, show_upload, local)
     for note in step.files.notes if step.files else ():
         complain(note)

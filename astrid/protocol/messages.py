@@ -72,6 +72,7 @@ class UserMessage(Tagged, frozen=True, tag="user"):
     text: str
     images: tuple[Image, ...] = ()
     key: str = ""  # from a sender that may have to send it again
+    relayed: bool = False  # it came through a chat or a cluster, and was not typed on this machine
 
 
 NoticeKind = Literal["news", "attachment", "interruption", "plan_approval", "shown_elsewhere"]

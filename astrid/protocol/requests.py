@@ -272,10 +272,9 @@ class SendMessage(Request[None], frozen=True):
     text: str
     images: tuple[bytes, ...] = ()
     schema: dict[str, Any] | None = None  # the answer must fit it
-    # For a relayed message, as from a chat. It is dropped if the session has stored or queued one with this key, and
-    # its `@PATH` attaches only what the agent may read without asking.
-    key: str = ""
+    key: str = ""  # it is dropped if the session has stored or queued one with this key
     queue: bool = False  # it waits for the running turn to end, instead of steering it
+    relayed: bool = False  # as from a chat. Its `@PATH` attaches only what the agent may read without asking
 
 
 class AttachDocuments(Request[None], frozen=True):

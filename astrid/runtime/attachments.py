@@ -10,6 +10,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from astrid.guard.action import Output, Running
 from astrid.protocol.effects import Read
 from astrid.protocol.errors import ToolError
@@ -55,8 +57,7 @@ async def with_attachments(agent: AgentContext, message: UserMessage) -> list[Ma
     names = list(dict.fromkeys(name for parts in mentions if "\0" not in (name := "".join(parts))))
     files = await asyncio.to_thread(_mentioned, agent, names) if names else []
     await agent.workspace.learn_secrets(everywhere=bool(files))  # also for the title and the search index
-    # Piped text is not always the user's own, and a message with a key was relayed, as from a chat.
-    typed_by_user = agent.session.options.attended and not message.key
+    typed_by_user = agent.session.options.attended and not message.relayed  # piped text may be someone else's
     readers: list[tuple[str, Callable[[], Awaitable[Output]]]] = [
         (agent.tool_context.label(file.path) + file.lines, partial(_read, agent, file, typed_by_user)) for file in files
     ]
@@ -73,7 +74,7 @@ async def with_attachments(agent: AgentContext, message: UserMessage) -> list[Ma
         notices.append(Notice(f"attachment {label}", text, verbatim=True, kind="attachment"))
     if readers[MOST_FILES:]:
         agent.emit(Remark(f"Only the first {MOST_FILES} files were attached.", "warning"))
-    return [UserMessage(message.text, tuple(images), message.key), *notices]
+    return [replace(message, images=tuple(images)), *notices]
 
 
 def _mentioned(agent: AgentContext, names: list[str]) -> list[Mention]:

@@ -247,14 +247,16 @@ class Session(SessionContext):
     def message(self, text: str) -> UserMessage:
         return UserMessage(checked_prompt(text, self.settings.limits.prompt_bytes))
 
-    def send(self, text: str, images: Sequence[bytes] = (), key: str = "", queue: bool = False) -> None:
+    def send(
+        self, text: str, images: Sequence[bytes] = (), key: str = "", queue: bool = False, relayed: bool = False
+    ) -> None:
         """Start a turn, or steer the running one, or with `queue` wait for it. Each `@path` attaches that file."""
         if key and key in self._message_keys:
             return
         attached = tuple(Image("", base64.b64encode(image).decode()) for image in images)
         message = self.message("See the image." if images and not text else text)
         self._message_keys.add(key)
-        message = replace(message, images=attached, key=key)
+        message = replace(message, images=attached, key=key, relayed=relayed)
         if queue:
             self.main.follow_ups.append(message)
             self.changed()

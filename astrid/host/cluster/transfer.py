@@ -6,27 +6,25 @@ import itertools
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from astrid import plugins
 from astrid.guard.boundary import Boundary
 from astrid.host.cluster import log, queue
 from astrid.host.cluster.connection import Cluster
 from astrid.host.cluster.pulled_files import PulledFiles, Shared, worktree_keeper
 from astrid.host.cluster.records import Files, SessionRecord, Step, Task, unfinished_key
+from astrid.host.cluster.sending import inspect
 from astrid.host.cluster.signing import verify
 from astrid.host.cluster.upload import Progress, top_to_send, upload
 from astrid.protocol.effects import Mode
 from astrid.protocol.errors import SessionBusyError, UsageError
 from astrid.protocol.events import MAIN, Choices, Entry, Goal, Outcome, Ran, Rewound
 from astrid.protocol.messages import Exit, Notice, Reply, ToolResult, UserMessage
-from astrid.protocol.requests import SessionSummary
+from astrid.protocol.requests import SessionOptions, SessionSummary
 from astrid.protocol.text import valid
-from astrid.runtime.options import Options
 from astrid.runtime.session import Session
 from astrid.storage.database import Database
 from astrid.storage.schema import session_folder
@@ -54,7 +52,7 @@ async def push_session(
 
     `workspace` is the session's own, not its worktree. The rules are those of `local`, or else of the settings there.
     """
-    local = local or await inspect_workspace(workspace, {})
+    local = local or await inspect(SessionOptions(workspace))
     may_read, deny = local.workspace.policy.may_read, tuple(local.settings.permissions.deny)
     async with Database(cluster.home) as database:
         info = await find_session(database, session_id)
@@ -132,7 +130,7 @@ async def pull_session(
         pulled = await asyncio.to_thread(
             PulledFiles, cluster, session, Path(known.workspace) if known else folder, None if known else files.inner
         )
-        local = await inspect_workspace(pulled.workspace, {})
+        local = await inspect(SessionOptions(pulled.workspace))
         if is_newer or not known or pulled.is_missing(synced.files):
             state = await pulled.fetch(files, changes, sent, synced.files, apply=apply)
             if not _holds_work(ours[shared:]):
@@ -218,10 +216,6 @@ def _notice_of_move(entries: Sequence[Entry], place: Path) -> list[Entry]:
         return []
     text = f"This session has moved to another machine. The workspace is now {valid(str(place))}. Old paths are gone."
     return [Entry(Notice(_MOVED, text), MAIN, (entries[-1].id or 0) + 1, own[-1].id, time.time())]
-
-
-async def inspect_workspace(workspace: Path, flags: dict[str, Any]) -> Session:
-    return await asyncio.to_thread(lambda: Session.inspect(Options(workspace, flags=flags), plugins.load()))
 
 
 def _synced(cluster: Cluster, session: str) -> _Synced:

@@ -33,8 +33,8 @@ _WAY_OUT = "`astrid sessions pull` brings it to this machine."
 def permitted(request: Request[Any]) -> Request[Any]:
     """The request as the session is to get it. Raises `UsageError`."""
     match request:
-        case requests.SendMessage(key=key):  # with a key, `@PATH` attaches only what the agent may read
-            return replace(request, key=key or os.urandom(8).hex())
+        case requests.SendMessage(key=key):
+            return replace(request, key=key or os.urandom(8).hex(), relayed=True)
         case requests.RunCommand(text):
             form = COMMAND_FORM.fullmatch(text.strip())
             if not form or form[1].lower() not in COMMANDS:

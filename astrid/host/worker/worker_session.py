@@ -210,9 +210,9 @@ class WorkerSession(Plugin):
 
     def _send(self, message: UserMessage) -> None:
         if message.images:
-            self.session.main.post(message)
+            self.session.main.post(replace(message, relayed=True))
         else:
-            self.session.send(message.text, key=message.key)
+            self.session.send(message.text, key=message.key, relayed=True)
 
     def _hear(self, entry: Entry) -> None:
         self._live.apply(entry)

@@ -185,7 +185,7 @@ class Chat:
         if message.group:
             text = f"{excerpt(message.sender_name or message.sender, 60)}: {text}"
         waits = bool(link.asked)
-        await link.client.request(requests.SendMessage(text, images, key=key))
+        await link.client.request(requests.SendMessage(text, images, key=key, relayed=True))
         link.unread[key] = text
         if waits:
             await self.writer.write("It will read that once you have answered what it asked, or you can /stop it.")
