@@ -5,6 +5,7 @@ import contextlib
 import os
 import sys
 from collections.abc import AsyncIterator, Callable, Sequence
+from functools import lru_cache
 from pathlib import Path
 from sqlite3 import Connection
 from subprocess import PIPE
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec.structs import asdict, replace
 
+from astrid.config.files import stamp
 from astrid.config.home import astrid_home
 from astrid.config.user_config import cluster_settings
 from astrid.host.address import listening
@@ -64,19 +66,20 @@ async def connect_remote(session_id: str, info: ClientInfo) -> Client | None:
 
 async def remote_sessions() -> "RemoteSessions | None":
     """None without a cluster."""
+    home = astrid_home()
+    return await asyncio.to_thread(lambda: _load_remote(home, stamp(home / "config.toml")))
 
-    def load() -> "RemoteSessions | None":
-        settings = cluster_settings(astrid_home())
-        if not settings.storage:
-            return None
-        from astrid.host.cluster.remote_sessions import RemoteSessions
 
-        return RemoteSessions(settings)
-
+@lru_cache(maxsize=1)
+def _load_remote(home: Path, _version: object) -> "RemoteSessions | None":
+    """The file's version is part of the cache's key, so the settings are read again only when they have changed."""
+    if not (settings := cluster_settings(home)).storage:
+        return None
     try:
-        return await asyncio.to_thread(load)
+        from astrid.host.cluster.remote_sessions import RemoteSessions
     except ImportError:  # without the extra, this machine has sent nothing there
         return None
+    return RemoteSessions(settings)
 
 
 async def connect_unless_closed(session_id: str, info: ClientInfo) -> Client | None:
@@ -255,7 +258,7 @@ async def _summary(database: Database, info: SessionInfo) -> SessionSummary:
     outcome = ending if isinstance(ending, Outcome) else None
     summary = SessionSummary(
         **asdict(info),
-        activity=excerpt(database.redact(next(filter(None, map(_activity, events)), "")), ACTIVITY_LENGTH),
+        activity=excerpt(await _activity(events, database.redact), ACTIVITY_LENGTH),
         receipt=outcome.receipt.text if outcome and outcome.receipt else "",
         exit_code=outcome.exit_code if outcome else None,
         worktree=await asyncio.to_thread(_worktree, database.home, info.id),
@@ -281,11 +284,25 @@ async def _describe(home: Path, info: SessionInfo) -> LiveSummary | None:
         return LiveSummary("needs_you", str(error))
 
 
-def _activity(event: Stored) -> str:
-    match event:
-        case Outcome(reason=text) | ToolResult(title=text) | Reply(text=text):
-            return text
+async def _activity(newest_first: list[Stored], redact: Callable[[str], str]) -> str:
+    for event in newest_first:
+        match event:
+            case Outcome(reason=text) | ToolResult(title=text) if text:
+                return redact(text)
+            case Reply(text=text) if text:  # redacted first, as a secret may have what looks like a mark
+                return await asyncio.to_thread(_without_marks, redact(text)[: 5 * ACTIVITY_LENGTH])
     return ""
+
+
+@lru_cache(maxsize=4 * DETAILED)  # the dashboard asks again and again
+def _without_marks(markdown: str) -> str:
+    from markdown_it import MarkdownIt
+
+    blocks = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"]).parse(markdown)
+    return " ".join(
+        "".join(" " if part.type.endswith("break") else part.content for part in block.children or [block])
+        for block in blocks
+    )
 
 
 def _worktree(home: Path, session_id: str) -> str:

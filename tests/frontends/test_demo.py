@@ -5,6 +5,7 @@ from astrid.frontends.demo import demo_project
 from astrid.frontends.tui.app import AstridApp
 from astrid.frontends.tui.launch import run_controller
 from astrid.frontends.tui.link import HostLink
+from astrid.host import sessions
 from tests.support.screen import User
 from tests.support.terminal import Terminal
 
@@ -28,6 +29,7 @@ async def test_its_hints_lead_through_a_denial_and_the_fix_to_the_rewind(home, m
             user = User(pilot)
             user.send(demo.PROMPT)
             await user.sees("scripted model", "Edit bill.py?")
+            assert [it.state for it in await sessions.overview()] == ["needs_you"]  # as its dashboard shows it
             user.answer("n")
             await user.sees("That was denied")
             await user.until(lambda: not user.app.session.status.busy)

@@ -175,3 +175,9 @@ def test_opening_another_session_leaves_this_one_at_work(astrid, server, project
         terminal.type("/exit\r")
         assert terminal.wait_for_exit() == 0
     assert astrid("sessions", "wait", first).returncode == 0
+
+
+async def test_the_latest_reply_is_shown_without_its_markdown_marks(project, server):
+    server.script(Say("## Result\n\nFixed **it** in `a_b_c.py`,\nsee [why](http://x/y).\n\n- 2 * 3 <b>"))
+    async with beside(project, "fix it") as (user, _):
+        await user.sees("Result Fixed it in a_b_c.py, see why. 2 * 3 <b>")
