@@ -99,9 +99,8 @@ class Deliveries:
         budget = context.settings.get(AGENTS).message_usd
         options = SessionOptions(workspace, attended=False, agent=name, schedule=label, default_budget_usd=budget)
         session = await stack.enter_async_context(server.session(options, "message"))
-        await session.set_mode(
-            stricter(session.main.mode, message.mode)
-        )  # or a reader could have a writer write for it
+        # In its own mode, a writer could be made to write for a reader.
+        await session.set_mode(stricter(session.main.mode, message.mode))
         return session
 
 
