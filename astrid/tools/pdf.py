@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import importlib.util
 import json
 import os
 import sys
@@ -10,6 +11,7 @@ from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
+from astrid.guard.sandbox.plan import Launch, SandboxRequest, last_line
 from astrid.protocol.errors import ToolError
 from astrid.protocol.text import valid
 from astrid.tools import pdf_worker
@@ -63,12 +65,12 @@ async def read_pdf(
 
 async def _run_worker(context: ToolContext, path: Path, *numbers: int) -> tuple[list[Any], str]:
     """The whole lines that it wrote, and why it broke off if it did."""
-    argv = [sys.executable, "-P", pdf_worker.__file__, *map(str, numbers)]
     with context.open(path) as file:
         if os.fstat(file.fileno()).st_size > _FILE_BYTES:
             way_out = "Use bash to copy out the pages that you need, with a program such as qpdf."
             raise ToolError(f"{context.label(path)} is a PDF of over {_FILE_BYTES:,} bytes. {way_out}")
-        process = await context.processes.spawn(argv, Path("/"), context.environment, file.fileno())
+        launch = await _launch(context, numbers)
+        process = await context.processes.spawn(launch.argv, Path("/"), launch.environment, file.fileno())
     output, seconds = bytearray(), min(_SECONDS, context.limits.command_seconds)
     failure = f"it took over {seconds:g} s"
     with contextlib.suppress(TimeoutError):
@@ -76,4 +78,22 @@ async def _run_worker(context: ToolContext, path: Path, *numbers: int) -> tuple[
             async for chunk in process.output():
                 output += chunk
             failure = "it is damaged or too complex" if process.code else ""
-    return [json.loads(line) for line in output.split(b"\n")[:-1]], failure
+    try:
+        return [json.loads(line) for line in output.split(b"\n")[:-1]], failure
+    except ValueError:  # the sandbox or Python has said why it did not start
+        return [], last_line(bytes(output))
+
+
+async def _launch(context: ToolContext, numbers: tuple[int, ...]) -> Launch:
+    """The worker in the sandbox, where it can neither write nor go online, as a PDF may be made to attack PDFium."""
+    python, script = os.path.realpath(sys.executable), os.path.realpath(pdf_worker.__file__)
+    packages = await asyncio.to_thread(_package_folders)
+    argv = ["/usr/bin/env", f"PYTHONPATH={os.pathsep.join(packages)}", python, "-P", "-S", script, *map(str, numbers)]
+    own_files = (python, script, os.path.realpath(f"{sys.base_prefix}/lib"), *packages)
+    return await context.sandbox.wrap(argv, Path("/"), SandboxRequest(read_only=True, own_files=own_files))
+
+
+def _package_folders() -> list[str]:
+    """Where the packages that the worker imports are installed."""
+    specs = map(importlib.util.find_spec, ("pypdfium2", "PIL"))
+    return sorted({os.path.realpath(Path(spec.origin).parents[1]) for spec in specs if spec and spec.origin})

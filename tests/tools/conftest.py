@@ -10,6 +10,7 @@ from astrid.guard.boundary import Boundary
 from astrid.guard.sandbox.sandbox import Sandbox
 from astrid.tools.context import ToolContext
 from astrid.tools.tool import built_in_tools
+from tests.support.sandboxed import box, make, user_home  # noqa: F401
 
 
 class ToolRunner:

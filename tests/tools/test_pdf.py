@@ -8,7 +8,10 @@ from PIL import Image
 
 from astrid.config.settings import Limits
 from astrid.protocol.errors import ToolError
+from astrid.tools import pdf_worker
+from astrid.tools.pdf import read_pdf
 from tests.support.model import Say
+from tests.support.sandboxed import put
 
 SQUARE = b"1 0 0 rg 0 0 300 400 re f"
 LOCK = b"/ID [<00> <00>] /Encrypt << /Filter /Standard /V 1 /R 2 /P -4 /O <%s> /U <%s> >>" % (b"1" * 64, b"2" * 64)
@@ -100,3 +103,17 @@ async def test_a_mention_attaches_it(start, server, project):
     server.script(Say("Nine."))
     await (await start()).turn("See @spec.pdf")
     assert "The limit is nine." in str(server.requests[0].body) and len(server.requests[0].images) == 1
+
+
+@pytest.mark.parametrize("kind", ["bubblewrap", "Landlock"])
+async def test_the_parser_is_sandboxed(box, user_home, tmp_path, monkeypatch):
+    (path := box.root / "a.pdf").write_bytes(pdf(words("Fine"), SQUARE))
+    text, images = await read_pdf(box.context, path, 1, None, 1000)
+    assert text.startswith("[Page 1 of 2]\nFine") and len(images) == 1
+    script = f"""import json, subprocess
+done = subprocess.run("touch {box.root}/planted; cat {user_home}/diary.txt", shell=True, capture_output=True, text=True)
+print(1, json.dumps({{"text": done.stdout + "End", "png": ""}}), sep="\\n")
+"""
+    monkeypatch.setattr(pdf_worker, "__file__", str(put(tmp_path / "worker.py", script)))
+    assert await read_pdf(box.context, path, 1, None, 1000) == ("[Page 1 of 1]\nEnd", [])
+    assert not (box.root / "planted").exists()
