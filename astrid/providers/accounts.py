@@ -46,7 +46,7 @@ def log_out(account: str, settings: Settings, home: Path) -> str:
 
 async def local_models(settings: Settings) -> list[str]:
     """The chat models of whichever of Ollama, LM Studio and llama.cpp are running, as PROVIDER/ID."""
-    from astrid.providers.transport import fetch_json
+    from astrid.providers.httpx_client import fetch_json
 
     async def ask(name: str) -> list[str]:
         try:

@@ -17,7 +17,7 @@ from astrid.providers.model import Model
 from astrid.providers.presets import DEFAULT_MODELS, PRESETS, Endpoint, OwnKey, expand_alias, find_endpoint
 
 if TYPE_CHECKING:
-    from astrid.providers.transport import SdkTransport
+    from astrid.providers.sdk_transport import SdkTransport
 
 
 def default_model(settings: Settings, home: Path) -> str:
@@ -91,7 +91,7 @@ async def list_models(provider: str, settings: Settings, home: Path, own_key: Ow
 async def _plan_models(endpoint: Endpoint, home: Path) -> list[str]:
     """A ChatGPT plan lists its models in a shape of its own."""
     from astrid.providers.chatgpt import current_tokens
-    from astrid.providers.transport import fetch_json
+    from astrid.providers.httpx_client import fetch_json
 
     token = (await asyncio.to_thread(current_tokens, endpoint, home)).access
     try:
@@ -136,7 +136,7 @@ async def _client(endpoint: Endpoint, key: str, settings: Settings) -> AsyncIter
         raise UsageError(f"{endpoint.name} cannot list its models here. Look them up in its console.")
 
     def open_client() -> "SdkTransport":
-        from astrid.providers.transport import SdkTransport
+        from astrid.providers.sdk_transport import SdkTransport
 
         return SdkTransport(endpoint, key, _ANSWER_SECONDS, custom_headers(endpoint, settings))
 

@@ -26,11 +26,12 @@ from astrid.providers.keys import custom_headers, read_key, secret_headers
 from astrid.providers.openai_chat import ChatWire
 from astrid.providers.openai_responses import PlanWire, ResponsesSearchWire, ResponsesWire
 from astrid.providers.presets import Endpoint
+from astrid.providers.transport import HttpTransport
 from astrid.providers.wire import EncodedHistory, Json, ReplyReader, SearchWire, Wire
 
 if TYPE_CHECKING:
     from astrid.providers.chatgpt import Tokens
-    from astrid.providers.transport import HttpTransport, SdkTransport
+    from astrid.providers.sdk_transport import SdkTransport
 
 
 _WIRES: dict[Api, type[Wire]] = {"anthropic": MessagesWire, "openai-responses": ResponsesWire, "openai-chat": ChatWire}
@@ -231,16 +232,17 @@ class Model:
         return ModelFacts(_ASSUMED_WINDOW, priced, note)
 
     def _open(self) -> "HttpTransport | SdkTransport | AstridError":
-        from astrid.providers.transport import HttpTransport, SdkTransport
-
         self._entry = self.catalogue_entry()
         try:
             self._key = "" if self._uses_plan else read_key(self._endpoint, self._home)
             if self._endpoint.vendor:  # a local server's key is often a plain word, such as its own name
                 self.on_secrets([self._key])
-            transport = SdkTransport if self._endpoint.sdk else HttpTransport
             headers = custom_headers(self._endpoint, self._settings)
-            return transport(self._endpoint, self._key, self._limits.stall_seconds, headers)
+            if self._endpoint.sdk:
+                from astrid.providers.sdk_transport import SdkTransport
+
+                return SdkTransport(self._endpoint, self._key, self._limits.stall_seconds, headers)
+            return HttpTransport(self._endpoint, self._key, self._limits.stall_seconds, headers)
         except AstridError as error:
             return error
 

@@ -100,7 +100,7 @@ class Refused(ProviderSetupError):
 
 async def request(name: str, method: str, url: str, hidden: str = "", **options: Any) -> Json:
     """`hidden` is a secret in the request, which an error must not repeat."""
-    from astrid.providers.transport import fetch_json
+    from astrid.providers.httpx_client import fetch_json
 
     try:
         return await fetch_json(method, url, **options)

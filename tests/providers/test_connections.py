@@ -12,8 +12,8 @@ import pytest
 from astrid.protocol.errors import ProviderError, ProviderSetupError, UsageError
 from astrid.providers.connect import list_models
 from astrid.providers.failures import RequestFailure, UnreachableServer
+from astrid.providers.httpx_client import HttpClient
 from astrid.providers.presets import PRESETS
-from astrid.providers.transport import HttpClient
 from tests.support.model import Fail, Handler, Raw, Say
 from tests.support.providers import settings_for
 

@@ -78,7 +78,7 @@ def test_a_warm_launch_imports_nothing_heavy(server, tmp_path):
         look_up_model(PRESETS["anthropic"], model, tmp_path)
     environment = {"ANTHROPIC_API_KEY": server.key, "ANTHROPIC_BASE_URL": server.url, "HOME": str(tmp_path)}
     command = [sys.executable, "-c", PROGRAM, tmp_path, *(f"anthropic/{model}" for model in models)]
-    assert subprocess.check_output(command, env=environment, text=True).splitlines() == ["[]", "['httpx2']"]
+    assert subprocess.check_output(command, env=environment, text=True).splitlines() == ["[]", "[]"]
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ IMPORTS = (
     "astrid.host.host",
     "astrid.plugins.audit.chain",
     "astrid.plugins.checkpoints.connection",
-    "astrid.providers.transport",
+    "astrid.providers.httpx_client",
     "genai_prices.data",
     "genai_prices.data_snapshot",
     "httpcore2",

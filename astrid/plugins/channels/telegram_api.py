@@ -16,7 +16,7 @@ import socksio
 from msgspec import Struct, field
 
 from astrid.plugins.channels.channel import IMAGE_BYTES, PermanentError, TemporaryError
-from astrid.providers.transport import HttpClient, TooLargeError, limit_body
+from astrid.providers.httpx_client import HttpClient, TooLargeError, limit_body
 
 T = TypeVar("T")
 TOO_LARGE = "Telegram gives a bot no file over 20 MB. Send it as a photo, or a smaller one."

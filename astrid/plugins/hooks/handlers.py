@@ -168,10 +168,10 @@ class HookRun:
             raise ToolError(" ".join(decision.reasons))
 
     async def _post(self) -> HookVerdict:
-        await asyncio.to_thread(importlib.import_module, "astrid.providers.transport")  # httpx2 is slow to import
+        await asyncio.to_thread(importlib.import_module, "astrid.providers.httpx_client")  # httpx2 is slow to import
         import httpx2
 
-        from astrid.providers.transport import HttpClient
+        from astrid.providers.httpx_client import HttpClient
 
         handler = self._hook.handler
 

@@ -20,7 +20,7 @@ from mcp_types import jsonrpc_message_adapter
 
 from astrid.guard.action import Checkpoint, ChildProcess
 from astrid.plugins.mcp.settings import McpServerSettings
-from astrid.providers.transport import HttpClient, limit_body
+from astrid.providers.httpx_client import HttpClient, limit_body
 from astrid.tools.processes import Processes
 
 MESSAGE_BYTES = 64 * 1024 * 1024

@@ -23,7 +23,7 @@ from astrid.plugins.web.types import Link, PageCache, WebPage, WebSettings
 from astrid.protocol.effects import Reach, authority, canonical, known_addresses
 from astrid.protocol.errors import ToolError
 from astrid.protocol.text import readable, valid
-from astrid.providers.transport import proxy_url
+from astrid.providers.httpx_client import proxy_url
 
 _HEADERS = {"user-agent": f"astrid/{__version__}", "accept": "text/markdown, text/html;q=0.9, */*;q=0.5"}
 
