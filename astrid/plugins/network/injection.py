@@ -21,8 +21,9 @@ from astrid.guard.sandbox.plan import SandboxPlan, SandboxRequest
 from astrid.plugins.home_folder.scrub import scrub
 from astrid.plugins.network.credentials import UserPrograms, ssh_options
 from astrid.plugins.network.namespace import SandboxNamespace, session_of
-from astrid.plugins.network.proxy import ThreadedServer, read_exactly
 from astrid.plugins.network.registries import registry_login
+from astrid.plugins.network.relay import ThreadedServer
+from astrid.plugins.network.wire import read_exactly
 from astrid.protocol.effects import Credential
 from astrid.protocol.errors import ToolError
 from astrid.util.files import write_atomically

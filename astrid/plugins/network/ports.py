@@ -19,7 +19,8 @@ from astrid.plugins.network.namespace import (
     session_connecting_from,
     session_holding,
 )
-from astrid.plugins.network.proxy import Handler, ThreadedServer, connection_limit, http_response, join
+from astrid.plugins.network.proxy import http_response
+from astrid.plugins.network.relay import Handler, ThreadedServer, connection_limit, join
 
 _MAX_EXPECTED = 4096
 _POLL_DELAYS = (0.005, 0.05, 0.25, 1, 3)  # in seconds. A monitor reports `listen` just before it takes effect

@@ -20,8 +20,10 @@ from astrid.plugins.network.credentials import SIGNING, UserPrograms, sign
 from astrid.plugins.network.monitor import ConnectCall
 from astrid.plugins.network.namespace import PROXY_PORT, Address, NetworkNamespace
 from astrid.plugins.network.ports import NamespacePorts
-from astrid.plugins.network.proxy import HttpHead, UpstreamProxy, read_exactly
 from astrid.plugins.network.registries import registry_hosts
+from astrid.plugins.network.relay import join
+from astrid.plugins.network.upstream import CONNECT_SECONDS, UpstreamProxy
+from astrid.plugins.network.wire import HttpHead, read_exactly
 from astrid.protocol.effects import Reach, authority, canonical, is_public, known_addresses
 from astrid.protocol.errors import AstridError, ToolError
 
@@ -203,7 +205,7 @@ class ConnectionRouter:
             with contextlib.suppress(ToolError):  # the refusal has been noted, and returning closes the connection
                 self._wait_for(self._authorize_loopback(execution, place))
                 with self._host.connect(*place) as server:
-                    proxy.join(client, server)
+                    join(client, server)
 
     async def _authorize_loopback(self, execution: Execution, place: Address) -> None:
         """Any command may reach the session's own servers without approval, unless it holds a credential."""
@@ -252,7 +254,7 @@ class ConnectionRouter:
                 self._note_from_thread(execution, text)
                 raise ConnectionError(text) from error
 
-        client.settimeout(proxy.CONNECT_SECONDS)
+        client.settimeout(CONNECT_SECONDS)
         if client.recv(1, socket.MSG_PEEK) == b"\5":
             proxy.serve_socks(client, dial)
         elif (head := HttpHead.read(client)).start.startswith("POST /sign ") and execution:
@@ -294,7 +296,7 @@ class ConnectionRouter:
             if upstream:
                 continue
             try:
-                return self._host.connect(address, port, proxy.CONNECT_SECONDS / min(len(addresses), 4)), None
+                return self._host.connect(address, port, CONNECT_SECONDS / min(len(addresses), 4)), None
             except OSError as error:
                 failure = error
         if not upstream:

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from astrid.guard.rules import Rule
-from astrid.plugins.network import proxy
+from astrid.plugins.network import relay
 from astrid.protocol.events import Approval
 from tests.plugins.network.conftest import PUBLIC, Handler
 from tests.support.sandboxed import git, put
@@ -77,7 +77,7 @@ def forge(tmp_path, home, project):
     )
     git(project, "remote", "add", "origin", f"forge:{bare}")
     yield bare, f"git.test:{port}"
-    proxy.hang_up(listener)
+    relay.hang_up(listener)
     listener.close()
 
 

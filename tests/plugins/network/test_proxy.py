@@ -7,8 +7,8 @@ import struct
 
 import pytest
 
-from astrid.plugins.network import proxy
-from astrid.plugins.network.proxy import UpstreamProxy
+from astrid.plugins.network import relay
+from astrid.plugins.network.upstream import UpstreamProxy
 from astrid.protocol.events import Answer, Approval, Settled
 from astrid.protocol.messages import ToolResult
 from tests.plugins.network.conftest import PRIVATE, PUBLIC, Handler
@@ -113,7 +113,7 @@ async def test_a_client_that_is_gone_frees_its_connection_to_a_silent_server():
         client, (accepted, _) = socket.create_connection(listener.getsockname()), listener.accept()
     server, silent = socket.socketpair()
     with accepted, server, silent:
-        relaying = asyncio.create_task(asyncio.to_thread(proxy.join, accepted, server))
+        relaying = asyncio.create_task(asyncio.to_thread(relay.join, accepted, server))
         client.shutdown(socket.SHUT_WR)
         assert await asyncio.to_thread(silent.recv, 1) == b""
         client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))  # so that closing resets it
@@ -169,7 +169,7 @@ class UsersProxy(Handler):
         self.server.seen.append((self.path, dict(self.headers)))
         with socket.create_connection((PUBLIC, int(self.path.rpartition(":")[2]))) as server:
             self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
-            proxy.join(self.connection, server)
+            relay.join(self.connection, server)
         self.close_connection = True
 
 
@@ -222,7 +222,7 @@ async def test_the_users_socks_proxy(serve):
         client.sendall(b"through")
 
     listener = socket.create_server(("127.0.0.1", 0))
-    theirs = proxy.ThreadedServer(listener, socks)
+    theirs = relay.ThreadedServer(listener, socks)
     upstream = UpstreamProxy.choose(
         {"ALL_PROXY": f"socks5://a:b@127.0.0.1:{listener.getsockname()[1]}"}, "x", 22, False
     )
