@@ -162,7 +162,7 @@ async def open_session(
         until=(until,) if isinstance(until, str) else tuple(until),
         attempts=attempts,
     )
-    session = Session(LocalHost(tools).connect("api"), on_approval, on_question)
+    session = Session(LocalHost(tools).connect("api", history="none"), on_approval, on_question)
     try:
         await session._open(options)
         yield session

@@ -171,9 +171,15 @@ class Host:
 
     def _broadcast(self, update: Update) -> None:
         for client in list(self._clients.values()):
-            if isinstance(update, requests.TranscriptReplaced):
-                client.cursor = last_id(update.entries)
             client.send(update)
+
+    async def _send_history(self, as_update: Callable[[list[Entry], int], Update]) -> None:
+        """Start every client afresh, with as much of the history as it asked for."""
+        hosted = self._current
+        for client in list(self._clients.values()):
+            entries, omitted = await hosted.history(client.info.history)
+            client.cursor = last_id(entries)
+            client.send(as_update(entries, omitted))
 
     async def _open(self, client: ClientConnection, request: requests.OpenSession) -> bool:
         async with self._changing:
@@ -204,14 +210,10 @@ class Host:
                     client.dismiss_dialogs()  # their commands would go on with a closed session
                 self._hosted.return_unread()
                 await self._hosted.close()
-            entries = await session.transcript()
         finally:
             self._hosted = new  # so that it is closed in the end, whatever has failed
-        new.begin(entries)
-        for client in list(self._clients.values()):
-            shown, omitted = new.tail(client.info.history) or (entries, 0)
-            client.cursor = last_id(entries)
-            client.send(replace(new.snapshot(shown), omitted_up_to=omitted))
+        new.begin()
+        await self._send_history(lambda entries, omitted: replace(new.snapshot(entries), omitted_up_to=omitted))
         if subscribe or self._active:
             new.subscribe(schedules=self._active)
 
@@ -304,8 +306,7 @@ class Host:
         if view == Quit(detach=True) and not (self._outlives_clients or client.info.remote):
             raise UsageError("This session cannot go on in the background. Only one that `astrid` started can.")
         if isinstance(view, Reload):
-            self._current.begin(entries := await self._current.stored_entries())
-            self._broadcast(requests.TranscriptReplaced(tuple(entries)))
+            await self._send_history(lambda entries, omitted: requests.TranscriptReplaced(tuple(entries), omitted))
         started_by_another = self._current is hosted and hosted.messages_sent != sent
         if self._current.session.status.busy and (schema or not steering) and not started_by_another:
             self._current.note_sender(client)

@@ -2,8 +2,7 @@
 
 import asyncio
 import contextlib
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any, cast
 
@@ -18,7 +17,7 @@ from astrid.host.prompt import PromptService
 from astrid.plugins.interfaces import ChangeBrowser
 from astrid.protocol import requests
 from astrid.protocol.errors import AstridError, DisconnectedError
-from astrid.protocol.events import MAIN, Answer, Approval, Entry, Outcome, Picked, Spawned, Spent, Status
+from astrid.protocol.events import MAIN, Answer, Approval, Entry, Outcome, Picked, Spent, Status
 from astrid.protocol.messages import Plan, Reply, ToolResult, UserMessage
 from astrid.protocol.requests import AgentFolder, Cursor, Snapshot, TurnResult, Update
 from astrid.protocol.text import valid, valid_throughout
@@ -27,8 +26,6 @@ from astrid.runtime.plugin import Plugin
 from astrid.runtime.session import Session
 from astrid.util.files import write_atomically
 
-RECENT_ENTRIES = 600  # several screens
-KEPT_ENTRIES = 3000  # in memory, so that attaching reads nothing from the disk
 IDLE_SECONDS = 1  # a script's next message often follows at once
 PENDING_SECONDS = 60  # between two looks at pending work, as another process can call it off
 _TERMINALS = ("terminal", "dashboard")  # the clients that the user types into themselves
@@ -44,7 +41,6 @@ class HostedSession:
         is_kept_open: Callable[[], bool],
     ) -> None:
         self._listener, self._is_kept_open, self._listening = listener, is_kept_open, False
-        self._recent: deque[Entry] = deque(maxlen=KEPT_ENTRIES)
         self.session, self._prompts = session, PromptService(session)
         self._senders: list[tuple[UserMessage, ClientConnection]] = []  # who gets each back if it goes unread
         self._news = asyncio.Event()  # the session has had an event, or has closed
@@ -52,7 +48,6 @@ class HostedSession:
         self._closing: asyncio.Task[None] | None = None
         self._broadcast = broadcast
         self._subscribed = False
-        self._readers: list[list[Entry]] = []  # each collects what is stored while a snapshot is being read
         self._live = LiveState()
         self._folders: dict[str, AgentFolder] = {}
         self._status, self._answer = session.status, ""
@@ -78,10 +73,8 @@ class HostedSession:
     def was_detached(self) -> bool:
         return (self.session.log.folder / DETACHED_FILE).exists()
 
-    def begin(self, entries: Sequence[Entry]) -> None:
-        """With the stored entries in force: when the session opens, and after a rewind."""
-        self._recent.clear()
-        self._recent.extend(entries[-KEPT_ENTRIES:])
+    def begin(self) -> None:
+        """Once the session before it has given up the socket."""
         if self.session.saved:
             self._listen()
 
@@ -154,22 +147,12 @@ class HostedSession:
         """The stored entries for a client that attaches, and the id of the last one that is left out."""
         if wanted == "none":
             return [], 0
-        return self.tail(wanted) or (await self.stored_entries(), 0)
-
-    def tail(self, wanted: str) -> tuple[list[Entry], int] | None:
-        """As `history`, if the client wants only the recent entries and there are older ones to leave out."""
-        if wanted == "recent" and (start := _recent_start(recent := list(self._recent), self.session.agents)):
-            return recent[start:], recent[start - 1].id or 0
-        return None
-
-    async def stored_entries(self) -> list[Entry]:
-        meanwhile: list[Entry] = []
-        self._readers.append(meanwhile)
-        try:
-            entries = await self.session.transcript()
-        finally:
-            self._readers = [reader for reader in self._readers if reader is not meanwhile]
-        return entries + [entry for entry in meanwhile if (entry.id or 0) > last_id(entries)]
+        session = self.session
+        if wanted == "recent" and (tail := session.recent.tail(session.agents)):
+            return tail
+        entries = [] if session.recent.is_whole else await session.transcript()
+        last = last_id(entries)  # more may have been stored while that was read
+        return entries + [entry for entry in session.recent.entries if (entry.id or 0) > last], 0
 
     def snapshot(self, entries: Sequence[Entry], after: Cursor | None = None) -> Snapshot:
         session, settings = self.session, self.session.settings
@@ -329,10 +312,7 @@ class HostedSession:
     def _remember(self, entry: Entry) -> None:
         self._news.set()
         if entry.id:
-            self._recent.append(entry)
             self._listen()
-            for reader in self._readers:
-                reader.append(entry)
         self._live.apply(entry)
         match event := entry.event:
             case Reply() if entry.agent == MAIN:
@@ -341,29 +321,11 @@ class HostedSession:
                 self._send_folder(entry.agent)
             case ToolResult(details=Plan(text)):
                 self._answer = text
-            case Outcome() if entry.agent == MAIN:
-                # A client that attaches gets only the recent entries, and the id of the one before them.
-                for _ in range(_recent_start(list(self._recent), self.session.agents) - 1):
-                    self._recent.popleft()
 
     def _send_folder(self, agent_id: str) -> None:
         if agent_id not in self._folders and (agent := self.session.agents.get(agent_id)):
             self._folders[agent_id] = AgentFolder(agent_id, valid(str(agent.tool_context.root)))
             self._broadcast(self._folders[agent_id])
-
-
-def _recent_start(entries: Sequence[Entry], live_agents: Iterable[str]) -> int:
-    """Where the recent entries begin, so that no call and no sub-agent is cut in two. 0 if there is no such place."""
-    unspawned = set(live_agents) - {MAIN}
-    for at in range(len(entries) - 1, 0, -1):
-        entry = entries[at]
-        if isinstance(entry.event, Spawned):
-            unspawned.discard(entry.agent)
-        elif entry.agent != MAIN:
-            unspawned.add(entry.agent)
-        elif len(entries) - at >= RECENT_ENTRIES and not unspawned and isinstance(entry.event, UserMessage | Reply):
-            return at
-    return 0
 
 
 def last_id(entries: Sequence[Entry]) -> int:

@@ -182,7 +182,7 @@ async def refuse_if_moved(options: SessionOptions) -> None:
 
 async def stored_entries(info: SessionInfo) -> list[Entry]:
     """Those in force, as they are on the disk now."""
-    from astrid.runtime.event_bus import current_timeline
+    from astrid.runtime.timeline import current_timeline
 
     if found := await _in_cluster(info.id):
         return await found[0].entries(found[1])

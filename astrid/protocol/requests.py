@@ -133,6 +133,7 @@ class TranscriptReplaced(Tagged, frozen=True, tag="transcript_replaced"):
     """The conversation was rewound. These are now the stored entries in force."""
 
     entries: tuple[Entry, ...]
+    omitted_up_to: int = 0  # as in a snapshot
 
 
 class CommandStarted(Tagged, frozen=True, tag="command_started"):

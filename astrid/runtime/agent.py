@@ -10,13 +10,13 @@ from msgspec.structs import replace
 from astrid.guard.action import Action, Output
 from astrid.protocol.errors import AstridError, BudgetError, ContextOverflowError, ProviderError
 from astrid.protocol.events import Choices, Delta, Event, Outcome, Retrying, Spent, Stored
-from astrid.protocol.messages import Exit, FileVersion, History, Notice, Prefix, Reply, ToolResult, Usage
+from astrid.protocol.messages import Exit, FileVersion, History, Notice, Reply, ToolResult, Usage
 from astrid.protocol.text import valid
 from astrid.providers.failures import UnavailableError
 from astrid.providers.model import Model
 from astrid.runtime.compaction import WAY_OUT, Compactor
 from astrid.runtime.context import AgentContext, Mail, SessionContext
-from astrid.runtime.conversation import Conversation, abridged, instruction_files
+from astrid.runtime.conversation import Conversation, abridged, instruction_files, start_of_history
 from astrid.runtime.failover import Failover
 from astrid.runtime.gate import Gate, SpeculativeReads
 from astrid.runtime.kernel import Ending, Turn, run_turn
@@ -63,7 +63,7 @@ class Agent(AgentContext):
         self.conversation, self._unread = Conversation(), []
         self.tool_context.seen.clear()
         self.tool_context.cwd = self.tool_context.root
-        start = _start_of_history(events)
+        start = start_of_history(events)
         for place, event in enumerate(events):
             if place >= start or isinstance(event, Choices):
                 self.conversation.apply(event)
@@ -238,9 +238,3 @@ class Agent(AgentContext):
             if not self.mailbox:
                 await plugin.before_end(self)
         return not self.mailbox
-
-
-def _start_of_history(events: Sequence[Event]) -> int:
-    """The last prefix replaces the messages before it. The reply before it still tells which calls are open."""
-    prefix = next((place for place in reversed(range(len(events))) if isinstance(events[place], Prefix)), 0)
-    return next((place for place in reversed(range(prefix)) if isinstance(events[place], Reply)), 0)

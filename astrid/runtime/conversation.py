@@ -91,6 +91,12 @@ class Conversation:
         return tuple(_without_reasoning(message) for message in self.history.messages if not _is_prompt_part(message))
 
 
+def start_of_history(events: Sequence[Event]) -> int:
+    """The last prefix replaces the messages before it. The reply before it still tells which calls are open."""
+    prefix = next((place for place in reversed(range(len(events))) if isinstance(events[place], Prefix)), 0)
+    return next((place for place in reversed(range(prefix)) if isinstance(events[place], Reply)), 0)
+
+
 def instruction_files(sources: Iterable[str]) -> list[Path]:
     return [Path(source.removeprefix(INSTRUCTIONS)) for source in sources if source.startswith(INSTRUCTIONS)]
 

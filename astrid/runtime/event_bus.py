@@ -94,20 +94,6 @@ class EventBus:
                 asyncio.get_running_loop().call_exception_handler({"message": "A listener failed", "exception": error})
 
 
-def current_timeline(entries: list[Entry]) -> list[Entry]:
-    """The entries that no rewind has undone: the main agent's latest chain, and the sub-agents started along it."""
-    kept: set[int | None] = set()
-    wanted = next((entry.id for entry in reversed(entries) if entry.agent == MAIN), None)
-    for entry in reversed(entries):
-        if entry.id == wanted:
-            kept.add(entry.id)
-            wanted = entry.parent
-    for entry in entries:
-        if entry.agent != MAIN and entry.parent in kept:
-            kept.add(entry.id)
-    return [entry for entry in entries if entry.id in kept]
-
-
 class Approvals:
     """The open approvals and questions. Whoever asks awaits the answer."""
 

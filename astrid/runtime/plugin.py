@@ -156,10 +156,18 @@ class Plugin:
         """Read its files again. In a thread, at the start and once the user has trusted new ones."""
 
     async def start(self, past: list[Entry]) -> None:
-        """Once, with all the stored events."""
+        """Once, with the stored events. In a long session the old ones are left out, but for `still_needs`."""
 
     async def restore(self, past: list[Entry], timeline: list[Entry]) -> None:
         """After `start`, and after each rewind. `timeline` is the part of `past` that no rewind has undone."""
+
+    @staticmethod
+    def still_needs(past: list[Entry], timeline: list[Entry]) -> Iterable[Entry]:
+        """The entries that `start` and `restore` must get however old they are. In a thread.
+
+        Any other entry may be left out from then on, here too, or stay because something else needs it.
+        """
+        return ()
 
     async def warm_up(self) -> None:
         """In a quiet moment, load what it will probably need."""

@@ -40,12 +40,15 @@ from astrid.providers.keys import environment_without_keys
 from astrid.providers.model import Model
 from astrid.runtime.agent import Agent
 from astrid.runtime.context import AgentContext, SessionContext
-from astrid.runtime.event_bus import Listener, current_timeline
+from astrid.runtime.event_bus import Listener
 from astrid.runtime.grants import Grants
 from astrid.runtime.main_agent import MainAgent
 from astrid.runtime.options import Options
+from astrid.runtime.past import Bookmarks, Past
 from astrid.runtime.plugin import Plugin, Warn
+from astrid.runtime.recent import RecentEntries
 from astrid.runtime.startup import PluginList, configure, make_main_agent, open_log
+from astrid.runtime.timeline import current_timeline
 from astrid.runtime.tool_registry import FIND_TOOLS, USE_TOOL
 from astrid.runtime.user_commands import run_user_command
 from astrid.runtime.workspace import Rules, Workspace, added_folders, parse_rules
@@ -90,8 +93,8 @@ class Session(SessionContext):
         self._window: int | None = None
         self._confinement: Confinement | None = None
         self._last_status: Status | None = None
-        self._timeline: list[Entry] = []  # as last read, until a client takes it or an event is stored
-        self._restoring = False
+        self.recent = RecentEntries()
+        self._bookmarks = Bookmarks(log, plugins)
         self._called_a_tool = asyncio.Event()
         self._warming: asyncio.Task[None] | None = None
         root = options.workspace
@@ -125,7 +128,7 @@ class Session(SessionContext):
             except UsageError as error:  # a move or damage may be why there is no such session
                 raise (UsageError(" ".join([*news, str(error)])) if news else error) from None
             on_failure.callback(log.release)
-            past = await log.read()
+            past = await Bookmarks(log, plugins).read()
             options = replace(options, resume=origin) if origin else options
             store = options.worker.wrap_log(log) if options.worker else log
             session = await asyncio.to_thread(cls, options, plugins, project, config, store, database)
@@ -241,8 +244,8 @@ class Session(SessionContext):
         await asyncio.gather(*(plugin.serve() for plugin in self._plugins))
 
     async def transcript(self) -> list[Entry]:
-        timeline, self._timeline = self._timeline, []
-        return timeline or current_timeline(await self.log.read())
+        """The whole timeline, which takes longer to read the longer the session is."""
+        return current_timeline(await self.log.read())
 
     def message(self, text: str) -> UserMessage:
         return UserMessage(checked_prompt(text, self.settings.limits.prompt_bytes))
@@ -327,12 +330,12 @@ class Session(SessionContext):
     async def move_head(self, parent: int | None, *events: Stored) -> None:
         """Take the conversation back to `parent`, and go on from there with these events."""
         await self.events.record_under(MAIN, parent, *events)
-        await self._restore(await self.log.read())
+        await self._restore(await self._bookmarks.read())
 
     async def close(self) -> None:
         async with contextlib.AsyncExitStack() as closing:  # each of them, whatever the others raise
             closing.callback(self.log.release)
-            for close in (self.database.close, self.models.close, self.workspace.close):
+            for close in (self.database.close, self._bookmarks.close, self.models.close, self.workspace.close):
                 closing.push_async_callback(close)
             for plugin in self._plugins:
                 closing.push_async_callback(plugin.close)
@@ -345,58 +348,55 @@ class Session(SessionContext):
                 for plugin in self._plugins:
                     await plugin.before_close()
 
-    async def _start(self, past: list[Entry]) -> None:
+    async def _start(self, past: Past) -> None:
         await self.events.in_thread(self.refresh)
-        last = next((entry.event for entry in reversed(past) if isinstance(entry.event, Choices)), None)
+        last = next((entry.event for entry in reversed(past.entries) if isinstance(entry.event, Choices)), None)
         self.main = self.agents[MAIN] = await make_main_agent(self, last)
         self.events.on_stored = self._apply
-        self.events.resume(past)
-        for entry in past:
-            self._count(entry)
+        self.events.resume(past.entries)
+        # Spending, grants and the messages' keys hold for the whole session. No rewind takes them back.
+        self.spending.add(MAIN, past.totals.priced)
+        self.spending.add(MAIN, past.totals.unpriced)
+        self._message_keys |= past.totals.message_keys
+        for entry in past.entries:
+            if isinstance(entry.event, Granted | Revoked):
+                self.grants.apply(entry.event)
         for plugin in self._plugins:
-            await plugin.start(past)
+            await plugin.start(past.entries)
         await self._restore(past)
         self._start_warming()
 
-    async def _restore(self, past: list[Entry]) -> None:
-        timeline = current_timeline(past)
-        self._timeline, self._restoring = list(timeline), True
-        own = [entry for entry in timeline if entry.agent == MAIN]
+    async def _restore(self, past: Past) -> None:
+        own, self.recent = past.own, RecentEntries(past.recent, is_whole=not past.whole_from)
+        self._bookmarks.restored(past, self.agents)
         self.main.restore([entry.event for entry in own])
+        self.main.tool_context.seen |= past.totals.seen
         self.main.mailbox = [mail for mail in self.main.mailbox if isinstance(mail, UserMessage)]
         self.turn = max((entry.id or 0 for entry in own if isinstance(entry.event, UserMessage)), default=0)
-        try:
-            for plugin in self._plugins:
-                await plugin.restore(past, timeline)
-            await self.main.answer_open_calls()
-        finally:
-            self._restoring = False
+        for plugin in self._plugins:
+            await plugin.restore(past.entries, past.timeline)
+        await self.main.answer_open_calls()
         self.changed()
 
     def _apply(self, entry: Entry) -> None:
-        if self._restoring and self._timeline:  # the end of what a kill cut off, for which the log is not read again
-            self._timeline.append(entry)
-        else:
-            self._timeline = []
-        self._count(entry)
-        if isinstance(agent := self.agents.get(entry.agent), Agent):
-            agent.apply(entry.event)
-        if isinstance(entry.event, Reply) and entry.event.calls:
-            self._called_a_tool.set()
-        if isinstance(entry.event, UserMessage) and entry.agent == MAIN and entry.id:
-            self.turn = entry.id
-        for plugin in self._plugins:
-            plugin.apply(entry)
-
-    def _count(self, entry: Entry) -> None:
-        """Spending, grants and the messages' keys hold for the whole session. No rewind takes them back."""
+        self.recent.add(entry)
+        self._bookmarks.stored(entry, self.agents)
         match event := entry.event:
             case Reply() | Spent():
                 self.spending.add(entry.agent, event.usage)
             case Granted() | Revoked():
                 self.grants.apply(event)
-            case UserMessage():
+            case UserMessage() if entry.agent == MAIN:
                 self._message_keys.add(event.key)
+                self.turn = entry.id or 0
+            case Outcome() if entry.agent == MAIN:
+                self.recent.trim(self.agents)
+        if isinstance(agent := self.agents.get(entry.agent), Agent):
+            agent.apply(event)
+        if isinstance(event, Reply) and event.calls:
+            self._called_a_tool.set()
+        for plugin in self._plugins:
+            plugin.apply(entry)
 
     async def _save_choices(self) -> None:
         self.changed()

@@ -7,7 +7,29 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
+from msgspec import Struct
+
 from astrid.protocol.events import Entry, Stored
+from astrid.protocol.messages import Usage
+
+
+class Totals(Struct, frozen=True):
+    """What a log adds up to, where nearly every entry counts."""
+
+    priced: Usage = Usage()
+    unpriced: Usage = Usage()
+    message_keys: frozenset[str] = frozenset()
+    seen: dict[str, str] = {}  # by path, the stamp of each file as the main agent last saw it
+
+
+class Bookmark(Struct, frozen=True):
+    """What still matters of a log up to some entry. Stored entries never change, so it stays true."""
+
+    made_by: str
+    entries: tuple[int, ...]  # the ids of those that matter, in order. The last is where the bookmark lies
+    undone: frozenset[int]  # those of them that a rewind has undone
+    whole_from: int  # from this id on, they include every entry that is not undone
+    totals: Totals
 
 
 class Lease(Protocol):
@@ -36,6 +58,12 @@ class EventStore(Protocol):
 
     async def read(self) -> list[Entry]:
         """Every entry, in the order of their ids, which count from 1."""
+
+    async def read_from_bookmark(self, made_by: str) -> tuple[Bookmark | None, list[Entry]]:
+        """The bookmark, with the entries that it lists and all later ones. Without one by this maker, every entry."""
+
+    async def set_bookmark(self, bookmark: Bookmark) -> None:
+        """Replaces the log's bookmark. The store drops it if it ever replaces the entries, as a salvage does."""
 
     async def append(
         self, agent: str, parent: int | None, events: Sequence[Stored], branch: str, at: float | None

@@ -40,6 +40,13 @@ MIGRATIONS = (
         body BLOB NOT NULL, PRIMARY KEY (workspace, name)
     );
     """,
+    # Without a rowid it has no separate index, whose entries a salvage could take for those of `sessions`.
+    """
+    CREATE TABLE bookmarks (
+        session TEXT PRIMARY KEY, event INTEGER NOT NULL, body BLOB NOT NULL,
+        FOREIGN KEY (session, event) REFERENCES events (session, id) ON DELETE CASCADE
+    ) WITHOUT ROWID
+    """,
 )
 TITLE_LENGTH = 80
 WORKTREE_MARK = "worktree"  # a file in a session's folder that names the worktree in which it works
@@ -69,7 +76,10 @@ class SessionInfo(msgspec.Struct, frozen=True):
 
 WorkspaceKey = str | bytes
 SESSION_COLUMNS = ", ".join(SessionInfo.__struct_fields__)
-SELECT_EVENTS = "SELECT body, agent, id, parent, time FROM events WHERE session = ? ORDER BY id"  # as in `Entry`
+_SELECT = "SELECT body, agent, id, parent, time FROM events WHERE session = ?"  # as in `Entry`
+SELECT_EVENTS = f"{_SELECT} ORDER BY id"
+SELECT_EVENTS_AMONG = f"{_SELECT} AND id IN (SELECT value FROM json_each(?)) ORDER BY id"
+SELECT_EVENTS_AFTER = f"{_SELECT} AND id > ? ORDER BY id"
 _EVENTS: msgspec.json.Decoder[Stored] = msgspec.json.Decoder(Stored)
 _OLD_ADVICE = "\n\nFind the cause before you try again."
 _OLD_NOTICE_KINDS = {

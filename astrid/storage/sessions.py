@@ -18,7 +18,7 @@ from astrid.protocol.text import valid
 from astrid.storage import schema
 from astrid.storage.damage import DamageError
 from astrid.storage.database import Database
-from astrid.storage.protocols import BlobStore, EventStore, Lease
+from astrid.storage.protocols import BlobStore, Bookmark, EventStore, Lease
 from astrid.storage.schema import SESSION_COLUMNS, TITLE_LENGTH, SessionInfo, session_folder, workspace_key
 from astrid.util.files import Lock, write_atomically
 
@@ -97,6 +97,7 @@ class SqliteEventStore(EventStore):
         self.database = database
         self._workspace = workspace_key(workspace)
         self._last = 0  # the id of the latest event that was read or written
+        self._replaced = database.replaced  # as of the last read from the bookmark
         self._schedule = schedule
         self.title = ""  # the user may give one before the first event
         self._lease = FileLease(self.folder / "lock")
@@ -116,20 +117,27 @@ class SqliteEventStore(EventStore):
         return FileBlobStore(folder)
 
     async def read(self) -> list[Entry]:
-        def select(db: Connection) -> list[Entry]:
-            for (title,) in db.execute("SELECT title FROM sessions WHERE id = ?", (self.id,)):
-                self.title = title
-            try:
-                rows = db.execute(schema.SELECT_EVENTS, (self.id,))  # one at a time, or a long log is in memory twice
-                return [Entry(schema.decode_event(body), agent, n, up, at) for body, agent, n, up, at in rows]
-            except (msgspec.DecodeError, UnicodeError) as error:
-                if not all(schema.is_json(body) for body, *_ in db.execute(schema.SELECT_EVENTS, (self.id,))):
-                    raise DamageError("an event cannot be read") from error
-                raise AstridError(f"Session {self.id} cannot be read ({error}). Upgrade astrid to open it.") from error
+        return await self.database.read(lambda db: self._select(db, schema.SELECT_EVENTS))
 
-        entries = await self.database.read(select)
-        self._last = max(self._last, entries[-1].id or 0) if entries else self._last
-        return entries
+    async def read_from_bookmark(self, made_by: str) -> tuple[Bookmark | None, list[Entry]]:
+        def select(db: Connection) -> tuple[Bookmark | None, list[Entry]]:
+            self._replaced = self.database.replaced
+            if (bookmark := self._bookmark(db)) and bookmark.made_by == made_by:
+                ids = bookmark.entries
+                entries = self._select(db, schema.SELECT_EVENTS_AMONG, msgspec.json.encode(ids).decode())
+                if len(entries) == len(ids):
+                    return bookmark, entries + self._select(db, schema.SELECT_EVENTS_AFTER, ids[-1])
+            return None, self._select(db, schema.SELECT_EVENTS)
+
+        return await self.database.read(select)
+
+    async def set_bookmark(self, bookmark: Bookmark) -> None:
+        def store(db: Connection) -> None:
+            if self._replaced == self.database.replaced:  # or a salvage may have changed what it was made from
+                row = (self.id, bookmark.entries[-1], msgspec.json.encode(bookmark))
+                db.execute("INSERT OR REPLACE INTO bookmarks VALUES (?, ?, ?)", row)
+
+        await self.database.write(store)
 
     async def append(
         self, agent: str, parent: int | None, events: Sequence[Stored], branch: str, at: float | None
@@ -190,10 +198,32 @@ class SqliteEventStore(EventStore):
                 "INSERT INTO events SELECT ?, id, parent, agent, time, body FROM events WHERE session = ?",
                 (copy.id, self.id),
             )
+            db.execute(
+                "INSERT INTO bookmarks SELECT ?, event, body FROM bookmarks WHERE session = ?", (copy.id, self.id)
+            )
             schema.copy_index(db, self.id, copy.id)
 
         await self.database.write(duplicate)
         return copy
+
+    def _bookmark(self, db: Connection) -> Bookmark | None:
+        for (body,) in db.execute("SELECT body FROM bookmarks WHERE session = ?", (self.id,)):
+            with contextlib.suppress(msgspec.DecodeError, UnicodeError):  # damaged, or another version's
+                return msgspec.json.decode(body, type=Bookmark)
+        return None
+
+    def _select(self, db: Connection, query: str, *values: object) -> list[Entry]:
+        for (title,) in db.execute("SELECT title FROM sessions WHERE id = ?", (self.id,)):
+            self.title = title
+        try:
+            rows = db.execute(query, (self.id, *values))  # one at a time, or a long log is in memory twice
+            entries = [Entry(schema.decode_event(body), agent, n, up, at) for body, agent, n, up, at in rows]
+        except (msgspec.DecodeError, UnicodeError) as error:
+            if not all(schema.is_json(body) for body, *_ in db.execute(schema.SELECT_EVENTS, (self.id,))):
+                raise DamageError("an event cannot be read") from error
+            raise AstridError(f"Session {self.id} cannot be read ({error}). Upgrade astrid to open it.") from error
+        self._last = max(self._last, entries[-1].id or 0) if entries else self._last
+        return entries
 
     def _as_title(self, text: str) -> str:
         """Redacted before it is cut short, as half a secret would not be recognised."""

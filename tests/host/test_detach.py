@@ -187,7 +187,7 @@ async def test_a_message_with_a_known_key_is_dropped(hosted, server):
 
 
 async def test_a_terminal_gets_only_the_recent_entries(hosted, live, monkeypatch):
-    monkeypatch.setattr("astrid.host.hosted_session.RECENT_ENTRIES", 3)
+    monkeypatch.setattr("astrid.runtime.recent.RECENT_ENTRIES", 3)
     await hosted.request(requests.SendMessage("two"))
     await hosted.request(requests.WaitForTurn())
     client = await sessions.connect(live()[0], requests.ClientInfo("test", "", history="recent"))
@@ -198,7 +198,7 @@ async def test_a_terminal_gets_only_the_recent_entries(hosted, live, monkeypatch
 
 
 async def test_a_resuming_terminal_gets_the_recent_entries_and_others_get_all(hosted, live, project, monkeypatch):
-    monkeypatch.setattr("astrid.host.hosted_session.RECENT_ENTRIES", 3)
+    monkeypatch.setattr("astrid.runtime.recent.RECENT_ENTRIES", 3)
     await hosted.request(requests.SendMessage("two"))
     await hosted.request(requests.WaitForTurn())
     (session,), everything = live(), await hosted.request(requests.GetTranscript())

@@ -168,7 +168,7 @@ def attach(session: str | None, plain: bool) -> int:
 def _run_headless(options: SessionOptions, given: Namespace) -> int:
     from astrid.frontends.cli.headless import HeadlessRun
 
-    client = LocalHost().connect("headless")
+    client = LocalHost().connect("headless", history="none")
     try:
         headless = HeadlessRun(client, given.output_format or "text", given.input_format == "stream-json")
         return headless.run(options, given.prompt, given.json_schema)

@@ -200,8 +200,8 @@ class ScreenController:
                 app.show_status(session.status)
                 if arrived and (text := recap(update.entries, session.status)):
                     app.transcript.say(Remark(text))
-            case TranscriptReplaced(entries):
-                app.transcript.load(list(entries))
+            case TranscriptReplaced(entries, omitted_up_to):
+                app.transcript.load(list(entries), omitted_up_to)
             case Disconnected(reason):
                 app.failure = None if app.link.farewell else AstridError(reason)
                 app.exit()

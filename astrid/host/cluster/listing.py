@@ -45,7 +45,7 @@ def _summary(record: SessionRecord) -> SessionSummary:
 
 async def stored_entries(cluster: Cluster, summary: SessionSummary) -> list[Entry]:
     """Those in force. A session that was parked, refused or stopped in the queue gets an outcome that says so."""
-    from astrid.runtime.event_bus import current_timeline
+    from astrid.runtime.timeline import current_timeline
 
     entries = current_timeline(entries_of(await read_steps(cluster, summary.id, None)))
     last = next((it.event for it in reversed(entries) if it.agent == MAIN and isinstance(it.event, Outcome | Reply)), 0)

@@ -14,7 +14,7 @@ from astrid.host.cluster.records import ChangedFile, Step, step_key
 from astrid.protocol.errors import UnreachableError
 from astrid.protocol.events import Entry, Spent, Stored
 from astrid.protocol.messages import Prefix, Reply
-from astrid.storage.protocols import BlobStore, EventStore
+from astrid.storage.protocols import BlobStore, Bookmark, EventStore
 
 T = TypeVar("T")
 RETRY_SECONDS = 0.5
@@ -92,6 +92,12 @@ class ReplicatedEventStore(EventStore):
         entries = await self._local.read()
         self.title = self._local.title
         return entries
+
+    async def read_from_bookmark(self, made_by: str) -> tuple[Bookmark | None, list[Entry]]:
+        return await self._local.read_from_bookmark(made_by)
+
+    async def set_bookmark(self, bookmark: Bookmark) -> None:
+        await self._local.set_bookmark(bookmark)
 
     async def append(
         self, agent: str, parent: int | None, events: Sequence[Stored], branch: str, at: float | None

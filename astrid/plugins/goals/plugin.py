@@ -85,6 +85,10 @@ class GoalsPlugin(Plugin):
         self._replied = False
         self._publish()
 
+    @staticmethod
+    def still_needs(past: list[Entry], timeline: list[Entry]) -> list[Entry]:
+        return [entry for entry in timeline if isinstance(entry.event, Goal)]
+
     def apply(self, entry: Entry) -> None:
         if isinstance(entry.event, Goal):
             self._since_turn = self._since_turn if self._goal.is_set else entry.id or 0

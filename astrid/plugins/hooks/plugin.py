@@ -91,6 +91,10 @@ class HooksPlugin(Plugin, BundleUser):
             if runner.matching("Notification") and session.options.attended:
                 session.events.subscribe(partial(self._notify, runner))
 
+    @staticmethod
+    def still_needs(past: list[Entry], timeline: list[Entry]) -> list[Entry]:
+        return [entry for entry in past if _is_objection(entry.event)]
+
     async def before_close(self) -> None:
         if MAIN in self._started:
             self._started.remove(MAIN)

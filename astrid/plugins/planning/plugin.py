@@ -13,7 +13,7 @@ from astrid.guard.action import Action, Output, Running
 from astrid.protocol.dialogs import ShowText
 from astrid.protocol.effects import Mode, stricter
 from astrid.protocol.errors import ToolError
-from astrid.protocol.events import MAIN, Entry, Labels, Option, Status
+from astrid.protocol.events import MAIN, Entry, Event, Labels, Option, Status
 from astrid.protocol.messages import Notice, Plan, Todo, Todos, ToolResult, UserMessage
 from astrid.protocol.wording import MODE_SUMMARIES
 from astrid.runtime.commands import CommandContext
@@ -21,6 +21,7 @@ from astrid.runtime.compaction import PLAN
 from astrid.runtime.context import AgentContext, SessionContext
 from astrid.runtime.main_agent import MainAgent
 from astrid.runtime.plugin import Command, Plugin, Warn
+from astrid.runtime.timeline import latest
 from astrid.tools.tool import Arguments, Tool
 
 HOW_TO_PLAN = (
@@ -123,6 +124,13 @@ def _todo(agent: AgentContext, arguments: WriteTodos) -> Action:
 _tool = partial(Tool[AgentContext], listed=True, main_only=True)
 
 
+def _concerns_plan(event: Event) -> bool:
+    match event:
+        case Notice(kind="plan_approval") | UserMessage() | ToolResult(details=Plan()):
+            return True
+    return False
+
+
 class PlanningPlugin(Plugin):
     tools = (
         _tool("todo", WriteTodos, _todo, "To do", "think", "Keep the to-do list", aliases="update_plan write_todos"),
@@ -147,6 +155,14 @@ class PlanningPlugin(Plugin):
         self._todos, self._approved, self._proposed = (), "", ""
         for entry in timeline:
             self.apply(entry)
+
+    @staticmethod
+    def still_needs(past: list[Entry], timeline: list[Entry]) -> list[Entry]:
+        """The to-do list, the last approval with the plan before it, and whatever came last of plans and answers."""
+        steps = [entry for entry in timeline if entry.agent == MAIN and _concerns_plan(entry.event)]
+        approval = max((place for place, entry in enumerate(steps) if isinstance(entry.event, Notice)), default=0)
+        todos = latest(timeline, lambda event: isinstance(event, ToolResult) and isinstance(event.details, Todos))
+        return [*todos, *steps[: approval + 1][-2:], *steps[-1:]]
 
     def apply(self, entry: Entry) -> None:
         match entry.event if entry.agent == MAIN else None:

@@ -231,6 +231,23 @@ _SOURCE = "moved workspace"
 _ROOT = re.compile(r"^Root: (/.*)$", re.MULTILINE)
 
 
+def _roots(timeline: list[Entry]) -> dict[str, Entry]:
+    """Each root that the main agent was told of, with the last entry that did so, and in the order of those."""
+    roots: dict[str, Entry] = {}
+    for entry in timeline:
+        match entry.event if entry.agent == MAIN else None:
+            case Prefix(system=text):
+                found = _ROOT.search(text)
+            case Notice(source, text) if source == _SOURCE:
+                found = _ROOT.search(text)
+            case _:
+                found = None
+        if found:
+            roots.pop(found[1], None)
+            roots[found[1]] = entry
+    return roots
+
+
 class RelocationPlugin(Plugin):
     @classmethod
     def before_open(cls, home: Path, folder: Path, warn: Warn | None) -> None:
@@ -239,16 +256,14 @@ class RelocationPlugin(Plugin):
             for text in take_news(home, folder):
                 warn(text)
 
+    @staticmethod
+    def still_needs(past: list[Entry], timeline: list[Entry]) -> list[Entry]:
+        return list(_roots(timeline).values())
+
     async def restore(self, past: list[Entry], timeline: list[Entry]) -> None:
         """Old events name the old folder. Tell the model the new one, and move the shell's current folder there."""
-        agent, events = self.session.agents[MAIN], (entry.event for entry in timeline if entry.agent == MAIN)
+        agent, roots = self.session.agents[MAIN], list(_roots(timeline))
         context = agent.tool_context
-        texts = (
-            event.system if isinstance(event, Prefix) else event.text
-            for event in events
-            if isinstance(event, Prefix) or (isinstance(event, Notice) and event.source == _SOURCE)
-        )
-        roots = [found[1] for text in texts if (found := _ROOT.search(text))]
         here = valid(str(context.root))
         if not context.cwd.is_relative_to(context.root) and not context.cwd.is_relative_to(here):
             for root in reversed(roots):

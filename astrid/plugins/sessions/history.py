@@ -11,7 +11,7 @@ from astrid.protocol.errors import ToolError
 from astrid.protocol.events import Entry, Remark
 from astrid.protocol.text import valid
 from astrid.runtime.context import AgentContext, SessionContext
-from astrid.runtime.event_bus import current_timeline
+from astrid.runtime.timeline import current_timeline
 from astrid.storage.schema import HISTORY_TITLE_PREFIX, text_of
 
 HITS_SHOWN = 15  # of this session, and again of the others

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -24,7 +23,7 @@ from astrid.plugins.interfaces import (
 )
 from astrid.plugins.markdown_files import parse_front_matter
 from astrid.plugins.subagents.registry import AgentRegistry, describe, key_variables
-from astrid.plugins.subagents.tree import AGENTS, AgentTree, Task, may_delegate
+from astrid.plugins.subagents.tree import AGENTS, AgentTree, Task, may_delegate, needed_entries
 from astrid.protocol.dialogs import ShowText
 from astrid.protocol.errors import ToolError, UsageError
 from astrid.protocol.events import MAIN, Entry, Outcome
@@ -89,7 +88,7 @@ def _send(agent: AgentContext, call: MessageAgent) -> Action:
         raise ToolError("That is your own id.")
 
     async def run(_: Running) -> Output:
-        tree.live_agent(to).post(Notice(f"agent {agent.id}", await agent.fit(call.message)))
+        (await tree.live_agent(to)).post(Notice(f"agent {agent.id}", await agent.fit(call.message)))
         return Output(f"Sent to agent {to}.")
 
     return Action(f"to agent {to}", (), run, ordered=True)
@@ -100,24 +99,30 @@ def _status(agent: AgentContext, call: AgentStatus) -> Action:
     if (residents := _residents(agent.session)) and _is_resident(name, residents, agent.session):
         return residents.status(name)
     tree = agent.session.state(AgentTree)
-    if record := tree.records.get(name := tree.resolve_id(str(call.id), agent)):
-        return Action.reporting(f"agent {name}", lambda: f"{record.summary()}\n\n{record.report()}")
-    return Action.reporting(f"agent {name}", partial(_listing, agent))
+    name = tree.resolve_id(str(call.id), agent)
+
+    async def run(_: Running) -> Output:
+        if name == MAIN:
+            return Output(await _listing(agent))
+        record = await tree.find(name)
+        return Output(f"{record.summary()}\n\n{record.report()}")
+
+    return Action(f"agent {name}", (), run)
 
 
-def _listing(agent: AgentContext) -> str:
-    rows = (indent + summary for indent, summary in agent.session.state(AgentTree).outline())
+async def _listing(agent: AgentContext) -> str:
+    rows = [indent + summary for indent, summary in await agent.session.state(AgentTree).outline()]
     return "\n".join([f"You are agent {agent.id}.", *rows])
 
 
 def _list(agent: AgentContext, _: ListAgents) -> Action:
-    if not (residents := _residents(agent.session)):
-        return Action.reporting("agents", partial(_listing, agent))
+    residents = _residents(agent.session)
 
     async def run(_: Running) -> Output:
-        return Output("\n".join([_listing(agent), *await asyncio.to_thread(residents.listing)]))
+        peers = await asyncio.to_thread(residents.listing) if residents else []
+        return Output("\n".join([await _listing(agent), *peers]))
 
-    return Action("agents", (), run, ordered=True)
+    return Action("agents", (), run, ordered=bool(residents))
 
 
 def _task(parent: AgentContext, task: Task) -> Action:
@@ -208,6 +213,8 @@ class SubagentsPlugin(Plugin, AgentSource, BundleUser, Delegation, IgnoresSome):
     async def restore(self, past: list[Entry], timeline: list[Entry]) -> None:
         await self._tree.restore(past, timeline)
 
+    still_needs = staticmethod(needed_entries)
+
     def apply(self, entry: Entry) -> None:
         self._tree.apply(entry)
         if isinstance(entry.event, Reply) and entry.agent == MAIN:
@@ -236,13 +243,13 @@ class SubagentsPlugin(Plugin, AgentSource, BundleUser, Delegation, IgnoresSome):
 
         session, tree = context.session, self._tree
         if not argument:
-            rows = [f"{indent}- {literal(summary)}" for indent, summary in tree.outline()]
+            rows = [f"{indent}- {literal(summary)}" for indent, summary in await tree.outline()]
             names = ", ".join(f"`{name}`" for name in self._registry.current)
             return ShowText("\n".join(rows) or f"No sub-agent has run yet. Named agents: {names}.")
         verb, name, text = [*argument.split(maxsplit=2), "", ""][:3]
         if verb not in VERBS or not name:
             raise UsageError(f"Write it as /agents {USAGE}.")
-        if not isinstance(child := tree.live_agent(tree.resolve_id(name, session.main)), Subagent):
+        if not isinstance(child := await tree.live_agent(tree.resolve_id(name, session.main)), Subagent):
             raise UsageError("That is the main agent. Type to steer it, or press Esc to stop it.")
         if verb == "send":
             child.post(session.message(text))

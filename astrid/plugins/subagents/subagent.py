@@ -127,6 +127,7 @@ class Subagent(Agent):
         finally:
             self.run_timer(False)
             del self.session.agents[self.id]
+            self._tree.ended(self.id)
             self.session.changed()
 
     async def _finish(self, outcome: Outcome) -> str:

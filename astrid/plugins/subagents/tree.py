@@ -1,7 +1,9 @@
 """The record of a session's sub-agents, their limits, and the queue in which they wait to run."""
 
+import asyncio
 import time
 from collections import Counter
+from collections.abc import Iterable
 from typing import Annotated
 
 from msgspec import Meta, Struct, field
@@ -14,6 +16,7 @@ from astrid.protocol.wording import cost_of, counted, excerpt
 from astrid.runtime.context import AgentContext, SessionContext
 from astrid.runtime.conversation import Conversation
 from astrid.runtime.gate import Gate
+from astrid.runtime.timeline import current_timeline
 from astrid.tools.tool import Arguments
 
 
@@ -29,6 +32,7 @@ class AgentSettings(Section, frozen=True):
 
 AGENTS = PluginSetting("agents", AgentSettings)
 CALLS_KEPT = 15
+FINISHED_KEPT = 100  # records in memory. Older ones are read from the log when somebody asks
 
 
 class Task(Arguments, frozen=True):
@@ -96,62 +100,117 @@ def result_source(agent_id: str) -> str:
     return f"result of agent {agent_id}"
 
 
+def _apply(records: dict[str, AgentRecord], entry: Entry) -> None:
+    if isinstance(entry.event, Spawned):
+        records[entry.agent] = AgentRecord(entry.agent, entry.event, entry.time or 0)
+    record = records.get(entry.agent)
+    if record:
+        record.apply(entry)
+    while record and isinstance(entry.event, Reply | Spent):
+        record.usage += entry.event.usage
+        record = records.get(record.spawned.parent_agent)
+
+
+def _records(timeline: Iterable[Entry]) -> dict[str, AgentRecord]:
+    records: dict[str, AgentRecord] = {}
+    for entry in timeline:
+        if entry.agent != MAIN:
+            _apply(records, entry)
+    return records
+
+
+def _unread(records: Iterable[AgentRecord], timeline: list[Entry]) -> list[AgentRecord]:
+    """The main agent's own background agents whose results it has not been given."""
+    read = {entry.event.source for entry in timeline if isinstance(entry.event, Notice)}
+    in_background = (it for it in records if it.spawned.background and it.spawned.parent_agent == MAIN)
+    return [record for record in in_background if result_source(record.id) not in read]
+
+
+def _highest_number(past: list[Entry]) -> int:
+    """Of the main agent's own sub-agents, rewound ones too."""
+    spawns = (entry for entry in past if isinstance(entry.event, Spawned) and entry.event.parent_agent == MAIN)
+    return max((int(entry.agent) for entry in spawns), default=0)
+
+
+def needed_entries(past: list[Entry], timeline: list[Entry]) -> Iterable[Entry]:
+    """What `AgentTree.restore` reads: all of each unsettled branch of the tree, and the fate of the latest agent."""
+    records, last = _records(timeline).values(), str(_highest_number(past))
+    unsettled = [*(record for record in records if not record.outcome), *_unread(records, timeline)]
+    branches = {record.id.partition(".")[0] for record in unsettled}
+    results = set(map(result_source, [last, *branches]))
+    for entry in past:
+        if (
+            entry.agent.partition(".")[0] in branches
+            or (entry.agent == last and isinstance(entry.event, Spawned | Outcome))
+            or (isinstance(entry.event, Notice) and entry.event.source in results)
+        ):
+            yield entry
+
+
 class AgentTree:
     def __init__(self, session: SessionContext) -> None:
-        self.records: dict[str, AgentRecord] = {}
+        self.records: dict[str, AgentRecord] = {}  # of those at work, and of those that ended last
         self.starting = 0  # being started, and not yet in `session.agents`
         self.queue: list[AgentContext] = []  # those that wait for a slot, oldest first
         self._session = session
         self._counts: Counter[str] = Counter()  # of each agent's children, rewound ones too, so no id is used twice
+        self._finished: list[str] = []  # the ids of those in `records` that have ended, in that order
+        self._has_all = True  # `records` lacks no agent
 
     def new_id(self, parent: AgentContext) -> str:
         self._counts[parent.id] += 1
         return f"{parent.id}.{self._counts[parent.id]}".removeprefix(f"{MAIN}.")
 
     def resolve_id(self, spelling: str, asker: AgentContext) -> str:
-        """An agent's id from the ways that people and models write it: `1.2`, `#1.2`, `agent 1.2`, a unique name."""
+        """An agent's id from the ways that people and models write it: `1.2`, `#1.2`, `agent 1.2`, a unique name.
+
+        A name that is not that of one agent at work stays as it is.
+        """
         words = spelling.lower().replace("#", " ").strip(" .").split()
         word = words[-1] if words else ""
         word = word.removeprefix("agent").lstrip("-_") or word
         if word == "parent" and len(asker.lineage) > 1:
             return asker.lineage[-2].id
-        if word == MAIN or word in self.records:
-            return word
-        named = [record.id for record in self.records.values() if record.spawned.name.lower() == word]
-        named = [name for name in named if name in self._session.agents] or named
+        at_work = (self.records[name] for name in self._session.agents if name != MAIN)
+        named = [record.id for record in at_work if record.spawned.name.lower() == word]
+        return named[0] if len(named) == 1 and word != MAIN and word not in self.records else word
+
+    async def find(self, word: str) -> AgentRecord:
+        """By what `resolve_id` has returned."""
+        records = self.records if word in self.records else await self._all_records()
+        if word in records:
+            return records[word]
+        named = [record for record in records.values() if record.spawned.name.lower() == word]
         if len(named) == 1:
             return named[0]
-        raise UsageError(f"`{spelling}` names no one agent. The ids are: {', '.join([MAIN, *self.records])}.")
+        raise UsageError(f"`{word}` names no one agent. The ids are: {', '.join([MAIN, *records])}.")
 
-    def live_agent(self, agent_id: str) -> AgentContext:
-        if agent_id not in self._session.agents:
-            raise UsageError(f"Agent {agent_id} has ended ({self.records[agent_id].state}). Start a new task.")
-        return self._session.agents[agent_id]
+    async def live_agent(self, word: str) -> AgentContext:
+        if word not in self._session.agents:
+            record = await self.find(word)
+            raise UsageError(f"Agent {record.id} has ended ({record.state}). Start a new task.")
+        return self._session.agents[word]
 
-    def outline(self) -> list[tuple[str, str]]:
+    async def outline(self) -> list[tuple[str, str]]:
         """Each sub-agent's indentation and summary, after its parent's."""
-        ids = sorted(self.records, key=lambda agent_id: [int(part) for part in agent_id.split(".")])
-        return [("  " * agent_id.count("."), self.records[agent_id].summary()) for agent_id in ids]
+        records = await self._all_records()
+        ids = sorted(records, key=lambda agent_id: [int(part) for part in agent_id.split(".")])
+        return [("  " * agent_id.count("."), records[agent_id].summary()) for agent_id in ids]
 
     def apply(self, entry: Entry) -> None:
-        if isinstance(entry.event, Spawned):
-            self.records[entry.agent] = AgentRecord(entry.agent, entry.event, entry.time or 0)
-        record = self.records.get(entry.agent)
-        if record:
-            record.apply(entry)
-        while record and isinstance(entry.event, Reply | Spent):
-            record.usage += entry.event.usage
-            record = self.records.get(record.spawned.parent_agent)
+        _apply(self.records, entry)
+
+    def ended(self, agent_id: str) -> None:
+        self._counts.pop(agent_id, None)
+        self._finished.append(agent_id)
+        if len(self._finished) > FINISHED_KEPT:
+            del self.records[self._finished.pop(0)]
+            self._has_all = False
 
     async def restore(self, past: list[Entry], timeline: list[Entry]) -> None:
-        """Rebuild the tree, end the agents that a kill cut off, and deliver the results that were never read."""
-        main, self._counts, self.records = self._session.agents[MAIN], Counter(), {}
-        for entry in past:
-            if isinstance(entry.event, Spawned):
-                parent = entry.event.parent_agent
-                self._counts[parent] = max(self._counts[parent], int(entry.agent.rpartition(".")[2]))
-        for entry in timeline:
-            self.apply(entry)
+        """End the agents that a kill cut off, and deliver the results that were never read."""
+        main, self.records = self._session.agents[MAIN], _records(timeline)
+        self._counts = Counter({MAIN: _highest_number(past)})
         for record in reversed([record for record in self.records.values() if not record.outcome]):
             conversation, own = Conversation(), [entry for entry in timeline if entry.agent == record.id]
             for entry in own:
@@ -159,9 +218,15 @@ class AgentTree:
             cut_off = Outcome("cancelled", record.usage, 0, 0, "astrid stopped while it was at work.")
             missing = conversation.missing_results(Gate(main).title)
             await self._session.events.record(record.id, *missing, cut_off, at=own[-1].time)
-        read = {entry.event.source for entry in timeline if isinstance(entry.event, Notice)}
-        for record in self.records.values():
-            spawned, source = record.spawned, result_source(record.id)
-            if spawned.background and spawned.parent_agent == MAIN and source not in read:
-                files = f"\n\nAny changes are in worktree {spawned.worktree}." if spawned.worktree else ""
-                main.post(Notice(source, await main.fit(record.report() + files)), wake=False)
+        for record in _unread(self.records.values(), timeline):
+            worktree = record.spawned.worktree
+            files = f"\n\nAny changes are in worktree {worktree}." if worktree else ""
+            main.post(Notice(result_source(record.id), await main.fit(record.report() + files)), wake=False)
+        # The timeline may hold only a part of the other agents' entries.
+        self.records, self._finished, self._has_all = {}, [], not self._counts[MAIN]
+
+    async def _all_records(self) -> dict[str, AgentRecord]:
+        if self._has_all:
+            return self.records
+        entries = await self._session.log.read()
+        return await asyncio.to_thread(lambda: _records(current_timeline(entries))) | self.records
