@@ -9,14 +9,18 @@ from msgspec.structs import replace
 from typer.core import TyperCommand
 
 from astrid import plugins
+from astrid.config.home import astrid_home
 from astrid.plugins.checkpoints.commands import SessionRewind, past_rewinds, plan_rewind, plan_undo, turn_starts
+from astrid.plugins.checkpoints.types import MERGE_JOB
+from astrid.plugins.relocation.plugin import known_workspace
 from astrid.protocol.dialogs import as_text
 from astrid.protocol.errors import SessionBusyError, UsageError
 from astrid.protocol.wording import age, counted, excerpt
 from astrid.runtime.options import Options
 from astrid.runtime.session import Session
-from astrid.runtime.startup import saved_sessions
-from astrid.util.console import complain, confirm, say, synchronous, workspace
+from astrid.storage.database import Database
+from astrid.storage.sessions import list_sessions
+from astrid.util.console import complain, confirm, say, synchronous
 
 INCOMPLETE = 3  # the exit code when a change of the agent's remains
 Paths = list[str] | None
@@ -94,9 +98,14 @@ async def _listing(session: Session) -> str:
 
 
 async def _open_latest() -> Session:
-    if not (saved := await saved_sessions(workspace(), plugins.load())):
+    folder, database = known_workspace(), Database(astrid_home())
+    try:
+        sessions = await list_sessions(database, folder, scheduled=True)
+    finally:
+        await database.close()
+    if not (latest := next((info for info in sessions if info.schedule in ("", MERGE_JOB)), None)):
         raise UsageError("There is no session in this folder, so there is nothing to rewind.")
-    options = Options(workspace(), resume=saved[0].id, attended=False, offline=True)
+    options = Options(folder, resume=latest.id, attended=False, offline=True)
     try:
         return await Session.open(options, plugins.load())
     except SessionBusyError:

@@ -223,6 +223,7 @@ class EditRecorder:
 
     def __init__(self, log: ChangeLog, step: OpenStep) -> None:
         self._log, self._step = log, step
+        self.is_written = False  # by the recorder itself, so it is done whatever has become of astrid
         self._rows: dict[str, tuple[int, FileState | None]] = {}  # each path's change and its old state
         self._intended: dict[str, FileState | None] | None = None
         for path in sorted(_with_missing_folders(step.scope)):
@@ -249,7 +250,7 @@ class EditRecorder:
             self._log.update_change(change, "edit", new, is_open=True)
 
     def end(self, outcome: StepOutcome) -> None:
-        log = self._log
+        log, outcome = self._log, "done" if self.is_written else outcome
         for path, (change, old) in self._rows.items():
             if outcome == "killed":
                 remove_drafts(Path(path))

@@ -41,6 +41,7 @@ from astrid.runtime.workspace import Workspace
 from astrid.tools.diff import unified
 
 if TYPE_CHECKING:  # a session that writes nothing never loads it
+    from astrid.plugins.checkpoints.batch import TreeChange
     from astrid.plugins.checkpoints.connection import RecorderConnection
 
 
@@ -92,7 +93,7 @@ class Checkpoints:
         self._turn, self.prompt_call_id = turn, _new_prompt_id()
 
     @contextlib.asynccontextmanager
-    async def step(self, call_id: str, label: str, paths: Collection[Path] = ()) -> AsyncIterator[Checkpoint]:
+    async def step(self, call_id: str, label: str, paths: Collection[Path] = ()) -> AsyncIterator[StepCheckpoint]:
         """Wrap a call or a hook that can write. A file tool gives its `paths`."""
         step = StepCheckpoint(self, next(self._keys), call_id, label)
         outcome: StepOutcome = "cancelled"
@@ -246,6 +247,11 @@ class StepCheckpoint(Checkpoint):
 
     async def intend(self, contents: Mapping[Path, bytes | None]) -> None:
         await self._request("intend", {str(path): data for path, data in contents.items()})
+
+    def write_changes(self, changes: list[TreeChange], top: Path) -> None:
+        """Blocks. The recorder writes this edit's files, all or none, and finishes even if astrid is killed."""
+        assert self._connection
+        self._connection.request_blocking("write_changes", self._key, changes, top)
 
     async def can_spawn(self) -> bool:
         await self._checkpoints.connection()  # connecting fills the cache of `why_unobserved`, in a thread

@@ -13,6 +13,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from astrid.guard.sandbox.monitor import WriteCall
+from astrid.plugins.checkpoints.batch import TreeChange, write_changes
 from astrid.plugins.checkpoints.change_log import ChangeLog, CheckpointPruner
 from astrid.plugins.checkpoints.classifier import PathClassifier
 from astrid.plugins.checkpoints.observer import OUTSIDE, EditRecorder, WriteObserver, is_being_edited
@@ -121,10 +122,14 @@ class SessionTracker:
         return True
 
     def intend(self, key: int, contents: Mapping[str, bytes | None]) -> None:
-        if key not in self._edits:
-            raise AstridError("The checkpoint of this edit was lost, so nothing was written. Try again.")
+        edit = self._edit(key)
         self.recorder.release(contents)
-        self._edits[key].intend(contents)
+        edit.intend(contents)
+
+    def write_changes(self, key: int, changes: list[TreeChange], top: Path) -> None:
+        edit = self._edit(key)
+        write_changes(changes, top)
+        edit.is_written = True
 
     def announce(self, key: int, write: WriteCall) -> None:
         """A write that astrid's own process is about to make."""
@@ -224,6 +229,11 @@ class SessionTracker:
     def copy_from(self, other_session: str) -> None:
         self.recover()
         self.log.copy_from(other_session)
+
+    def _edit(self, key: int) -> EditRecorder:
+        if key not in self._edits:
+            raise AstridError("The checkpoint of this edit was lost, so nothing was written. Try again.")
+        return self._edits[key]
 
     def _preview(self, rewind: PendingRewind, unrecorded: dict[str, str], since_turn: float = math.inf) -> RewindPlan:
         self._plans = {**dict(list(self._plans.items())[1 - _PLANS_KEPT :]), (number := next(_plan_ids)): rewind}

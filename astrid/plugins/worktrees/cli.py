@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -11,6 +12,7 @@ from astrid.guard.boundary import Boundary
 from astrid.guard.redaction import Redactor, secret_values
 from astrid.plugins.relocation.plugin import known_workspace
 from astrid.plugins.worktrees.merge import WorktreeMerge, described, discard, discard_warning, views
+from astrid.plugins.worktrees.own_session import write_in_own_session
 from astrid.plugins.worktrees.store import WorktreeStore, top_of
 from astrid.protocol.dialogs import as_text
 from astrid.runtime.startup import saved_sessions
@@ -47,7 +49,11 @@ def diff(name: str) -> None:
 def apply(name: str) -> None:
     """Merge a worktree's changes into this folder, and remove it."""
     merge = WorktreeMerge(_store().find(name), known_workspace())
-    say("\n".join([merge.apply(), *(f"  {change.path}" for change in merge.changes)]))
+    write = partial(write_in_own_session, known_workspace(), f"astrid worktrees apply {name}")
+    done = merge.apply(write, was_shown=False)
+    say("\n".join([done, *(f"  {change.path}" for change in merge.changes)]))
+    if merge.changes:
+        say("`astrid rewind` takes this back.")
 
 
 @app.command("discard")

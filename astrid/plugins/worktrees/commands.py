@@ -7,7 +7,7 @@ from functools import cache
 from msgspec.structs import replace
 
 from astrid.guard.action import Action, Output, Running
-from astrid.plugins.checkpoints.session import checkpoints_of
+from astrid.plugins.checkpoints.session import StepCheckpoint, checkpoints_of
 from astrid.plugins.worktrees.merge import WorktreeMerge, described, discard, discard_warning, workspace_views
 from astrid.plugins.worktrees.store import Worktree, store_of, top_of
 from astrid.protocol.dialogs import Choice, FileView, ShowFiles, ShowText, View, as_text
@@ -60,12 +60,16 @@ def apply_worktree(workspace: Workspace, tree: Worktree) -> Action:
     async def preview() -> Diff:
         return (await asyncio.to_thread(plan))[1]
 
-    async def run(_: Running) -> Output:
+    async def run(running: Running) -> Output:
+        was_shown = bool(plan.cache_info().currsize)
         merge, diff = await asyncio.to_thread(plan)
         if not declared.issuperset(change.path for change in merge.changes):
             retry = apply_worktree(workspace, tree)
             return Output("The worktree holds more changes than at the last look.", then=retry)
-        return Output(await run_to_completion(merge.apply), details=diff)
+        step = running.checkpoint
+        assert isinstance(step, StepCheckpoint)
+        done = await run_to_completion(lambda: merge.apply(step.write_changes, was_shown=was_shown))
+        return Output(done, details=diff)
 
     effects = []
     for path in (top / name for name in sorted(declared)):
@@ -87,8 +91,8 @@ async def _apply(context: CommandContext, name: str) -> View | None:
         return None
     if len(chosen) < len(files):
         raise UsageError(f"A worktree is applied whole. To leave a file out, undo it in {merge.tree.top}.")
-    async with checkpoints_of(session).step(name, f"/worktrees apply {name}", paths):
-        return ShowText(literal(await run_to_completion(merge.apply)))
+    async with checkpoints_of(session).step(name, f"/worktrees apply {name}", paths) as step:
+        return ShowText(literal(await run_to_completion(lambda: merge.apply(step.write_changes, was_shown=True))))
 
 
 async def run_command(context: CommandContext, argument: str) -> View | None:

@@ -2,6 +2,8 @@
 
 They are real copies. Through links, an install in the worktree would change the user's packages wherever there is no
 sandbox, and Node, which resolves links, would load the user's code. Copying takes time, so it waits for the first need.
+
+One that is itself a link stays a link. A command may have made it, so copying its target could reveal any folder.
 """
 
 import asyncio
@@ -50,6 +52,11 @@ class Dependencies:
         source, target = self._origin / name, self._tree.top / name
         if not await asyncio.to_thread(self._is_wanted, source, target):
             return
+        if source.is_symlink():
+            real = Path(os.path.realpath(source))
+            inside = real.is_relative_to(self._origin)
+            target.symlink_to(self._tree.top / real.relative_to(self._origin) if inside else real)
+            return
         staging = Path(tempfile.mkdtemp(prefix="copying-", dir=self._tree.folder))
         try:
             await _copy_files(source, copy := staging / source.name, self._origin)
@@ -63,8 +70,8 @@ class Dependencies:
                 await run_to_completion(lambda: delete_in_background([staging], self._tree.home / "trash"))
 
     def _is_wanted(self, source: Path, target: Path) -> bool:
-        has_place = target.parent.is_dir() and not os.path.lexists(target)
-        return has_place and source.exists() and _has_no_link(source) and self._may_read(source)
+        has_place = target.parent.is_dir() and _has_no_link(target.parent) and not os.path.lexists(target)
+        return has_place and source.exists() and _has_no_link(source.parent) and self._may_read(source)
 
 
 def _has_no_link(path: Path) -> bool:

@@ -10,10 +10,10 @@ from astrid.guard import shell
 from astrid.guard.commands import base_name, split_git
 from astrid.guard.shell import SimpleCommand
 from astrid.guard.shell_syntax import ShellWord
-from astrid.plugins.worktrees.merge import NAMES_SHOWN, MergeConflictError, merge_changes, write_changes
+from astrid.plugins.checkpoints.batch import NotWrittenError, TreeChange, write_changes
+from astrid.plugins.worktrees.merge import NAMES_SHOWN, MergeConflictError, merge_changes
 from astrid.plugins.worktrees.store import (
     UNCOMMITTED_SUBJECT,
-    TreeChange,
     Worktree,
     call_git,
     changes_between,
@@ -55,7 +55,7 @@ def _leave_out(tree: Worktree, command: str) -> str:
     tree.save()
     try:
         write_changes(removal, tree.top)
-    except (MergeConflictError, OSError) as error:
+    except NotWrittenError as error:
         record.base, record.left = base, ""
         tree.save()
         raise ToolError(f"Nothing ran, as the user's uncommitted work could not be taken out: {error}") from error

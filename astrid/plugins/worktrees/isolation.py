@@ -16,9 +16,10 @@ from astrid.guard.boundary import Boundary, Zone
 from astrid.guard.patterns import PathMatcher, PathPattern, escape_path
 from astrid.guard.repository import current_branch
 from astrid.guard.rules import Rule
+from astrid.plugins.checkpoints.batch import TreeChange
 from astrid.plugins.worktrees.merge import why_kept, workspace_views
 from astrid.plugins.worktrees.repoint import repointed_variables
-from astrid.plugins.worktrees.store import TreeChange, Worktree, WorktreeStore, store_of, top_of
+from astrid.plugins.worktrees.store import Worktree, WorktreeStore, store_of, top_of
 from astrid.protocol.dialogs import as_text
 from astrid.protocol.errors import AstridError, ToolError
 from astrid.protocol.wording import counted

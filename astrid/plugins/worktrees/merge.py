@@ -3,24 +3,25 @@
 import os
 import stat
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
+from astrid.plugins.checkpoints.batch import FileContent, NotWrittenError, TreeChange, read_content
 from astrid.plugins.checkpoints.session import Redact, view_change
 from astrid.plugins.checkpoints.types import FileChange
 from astrid.plugins.checkpoints.undo import merge_contents
-from astrid.plugins.worktrees.store import FileContent, TreeChange, Worktree, read_content, top_of
+from astrid.plugins.worktrees.store import Worktree, top_of
 from astrid.protocol.dialogs import FileView
 from astrid.protocol.errors import AstridError
 from astrid.protocol.text import first_few, readable
 from astrid.protocol.wording import age, counted
 from astrid.runtime.workspace import Workspace
 from astrid.storage.schema import SessionInfo
-from astrid.util.files import FileWriter, files_below
+from astrid.util.files import files_below
 
 SHOWN_BYTES = 1_000_000
 NAMES_SHOWN = 10
 EXECUTE = 0o111
+Writer = Callable[[list[TreeChange], Path], None]  # `write_changes`, as a checkpoint's recorder does it
 
 
 class WorktreeMerge:
@@ -35,16 +36,18 @@ class WorktreeMerge:
         except MergeConflictError as conflict:
             raise self._refusal(str(conflict)) from None
 
-    def apply(self) -> str:
+    def apply(self, write: Writer, *, was_shown: bool) -> str:
+        """If it `was_shown`, time has passed, so the worktree is compared again."""
         tree = self.tree
         with tree.lock():
-            if tree.changes() != self._previewed:
+            if was_shown and tree.changes() != self._previewed:
                 raise self._refusal("The worktree changed after the preview.")
             other_work = tree.work_outside_diff()
             try:
-                write_changes(self.changes, self.top)
-            except (MergeConflictError, OSError) as error:
-                raise self._refusal(f"{str(error).rstrip('.')}.") from error
+                if self.changes:
+                    write(self.changes, self.top)
+            except NotWrittenError as error:
+                raise self._refusal(str(error)) from error
             done = f"Applied {counted(len(self.changes), 'file')} from the worktree {tree.name}"
             if other_work:
                 return f"{done}. {why_kept(tree, other_work)}"
@@ -139,24 +142,6 @@ def merge_changes(changes: list[TreeChange], top: Path) -> list[TreeChange]:
     if conflicts:
         raise MergeConflictError(f"Conflict in {', '.join(conflicts)}.")
     return merged
-
-
-def write_changes(changes: list[TreeChange], top: Path) -> None:
-    """All or nothing. Deletions come first, as a file may take the place of a folder, or a folder that of a file."""
-
-    def require_unchanged(change: TreeChange) -> None:
-        if read_content(top / change.path) != change.before:
-            raise MergeConflictError(f"{change.path} changed after the preview.")
-
-    with FileWriter(backups=True) as writer:
-        for change in sorted(changes, key=lambda change: bool(change.after)):
-            (_, before, after), place = change, top / change.path
-            require_unchanged(change)
-            if not after or (not before and place.is_dir()):
-                writer.remove(place)
-            if after:
-                exact, check = bool(before and stat.S_ISREG(before.mode)), partial(require_unchanged, change)
-                writer.write(place, [after.data], after.mode, exact_mode=exact, check=check)
 
 
 def _is_blocked(place: Path, leaving: set[Path]) -> bool:

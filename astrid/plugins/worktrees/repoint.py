@@ -15,6 +15,7 @@ _HOLDS_PATHS = re.compile(
     r"""(?x) /(?: \.?bin/[^/]+ | pyvenv\.cfg | direct_url\.json | node_modules/\.(?:modules|pnpm-)[^/]+
     | site-packages/(?: [^/]+\.(?:pth|egg-link) | _[^/]+\.py ) )$"""
 )
+_MAPPING = re.compile(r"(?m)^MAPPING\b.*")  # as in MAPPING = {'package': '/project/package'}
 _MOST_SCRIPT_BYTES = 1_000_000
 _MOST_SHEBANG_BYTES = 255  # Linux reads no more
 _PATH_VARIABLES = ("PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "UV_PROJECT_ENVIRONMENT", "PYTHONPATH", "NODE_PATH")
@@ -77,7 +78,11 @@ def repointed_variables(variables: Mapping[str, str], tree: Worktree, origin: Pa
         result[name] = os.pathsep.join(moved(entry, name != "PATH") for entry in variables[name].split(os.pathsep))
     # An environment outside the repository is not copied, so its editable installs are overridden instead.
     active = result.get("VIRTUAL_ENV") or result.get("CONDA_PREFIX")
-    editable = _editable_folders(Path(active)) if active and not within(active, [str(tree.top)]) else ()
+    shared = [Path(active)] if active and not within(active, [str(tree.top)]) else []
+    shared += [
+        origin / name for name in tree.dependencies if not within(os.path.realpath(origin / name), [str(origin)])
+    ]
+    editable = dict.fromkeys(folder for environment in shared for folder in _editable_folders(environment))
     if sources := [copy for folder in editable if (copy := moved(folder, True)) != folder]:
         result["PYTHONPATH"] = os.pathsep.join(filter(None, [result.get("PYTHONPATH"), *sources]))
     # `uv run` would take the fresh checkout for a changed project, and build it again, which needs the network.
@@ -87,6 +92,16 @@ def repointed_variables(variables: Mapping[str, str], tree: Worktree, origin: Pa
 
 
 def _editable_folders(environment: Path) -> Iterator[str]:
+    """Those that a .pth file lists, and those in which an import hook of setuptools finds its packages."""
     for file in sorted(environment.glob("lib/python*/site-packages/*.pth")):
-        with contextlib.suppress(OSError):
-            yield from os.fsdecode(file.read_bytes()).splitlines() if file.is_file() else ()
+        yield from _text(file).splitlines()
+    for file in sorted(environment.glob("lib/python*/site-packages/__editable___*_finder.py")):
+        for mapping in _MAPPING.findall(_text(file)):
+            places = re.findall(r"'(\w+)': '([^']+)'", mapping)
+            yield from (os.path.dirname(place) for package, place in places if Path(place).stem == package)
+
+
+def _text(file: Path) -> str:
+    with contextlib.suppress(OSError):
+        return os.fsdecode(file.read_bytes()) if file.is_file() else ""
+    return ""

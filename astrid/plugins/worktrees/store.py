@@ -7,7 +7,6 @@ import contextlib
 import os
 import re
 import shutil
-import stat
 import subprocess
 import tempfile
 import threading
@@ -15,7 +14,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from subprocess import DEVNULL
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec import Struct
@@ -24,6 +23,7 @@ from astrid.config.home import workspace_folder
 from astrid.guard.destructive import is_cache
 from astrid.guard.repository import GitError, repository_root
 from astrid.guard.sandbox.paths import within
+from astrid.plugins.checkpoints.batch import FileContent, TreeChange, is_file_or_link, read_content
 from astrid.protocol.errors import UsageError
 from astrid.protocol.wording import did_you_mean
 from astrid.runtime.context import SessionContext
@@ -38,17 +38,6 @@ _LOCATION_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON
 # What an install leaves in a project, besides a virtual environment: packages, and what an editable one has built.
 _INSTALLED = re.compile(r"node_modules|vendor|.+\.egg-info|.+\.(cpython-.+|abi3)\.so|_version\.py")
 _ABANDONED_SECONDS = 60  # a new worktree is not locked at once
-
-
-class FileContent(NamedTuple):
-    mode: int  # with its type
-    data: bytes  # of a link, its target
-
-
-class TreeChange(NamedTuple):
-    path: str
-    before: FileContent | None
-    after: FileContent | None
 
 
 def call_git(
@@ -80,21 +69,12 @@ def diff_tree(top: Path, old: str, new: str) -> dict[str, list[str]]:
     return {path: facts[1:].split()[:4] for facts, path in zip(fields[::2], fields[1::2], strict=False)}
 
 
-def read_content(path: Path) -> FileContent | None:
-    """None unless a file or a link is there, and no link leads to it."""
-    if not _is_file(path):
-        return None
-    if path.is_symlink():
-        return FileContent(stat.S_IFLNK, os.readlink(bytes(path)))
-    return FileContent(path.lstat().st_mode, path.read_bytes())
-
-
 def snapshot(top: Path, wanted: Callable[[Path], bool] = lambda _: True) -> str:
     """`git add` would run git in each submodule, with that one's filters, so the paths are named one by one."""
     caches = (f"--exclude={name}/" for name in CACHES)  # running the tests makes them, and they are nobody's work
     listed = ls_files(top, "--modified", "--others", "--exclude-standard", *caches)
     paths = [path for path in listed if wanted(top / path)]
-    present = {path for path in paths if _is_file(top / path)}
+    present = {path for path in paths if is_file_or_link(top / path)}
     gone = [path for path in paths if path not in present and not os.path.exists(top / path / ".git")]
     with tempfile.TemporaryDirectory() as folder:
         copy = {"GIT_INDEX_FILE": f"{folder}/index"}
@@ -123,18 +103,18 @@ def _ignored(top: Path) -> list[str]:
     return ls_files(top, "--others", "--ignored", "--exclude-standard", "--directory")
 
 
-def _find_dependencies(top: Path) -> list[bytes]:
-    names = (name.rstrip("/") for name in _ignored(top))
-    return [
-        os.fsencode(name)
-        for name in names
-        if _INSTALLED.fullmatch(os.path.basename(name)) or os.path.isfile(top / name / "pyvenv.cfg")
-        if not os.path.islink(top / name)
+def _find_dependencies(top: Path, workspace: Path) -> list[str]:
+    """If one is a link into an ignored folder, that folder counts too."""
+    names = [name.rstrip("/") for name in _ignored(top)]
+    # A pattern such as `node_modules/` does not match a link, which is then untracked and not ignored.
+    usual = {folder / name for folder in (top, workspace) for name in (".venv", "node_modules")}
+    if links := [f":(literal){path.relative_to(top)}" for path in usual if path.is_symlink()]:
+        names += ls_files(top, "--others", "--exclude-standard", "--", *links)
+    found = [
+        it for it in names if _INSTALLED.fullmatch(os.path.basename(it)) or os.path.isfile(top / it / "pyvenv.cfg")
     ]
-
-
-def _is_file(path: Path) -> bool:
-    return os.path.realpath(path.parent) == str(path.parent) and (os.path.islink(path) or os.path.isfile(path))
+    targets = [os.path.realpath(top / name) for name in found if os.path.islink(top / name)]
+    return sorted({*found, *(name for name in names for target in targets if within(target, [str(top / name)]))})
 
 
 UNCOMMITTED_SUBJECT = "Uncommitted changes"  # of the commit that a worktree starts on
@@ -231,8 +211,10 @@ class Worktree(Struct, frozen=True):
     def mirror_git_state(self, origin: Path) -> None:
         """Take the HEAD and the index of `origin`, so that git shows the same uncommitted changes here as there."""
         call_git(self.top, "update-ref", "--no-deref", "HEAD", call_git(origin, "rev-parse", "HEAD"))
-        call_git(self.top, "read-tree", "--empty")
-        update_index(self.top, "--index-info", lines=ls_files(origin, "--stage"))
+        # Only the entries that differ are replaced, as git must read the file of each new one.
+        ours, theirs = set(ls_files(self.top, "--stage")), set(ls_files(origin, "--stage"))
+        removed = (f"0 {row.partition(' ')[2]}" for row in ours - theirs)  # the mode 0 removes an entry
+        update_index(self.top, "--index-info", lines=[*removed, *sorted(theirs - ours)])
         call_git(self.top, "update-index", "-q", "--unmerged", "--ignore-submodules", "--refresh", reads_files=True)
 
     def save(self) -> None:
@@ -298,15 +280,17 @@ class WorktreeStore:
         """
         top = top_of(source)
         tip = branch and call_git(top, "rev-list", "-1", "--ignore-missing", f"refs/heads/{branch}", "--")
+        dependencies = _find_dependencies(top, source.resolve())
         if tip:
             base, start = call_git(top, "merge-base", _head(top), tip), [branch]
         elif branch:
             base, start = _head(top), ["-b", branch, "HEAD"]
         else:
-            base = base or commit_files(top, snapshot(top, wanted), _head(top))
+            provided = {top / name for name in dependencies}
+            base = base or commit_files(top, snapshot(top, lambda it: it not in provided and wanted(it)), _head(top))
             start = ["--detach", base]
         inner = bytes(source.resolve().relative_to(top))
-        record = WorktreeRecord(base, inner, time.time(), dependencies=_find_dependencies(top), branch=branch)
+        record = WorktreeRecord(base, inner, time.time(), dependencies=[*map(os.fsencode, dependencies)], branch=branch)
         tree = Worktree(self._home, self._folder / name, record)
         tree.folder.mkdir(parents=True)
         try:

@@ -55,6 +55,37 @@ async def test_an_environment_outside_the_repository_does_too(project, start, se
     assert await run(agent, server, "sed -i s/original/copy/ src/calc.py; calc") == ["copy"]
 
 
+async def test_so_does_one_whose_install_uses_an_import_hook(project, start, server, monkeypatch, tmp_path):
+    install_editable(tmp_path / "env", project, monkeypatch)
+    finder = f"MAPPING: dict[str, str] = {{'calc': '{project}/src/calc'}}\n"
+    packages = next(tmp_path.glob("env/lib/*/site-packages"))
+    put(packages, {"__editable__.calc-1.pth": "", "__editable___calc_1_finder.py": finder})
+    agent = await start(worktree="w", mode="guided")
+    assert await run(agent, server, "sed -i s/original/copy/ src/calc.py; calc") == ["copy"]
+
+
+@pytest.mark.parametrize(("target", "ignored"), [("../env", ".venv"), ("../env", ".venv/"), (".envs/3", ".venv")])
+async def test_an_environment_behind_a_link_is_provided(project, start, server, monkeypatch, target, ignored):
+    put(project, {".git/info/exclude": ".envs\n"})
+    install_editable((project / target).resolve(), project, monkeypatch)
+    commit(project, {".gitignore": f"{ignored}\n__pycache__\n/other\n"})
+    (project / ".venv").symlink_to(target)
+    agent = await start(worktree="w", mode="guided")
+    assert await run(agent, server, "sed -i s/original/copy/ src/calc.py; .venv/bin/calc") == ["copy"]
+    tree = store_of(agent.session).find("w")
+    assert ([change.path for change in tree.changes()], tree.work_outside_diff()) == (["src/calc.py"], [])
+
+
+async def test_a_link_shows_no_folder_that_the_sandbox_hides(project, home, start, server):
+    commit(project, {".gitignore": "node_modules\n"})
+    put(home, {"letters/a": "private words"})
+    (project / "node_modules").symlink_to(home / "letters")
+    agent = await start(worktree="w", mode="guided", attended=False)
+    put(agent.session.workspace.root, {"look.sh": "cat node_modules/a"})
+    assert "private words" not in (await run(agent, server, "sh look.sh"))[0]
+    assert (agent.session.workspace.root / "node_modules/a").read_text() == "private words"
+
+
 @pytest.mark.skipif(not shutil.which("npm") or sys.platform != "linux", reason="needs npm")
 async def test_npm_workspaces_lead_to_the_worktrees_packages(project, start, server):
     manifest = json.dumps({"workspaces": ["a"]})

@@ -1,4 +1,5 @@
 import re
+import subprocess
 import time
 
 import pytest
@@ -54,6 +55,16 @@ async def test_the_reviewer_sees_the_change_runs_tests_and_leaves_nothing(projec
     assert not agent.events(Approval) and not agent.events(Remark)
     assert not agent.events(Outcome)[-1].receipt
     assert server.requests[-1].results == ["fine"]
+
+
+async def test_the_copy_shows_a_merge_conflict_as_the_original_does(project, start, server):
+    git(project, "checkout", "-qb", "other")
+    commit(project, {"README.md": "theirs\n", "added": "1\n"})
+    git(project, "checkout", "-q", "-")
+    commit(project, {"README.md": "ours\n"})
+    subprocess.run(["git", "merge", "other"], cwd=project, capture_output=True)
+    (seen,) = await review(await start(mode="guided"), server, bash("git status -s"))
+    assert "UU README.md" in seen and git(project, "status", "-s").strip() in seen
 
 
 async def test_nothing_that_would_last_is_allowed_even_when_unrestricted(project, start, server):

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from astrid.plugins.checkpoints.batch import write_changes
 from astrid.plugins.worktrees.history import leave_out_unfinished
 from astrid.plugins.worktrees.isolation import AgentWorktree
 from astrid.plugins.worktrees.merge import WorktreeMerge
@@ -50,7 +51,7 @@ async def test_a_branch_holds_only_the_agents_commit(project, unfinished, start,
     assert git(project, "diff", "--numstat", "main", "fix") == "1\t0\tnew\n1\t1\ttext\n"
     assert git(tree.top, "status", "--short") == "" and state(project) == unfinished
 
-    assert "removed it" in WorktreeMerge(tree, project).apply()
+    assert "removed it" in WorktreeMerge(tree, project).apply(write_changes, was_shown=False)
     assert (project / "text").read_text() == LINES.replace("line 1\n", "user\n").replace("line 18", "agent")
     assert state(project).keys() == {*unfinished, "new"}
 

@@ -1,13 +1,16 @@
 import asyncio
 import os
 import re
+import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
 from astrid.plugins.checkpoints.session import checkpoints_of
 from astrid.plugins.worktrees.isolation import AgentWorktree
+from astrid.plugins.worktrees.store import WorktreeStore
 from astrid.protocol.effects import Read, Write
 from astrid.protocol.errors import AstridError, ToolError, UsageError
 from astrid.protocol.events import Approval
@@ -295,6 +298,25 @@ def test_the_main_agent_works_in_a_worktree_that_outlives_its_session(project, a
     assert astrid("worktrees", "apply", name).returncode == 0
     assert (project / "a").read_text() == "1\n" and not Path(root).exists()
     assert "no worktree named" in astrid("worktrees", "apply", "../x").stderr
+
+    assert astrid("rewind", "--yes").returncode == 0 and list(state(project)) == ["README.md"]
+    assert astrid("rewind", "--yes", "--undo").returncode == 0 and (project / "a").read_text() == "1\n"
+    assert astrid("-c", "-p", "go").returncode == 2  # the apply is no conversation to go on with
+
+
+def test_an_apply_ends_whole_though_astrid_is_killed(project, home, astrid):
+    names = [f"{number:03}" for number in range(200)]
+    commit(project, dict.fromkeys(names, "old"))
+    before, tree = state(project), WorktreeStore(home / ".astrid", project).add("w", project, lambda _: True)
+    put(tree.top, dict.fromkeys(names, "new"))
+    with subprocess.Popen(["astrid", "worktrees", "apply", "w"], cwd=project, start_new_session=True) as process:
+        while (project / names[0]).read_text() == "old":
+            assert process.poll() is None
+            time.sleep(0.001)
+        os.killpg(process.pid, signal.SIGKILL)
+    astrid("rewind", "--list")  # it waits for the killed session's recorder
+    assert state(project) == state(tree.top)
+    assert astrid("rewind", "--yes").returncode == 0 and state(project) == before
 
 
 async def test_the_files_of_a_removed_worktree_leave_the_disk_and_no_link_is_followed(project, home, start):
