@@ -2,10 +2,12 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import Callable
+from contextlib import aclosing
+from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
+from urllib.parse import quote
 
 from msgspec.structs import replace
 
@@ -15,9 +17,6 @@ from astrid.providers.failures import RequestFailure
 from astrid.providers.keys import custom_headers, has_key, missing_key, read_key, stored_accounts, tidy_key
 from astrid.providers.model import Model
 from astrid.providers.presets import DEFAULT_MODELS, PRESETS, Endpoint, OwnKey, expand_alias, find_endpoint
-
-if TYPE_CHECKING:
-    from astrid.providers.sdk_transport import SdkTransport
 
 
 def default_model(settings: Settings, home: Path) -> str:
@@ -82,10 +81,21 @@ async def list_models(provider: str, settings: Settings, home: Path, own_key: Ow
     endpoint = usable_endpoint(provider, settings, home, own_key)
     if endpoint.name == "chatgpt":
         return await _plan_models(endpoint, home)
-    async with _client(endpoint, await asyncio.to_thread(read_key, endpoint, home), settings) as client:
-        return [
-            model.removeprefix("models/") if endpoint.name == "gemini" else model for model in await client.model_ids()
-        ]
+    key = await asyncio.to_thread(read_key, endpoint, home)
+    try:
+        ids = await _model_ids(endpoint, key, settings)
+    except RequestFailure as failure:
+        raise failure.explain(endpoint, key) from failure
+    return [id_.removeprefix("models/") if endpoint.name == "gemini" else id_ for id_ in ids]
+
+
+async def _model_ids(endpoint: Endpoint, key: str, settings: Settings) -> list[str]:
+    """Anthropic's list comes in pages, of which one of the largest size holds it all."""
+    listed = await _get(endpoint, key, settings, "/models?limit=1000" if endpoint.api == "anthropic" else "/models")
+    try:
+        return [str(model["id"]) for model in listed["data"] or ()]  # Ollama says null when it has none
+    except (LookupError, TypeError) as error:
+        raise RequestFailure("the answer is not a list of models") from error
 
 
 async def _plan_models(endpoint: Endpoint, home: Path) -> list[str]:
@@ -106,11 +116,11 @@ async def is_unknown(provider: str, model_id: str, settings: Settings, home: Pat
     endpoint = usable_endpoint(provider, settings, home)
     if endpoint.name == "chatgpt":  # a plan offers only what it lists
         return model_id not in await _plan_models(endpoint, home)
-    async with _client(endpoint, await asyncio.to_thread(read_key, endpoint, home), settings) as client:
-        try:
-            await client.look_up(model_id)
-        except RequestFailure as failure:
-            return failure.status == 404
+    key = await asyncio.to_thread(read_key, endpoint, home)
+    try:
+        await _get(endpoint, key, settings, f"/models/{quote(model_id, safe=':@')}")
+    except RequestFailure as failure:
+        return failure.status == 404
     return False
 
 
@@ -119,32 +129,35 @@ async def check_key(provider: str, key: str, settings: Settings) -> None:
     endpoint = find_endpoint(provider, settings)
     if endpoint.name == "chatgpt":
         raise UsageError("chatgpt takes no key. For an API key, log in to openai.")
-    async with _client(endpoint, tidy_key(provider, key), settings) as client:
-        try:
-            # OpenRouter lists its models to anyone.
-            await (client.get("/key") if endpoint.name == "openrouter" else client.model_ids())
-        except RequestFailure as failure:
-            if failure.refuses_key:  # the usual advice is about a variable, which this key did not come from
-                detail = failure.summary(key)
-                raise ProviderSetupError(f"{provider} refused the key: {detail}. Copy it again, whole.") from failure
-            raise
+    key = tidy_key(provider, key)
+    try:
+        if endpoint.name == "openrouter":  # it lists its models to anyone
+            await _get(endpoint, key, settings, "/key")
+        else:
+            await _model_ids(endpoint, key, settings)
+    except RequestFailure as failure:
+        if failure.refuses_key:  # the usual advice is about a variable, which this key did not come from
+            detail = failure.summary(key)
+            raise ProviderSetupError(f"{provider} refused the key: {detail}. Copy it again, whole.") from failure
+        raise failure.explain(endpoint, key) from failure
 
 
-@asynccontextmanager
-async def _client(endpoint: Endpoint, key: str, settings: Settings) -> AsyncIterator["SdkTransport"]:
+async def _get(endpoint: Endpoint, key: str, settings: Settings, path: str) -> Any:
+    """The JSON at a path of the provider's API. Only a profile needs the SDK, which takes a second to import."""
     if endpoint.sdk not in (None, "profile"):
         raise UsageError(f"{endpoint.name} cannot list its models here. Look them up in its console.")
-
-    def open_client() -> "SdkTransport":
+    path, headers = f"/v1{path}" if endpoint.api == "anthropic" else path, custom_headers(endpoint, settings)
+    if endpoint.sdk:
         from astrid.providers.sdk_transport import SdkTransport
 
-        return SdkTransport(endpoint, key, _ANSWER_SECONDS, custom_headers(endpoint, settings))
+        async with aclosing(await asyncio.to_thread(SdkTransport, endpoint, key, _ANSWER_SECONDS, headers)) as client:
+            return await client.get(path)
+    from astrid.providers.anthropic_messages import VERSION
 
-    try:
-        async with aclosing(await asyncio.to_thread(open_client)) as client:
-            yield client
-    except RequestFailure as failure:
-        raise failure.explain(endpoint, key) from failure
+    http = await asyncio.to_thread(import_module, "astrid.providers.httpx_client")
+    usual = {"authorization": f"Bearer {key}"} if key else {}
+    usual |= {"anthropic-version": VERSION} if endpoint.api == "anthropic" else {}
+    return await http.fetch_json("GET", endpoint.base_url + path, _ANSWER_SECONDS, headers=usual | headers)
 
 
 class ModelPool:

@@ -1,4 +1,4 @@
-"""Sends requests through a vendor's SDK, where a key is not enough to sign in, and lists a provider's models.
+"""Sends requests through a vendor's SDK, where a key is not enough to sign in.
 
 It holds every use of the internals of anthropic and openai, which is why those have upper bounds.
 """
@@ -47,13 +47,7 @@ class SdkTransport:
             case "azure":
                 version = os.environ.get("OPENAI_API_VERSION") or _AZURE_VERSION
                 return library.AsyncAzureOpenAI(api_key=key, api_version=version, **options)
-            case "profile":
-                return library.AsyncAnthropic(**options)
-        client = library.AsyncAnthropic if self._endpoint.api == "anthropic" else library.AsyncOpenAI
-        # Given no key, an SDK would send this server the one that it finds for its own vendor.
-        client = client(api_key=key or "none", **options)
-        client.models  # noqa: B018 - imported on first use, which must not be on the event loop
-        return client
+        return library.AsyncAnthropic(**options)  # with a profile
 
     async def events(self, path: str, body: bytes, headers: dict[str, str]) -> AsyncGenerator[Json]:
         request = msgspec.json.decode(body)  # the cloud clients route on the body
@@ -72,17 +66,9 @@ class SdkTransport:
                 async for event in stream:
                     yield event
 
-    async def model_ids(self) -> list[str]:
+    async def get(self, path: str) -> Any:
         with self._translate_errors():
-            return [model.id async for model in self._client.models.list()]
-
-    async def look_up(self, model_id: str) -> None:
-        with self._translate_errors():
-            await self._client.models.retrieve(model_id)
-
-    async def get(self, path: str) -> None:
-        with self._translate_errors():
-            await self._client.get(path, cast_to=object)
+            return await self._client.get(path, cast_to=object)
 
     async def aclose(self) -> None:
         await self._client.close()

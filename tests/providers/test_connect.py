@@ -7,7 +7,7 @@ import keyring.backends.null
 import pytest
 
 from astrid.config.settings import ProviderSettings, Settings
-from astrid.protocol.errors import MissingKeyError, ProviderSetupError, UsageError
+from astrid.protocol.errors import MissingKeyError, ProviderError, ProviderSetupError, UsageError
 from astrid.providers.connect import check_key, connect, default_model, list_models
 from astrid.providers.keys import secret_variables, store_key
 from tests.support.model import Fail, Say
@@ -120,6 +120,12 @@ async def test_models_are_listed_and_keys_checked(server, tmp_path, provider, mo
     await check_key(provider, server.key, settings)
     with pytest.raises(ProviderSetupError, match=r"refused the key.*Copy it again"):
         await check_key(provider, "a-wrong-key", settings)
+
+
+async def test_an_answer_that_lists_no_models_is_a_plain_error(server, tmp_path):
+    server.routes["GET", "/v1/models"] = {"status": "ok"}
+    with pytest.raises(ProviderError, match="not a list of models"):
+        await list_models("openai", settings_for(server, "openai"), tmp_path)
 
 
 async def test_an_openrouter_key_is_checked_where_one_is_needed(server):
