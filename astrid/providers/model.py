@@ -210,7 +210,7 @@ class Model:
             self._transport = await asyncio.to_thread(self._open)
         window = endpoint.context_window or self._entry.context_window
         priced = bool(self._entry.tariffs)
-        if not (window or endpoint.vendor or isinstance(self._transport, AstridError)):
+        if not window and endpoint.may_tell_window and not isinstance(self._transport, AstridError):
             try:
                 window = await cast("HttpTransport", self._transport).served_window(self._model_id)
             except UnreachableServer:

@@ -45,6 +45,11 @@ class Endpoint(Struct, frozen=True):
         return urlsplit(self.base_url).netloc.rpartition("@")[2] or "its usual address"
 
     @property
+    def may_tell_window(self) -> bool:
+        """Whether it is somebody's own server, or a gateway that stands in for a vendor."""
+        return not self.vendor or (bool(self.url_variable) and self.base_url != PRESETS[self.name].base_url)
+
+    @property
     def on_this_machine(self) -> bool:
         return urlsplit(self.base_url).hostname in ("localhost", "127.0.0.1", "::1")
 

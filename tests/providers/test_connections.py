@@ -116,6 +116,17 @@ async def test_litellm_gives_the_smallest_window_of_its_deployments(server, talk
     assert (await (await talk_to("gateway/m", {"context_window": None})).model.prepare()).context_window == 128_000
 
 
+@pytest.mark.parametrize(("model_id", "window"), [("team", 64_000), ("claude-opus-5-6", 1_000_000), ("other", None)])
+async def test_a_gateway_in_a_vendors_place_is_asked_about_unknown_models(
+    server, talk_to, monkeypatch, model_id, window
+):
+    data = [{"model_name": name, "model_info": {"max_input_tokens": 64_000}} for name in ("team", "claude-opus-5-6")]
+    server.routes["GET", "/model/info"] = {"data": data}
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", server.url)
+    talk = await talk_to(f"anthropic/{model_id}", {"context_window": None, "base_url": ""})
+    assert (await talk.model.prepare()).context_window == window
+
+
 async def test_a_smaller_reply_is_asked_for_when_credit_is_short(server, talk_to):
     server.script(Fail(402, "You requested up to 64000 tokens, but can only afford 8000."), Say("Short"))
     talk = await talk_to("openrouter/a/b")
