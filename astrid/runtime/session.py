@@ -4,7 +4,7 @@ import asyncio
 import base64
 import contextlib
 import os
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -18,7 +18,7 @@ from astrid.guard.policy import Policy
 from astrid.guard.repository import repository_root
 from astrid.guard.sandbox.checkouts import Checkout
 from astrid.guard.sandbox.sandbox import Sandbox
-from astrid.protocol.effects import Confinement, Effect, Mode, stricter
+from astrid.protocol.effects import Effect, Mode, stricter
 from astrid.protocol.errors import UsageError
 from astrid.protocol.events import (
     MAIN,
@@ -37,7 +37,6 @@ from astrid.protocol.messages import Image, Notice, Reply, UserMessage
 from astrid.protocol.requests import checked_prompt
 from astrid.protocol.text import valid
 from astrid.providers.keys import environment_without_keys
-from astrid.providers.model import Model
 from astrid.runtime.agent import Agent
 from astrid.runtime.context import AgentContext, SessionContext
 from astrid.runtime.event_bus import Listener
@@ -51,6 +50,7 @@ from astrid.runtime.startup import PluginList, configure, make_main_agent, open_
 from astrid.runtime.timeline import current_timeline
 from astrid.runtime.tool_registry import FIND_TOOLS, USE_TOOL
 from astrid.runtime.user_commands import run_user_command
+from astrid.runtime.warm_up import WarmUp
 from astrid.runtime.workspace import Rules, Workspace, added_folders, parse_rules
 from astrid.storage.database import Database
 from astrid.storage.protocols import EventStore
@@ -58,7 +58,6 @@ from astrid.storage.sessions import SqliteEventStore, new_id
 from astrid.tools.tool import Tool, built_in_tools
 
 T = TypeVar("T")
-IDLE_SECONDS = 0.2
 _INSTALLED_INSIDE = (
     "astrid is installed inside this workspace, so the agent can change the code that confines it. "
     "Install it elsewhere, as with pipx, before you leave it alone here."
@@ -90,13 +89,10 @@ class Session(SessionContext):
         self._plugins: list[Plugin] = []
         self._user_commands: set[asyncio.Task[None]] = set()
         self._message_keys: set[str] = set()
-        self._window: int | None = None
-        self._confinement: Confinement | None = None
         self._last_status: Status | None = None
         self.recent = RecentEntries()
         self._bookmarks = Bookmarks(log, plugins)
-        self._called_a_tool = asyncio.Event()
-        self._warming: asyncio.Task[None] | None = None
+        self._warm_up = WarmUp(self)
         root = options.workspace
         boundary = Boundary(root, added_folders(self.settings, root), (log.folder / "spill",), self.home)
         if self.settings.sandbox.enabled and boundary.contains(os.path.realpath(__file__)):
@@ -156,11 +152,11 @@ class Session(SessionContext):
             busy=main.busy or bool(self._user_commands),
             usage=self.spending.usage,
             context_tokens=main.conversation.context_tokens,
-            context_window=self._window,
+            context_window=self._warm_up.context_window,
             pending=tuple(message.text for message in main.mailbox if isinstance(message, UserMessage)),
             queued=tuple(message.text for message in main.follow_ups),
-            sandbox=self.workspace.sandbox.name if self._confinement else "",
-            confinement=self._confinement,
+            sandbox=self.workspace.sandbox.name if self._warm_up.confinement else "",
+            confinement=self._warm_up.confinement,
             agents=len(self.agents) - 1,
             jobs=sum(agent.tool_context.jobs.running for agent in self.agents.values()),
             unrestricted=self.options.unrestricted,
@@ -321,7 +317,7 @@ class Session(SessionContext):
 
     async def set_model(self, name: str) -> None:
         self.main.model = await self.models.get(name)
-        self._start_warming()
+        self._warm_up.start(self.main)
         await self._save_choices()
 
     async def record(self, *events: Stored) -> None:
@@ -339,8 +335,7 @@ class Session(SessionContext):
                 closing.push_async_callback(close)
             for plugin in self._plugins:
                 closing.push_async_callback(plugin.close)
-            if self._warming:
-                self._warming.cancel()
+            self._warm_up.cancel()
             if self.agents:
                 self.cancel()
                 await asyncio.gather(*self._user_commands, return_exceptions=True)
@@ -364,7 +359,7 @@ class Session(SessionContext):
         for plugin in self._plugins:
             await plugin.start(past.entries)
         await self._restore(past)
-        self._start_warming()
+        self._warm_up.start(self.main)
 
     async def _restore(self, past: Past) -> None:
         own, self.recent = past.own, RecentEntries(past.recent, is_whole=not past.whole_from)
@@ -394,7 +389,7 @@ class Session(SessionContext):
         if isinstance(agent := self.agents.get(entry.agent), Agent):
             agent.apply(event)
         if isinstance(event, Reply) and event.calls:
-            self._called_a_tool.set()
+            self._warm_up.called_a_tool.set()
         for plugin in self._plugins:
             plugin.apply(entry)
 
@@ -402,30 +397,3 @@ class Session(SessionContext):
         self.changed()
         if self.saved:
             await self.record(self.main.choices)
-
-    def _start_warming(self) -> None:
-        if self._warming:
-            self._warming.cancel()
-        if not self.options.offline:
-            self._warming = asyncio.create_task(self._warm_up(self.main.model))
-
-    async def _warm_up(self, model: Model) -> None:
-        """Get ready what the first turn will need."""
-        await _when_needed_or_idle(self.until(lambda: self.main.busy))
-        facts = await model.prepare()
-        self._window = facts.context_window
-        self.warn(*filter(None, [facts.note]))
-        self.changed()
-        await _when_needed_or_idle(self._called_a_tool.wait())
-        self._confinement = await self.workspace.sandbox.start()
-        self.warn(*filter(None, [self.workspace.sandbox.advice]))
-        self.changed()
-        for plugin in self._plugins:
-            await plugin.warm_up()
-
-
-async def _when_needed_or_idle(need: Awaitable[object]) -> None:
-    """Getting ready any sooner would hold up the first paint, or a short run that never has the need."""
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(IDLE_SECONDS):
-            await need
