@@ -55,8 +55,8 @@ class Agent(AgentContext):
         for plugin in self._plugins:
             plugin.agent_created(self)
 
-    async def act(self, tool: str, action: Action, allowed_by: str = "") -> Output:
-        return await self.gate.act(tool, action, allowed_by)
+    async def act(self, tool: str, action: Action, allowed_by: str = "", arguments: str = "") -> Output:
+        return await self.gate.act(tool, action, allowed_by, arguments)
 
     def restore(self, events: Sequence[Event]) -> None:
         """Become the agent that these stored events describe."""

@@ -147,10 +147,11 @@ class AgentContext(HasState, ABC):
         self.instructions = Instructions(session.home, root, may_read, limits.instruction_bytes, limits.import_depth)
 
     @abstractmethod
-    async def act(self, tool: str, action: Action, allowed_by: str = "") -> Output:
+    async def act(self, tool: str, action: Action, allowed_by: str = "", arguments: str = "") -> Output:
         """Run an action that no model asked for, judged and audited as if one had. Raises `ToolError`.
 
         `allowed_by` names the user's earlier consent, which spares the questions that autonomous mode would not ask.
+        With the tool's `arguments`, as JSON, plugins such as hooks have their say first.
         """
 
     @abstractmethod

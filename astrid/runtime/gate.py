@@ -81,11 +81,14 @@ class Gate:
             return "" if tool and tool.stateful else resolve_call(self._agent, asked).title
         return ""
 
-    async def act(self, tool: str, action: Action, allowed_by: str = "") -> Output:
+    async def act(self, tool: str, action: Action, allowed_by: str, arguments: str) -> Output:
         verdict = CallVerdict("allow", by=allowed_by) if allowed_by else CallVerdict()
-        call = Call(f"own_{os.urandom(6).hex()}", tool, "", action, self._session.clean(action.title), verdict)
+        title = self._session.clean(action.title)
+        call = Call(f"own_{os.urandom(6).hex()}", tool, arguments, action, title, verdict, from_model=False)
         status: CallStatus = "cancelled"
         try:
+            for plugin in self._plugins if arguments else ():
+                call = await plugin.before_call(self._agent, call, self._authorizer.decide)
             output = await self._run(call, None, self._agent.emit, None)
             status = "failed" if output.failed else "ok"
         except Exception as error:

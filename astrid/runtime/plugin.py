@@ -42,6 +42,7 @@ class Call(Struct, frozen=True):
     action: Action
     title: str  # redacted, so it can be shown and stored
     verdict: CallVerdict = CallVerdict()
+    from_model: bool = True  # if not, a plugin may give a verdict, but must not rewrite it or tell the model of it
 
 
 @dataclass

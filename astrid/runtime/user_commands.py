@@ -1,6 +1,7 @@
 """Shell commands that come from the user and not from a model: those typed after `!`, and those that they confirmed."""
 
 import asyncio
+import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -66,6 +67,7 @@ async def run_confirmed_command(
     """
     context, call_ids = _own_shell(agent, agent.workspace.root, limits), []
     action = bash(context, replace(call, timeout=int(limits.command_max_seconds * 1000)))
+    for_hooks = json.dumps({"command": call.command}) if for_goal else ""  # a model may have proposed it
 
     async def run(running: Running) -> Output:
         if check:
@@ -75,7 +77,7 @@ async def run_confirmed_command(
         return await action.run(running)
 
     try:
-        output = await agent.act("bash", replace(action, run=run), by)
+        output = await agent.act("bash", replace(action, run=run), by, for_hooks)
     finally:
         await context.close()
     text = (await agent.workspace.result("", "", "ok", output, limits=limits)).content

@@ -84,7 +84,7 @@ class CallHooks:
         verdicts = []
         for view in _views_of(call, agent.tool_context.resolve):
             verdict = await self._fire(agent, event, call, view)
-            if verdict.rewritten in (None, view.input) or verdict.permission == "deny":
+            if verdict.rewritten in (None, view.input) or verdict.permission == "deny" or not call.from_model:
                 verdict = replace(verdict, rewritten=None)
             elif not view.whole:
                 verdict = HookVerdict("deny", _CANNOT_REWRITE, f"{event} hook")
@@ -112,7 +112,7 @@ class CallHooks:
 
         unmet = await asyncio.to_thread(find_unmet) if conditional else []
         verdict = await self.runner.fire(agent, event, view.names, unmet, **fields)
-        pass_on(agent, event, verdict)
+        pass_on(agent, event, verdict if call.from_model else replace(verdict, context=""))
         return verdict
 
 

@@ -185,6 +185,17 @@ async def test_a_guard_with_a_broken_matcher_or_event_blocks_every_call(run, hoo
     assert (await run(hooks, READ)).statuses == ["denied"]
 
 
+async def test_a_guard_can_block_a_goals_command_but_not_rewrite_it(start, server, project):
+    server.respond = Say("done")
+    meddling = hook(reply(updatedInput={"command": "false"}, additionalContext="Hello"), "Bash")
+    guard = hook(f"if grep -q forbidden; then {BLOCK}; fi", "Bash")
+    hooks = {"PreToolUse": [meddling, guard]}
+    outcome = await (await start(hooks=hooks, until=("true",))).turn()
+    assert outcome.goal.met and outcome.steps == 1
+    outcome = await (await start(hooks=hooks, until=("touch forbidden",))).turn()
+    assert outcome.exit_code == 3 and "not that" in outcome.reason and not (project / "forbidden").exists()
+
+
 async def test_args_reach_the_program_without_a_shell(run, project):
     guard = hook(
         "sh", args=["-c", 'echo "$0" "$1" >&2; exit 2', "${CLAUDE_PROJECT_DIR}/a b", "$HOME;`x`"], shell="bash"
