@@ -22,12 +22,14 @@ from astrid.plugins.channels.channel import (
 )
 from astrid.plugins.channels.settings import ChannelSettings
 from astrid.plugins.channels.telegram_api import (
+    ANSWER_BYTES,
     TOO_LARGE,
     BotApi,
     CallbackQuery,
     File,
     Message,
     MigratedError,
+    OversizedError,
     Update,
     User,
 )
@@ -119,14 +121,17 @@ class TelegramChannel(Channel):
         """
         bot_id, offset, made = cursor.split() if cursor else ("", "", "")
         fits = bot_id == self._bot_id and time.time() - int(made) < _CURSOR_SECONDS
-        return await self._api.call(
-            "getUpdates",
-            list[Update],
-            seconds=_POLL_SECONDS + 15,
-            offset=int(offset) if fits else 0,
-            timeout=_POLL_SECONDS,
-            allowed_updates=["message", "callback_query"],
-        )
+        try:
+            return await self._api.call(
+                "getUpdates",
+                list[Update],
+                seconds=_POLL_SECONDS + 15,
+                offset=int(offset) if fits else 0,
+                timeout=_POLL_SECONDS,
+                allowed_updates=["message", "callback_query"],
+            )
+        except OversizedError as error:
+            return await asyncio.to_thread(error.updates)
 
     async def _acknowledge(self, press: CallbackQuery) -> None:
         """This only stops the button's spinner. Telegram refuses it for an old press, which still counts."""
@@ -144,6 +149,9 @@ class TelegramChannel(Channel):
         # Everyone who posts as a group or a channel shares one stand-in account, which must never be paired.
         if not message or not message.sender or message.sender.is_bot or message.sender_chat:
             return None
+        if update.is_cut:
+            problem = f"That message is over the limit of {ANSWER_BYTES >> 20} MiB, so I have skipped it."
+            return msgspec.structs.replace(self._origin(update, message, message.sender), problem=problem)
         messages = [each.message for each in album if each.message]
         text = "\n".join(filter(None, map(self._text, messages)))
         if re.match(r"/\w+@\w+(\s|$)", text):  # a command for another bot

@@ -4,6 +4,7 @@ The bot's token is in every URL, so it is taken out of every error and of httpx2
 """
 
 import asyncio
+import contextlib
 import logging
 import re
 import ssl
@@ -16,9 +17,10 @@ import socksio
 from msgspec import Struct, field
 
 from astrid.plugins.channels.channel import IMAGE_BYTES, PermanentError, TemporaryError
-from astrid.providers.httpx_client import HttpClient, TooLargeError, limit_body
+from astrid.providers.httpx_client import HttpClient
 
 T = TypeVar("T")
+ANSWER_BYTES = IMAGE_BYTES  # the rest is not read. Telegram's own servers send at most 4,096 characters a message
 TOO_LARGE = "Telegram gives a bot no file over 20 MB. Send it as a photo, or a smaller one."
 
 
@@ -83,6 +85,7 @@ class Update(Struct):
     update_id: int
     message: Message | None = None
     callback_query: CallbackQuery | None = None
+    is_cut: bool = False  # it is over `ANSWER_BYTES`, so only its start is known
 
 
 class _Parameters(Struct, frozen=True):
@@ -103,6 +106,26 @@ class MigratedError(TemporaryError):
         self.chat_id = chat_id
 
 
+class OversizedError(PermanentError):
+    def __init__(self, start: bytes) -> None:
+        super().__init__(TOO_LARGE)
+        self.start = start
+
+    def updates(self) -> list[Update]:
+        """Those that came whole, or else what is known of the first, which would block all later ones for ever."""
+        from pydantic_core import from_json
+
+        try:
+            *whole, cut = from_json(self.start, allow_partial=True)["result"]
+            if whole:
+                return msgspec.convert(whole, list[Update])
+            with contextlib.suppress(msgspec.ValidationError):
+                return [msgspec.convert(cut | {"is_cut": True}, Update)]
+            return [Update(int(cut["update_id"]))]  # its sender came after the cut, so nobody can be told
+        except (ValueError, LookupError, TypeError):
+            raise TemporaryError("The answer to getUpdates is too large, and not from the Bot API.") from None
+
+
 def _hide_token(record: logging.LogRecord) -> bool:
     record.msg, record.args = re.sub(r"(/bot\d+:)[\w-]+", r"\1[token]", record.getMessage()), ()
     return True
@@ -118,24 +141,23 @@ class BotApi:
         self._opening = asyncio.Lock()
 
     async def call(self, method: str, result: type[T], *, seconds: float = 30, **parameters: object) -> T:
-        response = await self._request("POST", f"bot{self._token}/{method}", seconds, parameters)
+        status, content = await self._request("POST", f"bot{self._token}/{method}", seconds, parameters)
         try:
-            answer = msgspec.json.decode(response.content, type=_Answer)
+            answer = msgspec.json.decode(content, type=_Answer)
             if answer.ok:
                 return msgspec.convert(answer.result, result)
         except (msgspec.DecodeError, UnicodeError):
             raise TemporaryError(
-                f"The answer to {method} (HTTP {response.status_code}) is not from the Bot API. "
-                "If this lasts, check base_url."
+                f"The answer to {method} (HTTP {status}) is not from the Bot API. If this lasts, check base_url."
             ) from None
-        raise self._refusal(method, response.status_code, answer)
+        raise self._refusal(method, status, answer)
 
     async def download(self, path: str) -> bytes:
-        response = await self._request("GET", f"file/bot{self._token}/{quote(path)}", 120, None)
-        if response.status_code != 200:
-            error = TemporaryError if response.status_code == 429 or response.is_server_error else PermanentError
-            raise error(f"Telegram did not give the image (HTTP {response.status_code}).")
-        return response.content
+        status, content = await self._request("GET", f"file/bot{self._token}/{quote(path)}", 120, None)
+        if status != 200:
+            error = TemporaryError if status == 429 or status >= 500 else PermanentError
+            raise error(f"Telegram did not give the image (HTTP {status}).")
+        return content
 
     async def close(self) -> None:
         if self._client:
@@ -153,14 +175,21 @@ class BotApi:
             return PermanentError(reason)
         return TemporaryError(reason, answer.parameters.retry_after)
 
-    async def _request(self, verb: str, path: str, seconds: float, body: object) -> httpx2.Response:
+    async def _request(self, verb: str, path: str, seconds: float, body: object) -> tuple[int, bytes]:
         try:
             async with self._opening:
                 client = self._client = self._client or await asyncio.to_thread(self._open)
-            async with asyncio.timeout(seconds):
-                return await client.request(verb, f"{self._base_url}/{path}", json=body)
-        except TooLargeError:
-            raise PermanentError(TOO_LARGE) from None
+            async with (
+                asyncio.timeout(seconds),
+                client.stream(verb, f"{self._base_url}/{path}", json=body) as response,
+                contextlib.aclosing(response.aiter_bytes()) as chunks,
+            ):
+                content = bytearray()
+                async for chunk in chunks:
+                    content += chunk
+                    if len(content) > ANSWER_BYTES:
+                        raise OversizedError(bytes(content))
+                return response.status_code, bytes(content)
         except (httpx2.HTTPError, httpx2.InvalidURL, socksio.SOCKSError, OSError, ValueError) as error:
             reason = self._without_token(str(error)).rstrip(".") or type(error).__name__
             raise TemporaryError(f"Cannot reach Telegram: {reason}.") from None
@@ -172,12 +201,7 @@ class BotApi:
             verify=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if url.scheme == "http" else True,
             trust_env=url.hostname not in ("localhost", "127.0.0.1", "::1"),  # no proxy can reach our loopback
             timeout=httpx2.Timeout(None, connect=10),
-            event_hooks={"response": [_limit]},
         )
 
     def _without_token(self, text: str) -> str:
         return text.replace(self._token.partition(":")[2], "[token]")
-
-
-async def _limit(response: httpx2.Response) -> None:
-    limit_body(response, IMAGE_BYTES)

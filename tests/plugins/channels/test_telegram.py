@@ -49,6 +49,17 @@ async def test_a_message_is_confirmed_only_by_passing_its_cursor(telegram, conne
     assert len(telegram.updates) == 1
 
 
+async def test_a_huge_message_is_refused_and_holds_up_no_other(telegram, connect, monkeypatch):
+    monkeypatch.setattr("astrid.plugins.channels.telegram_api.ANSWER_BYTES", 10_000)
+    for text in ("before", "wörd " * 100_000, "after"):
+        telegram.say(ANN, text)
+    channel, cursor, heard = connect(), "", []
+    for _ in range(3):
+        cursor = (batch := await channel.receive(cursor)).cursor
+        heard += [(it.chat, it.text, "over the limit" in it.problem) for it in batch.messages]
+    assert heard == [("7", "before", False), ("7", "", True), ("7", "after", False)]
+
+
 async def test_a_cursor_loses_nothing_when_the_numbering_starts_again(telegram, connect, monkeypatch):
     telegram.say(ANN, "one")
     cursor = (await connect().receive("")).cursor
