@@ -8,7 +8,7 @@ import msgspec
 
 from astrid.host import wire
 from astrid.host.address import Address, listening
-from astrid.host.cluster.records import SessionRecord, record_key
+from astrid.host.cluster.records import SessionRecord, record_key, step_key
 from astrid.protocol.requests import ClientInfo, SessionSummary
 from benchmarks.faults.flood import filled
 from benchmarks.faults.oversized import GIB, KIB, MIB, limit, nested
@@ -79,7 +79,17 @@ def cluster_nesting(run, depth):
     listed_beside_a_sound_record(run, data, len(data))
 
 
-@limit(4096, 2 * MIB, "over the limit")
+@limit(256 * MIB, 4 * GIB, "over the limit", "It is damaged")
+def cluster_step(run, size):
+    storage = run.project.parent / "storage"
+    (path := storage / step_key("a" * 12, 1)).parent.mkdir(parents=True)
+    path.touch()
+    os.truncate(path, size)
+    run.configure(f'cluster.storage = "{storage.as_uri()}"')
+    run.astrid("sessions", "pull", "a" * 12)
+
+
+@limit(4096, 64 * MIB, "over the limit")
 def chat_message(run, size):
     with TelegramServer() as telegram:
         run.environment["BOT_TOKEN"] = telegram.token

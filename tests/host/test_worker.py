@@ -1,7 +1,10 @@
 import asyncio
 import fcntl
 import os
+import re
+import shutil
 import signal
+import subprocess
 import threading
 import time
 
@@ -17,16 +20,16 @@ from astrid.host.cluster.connection import open_cluster
 from astrid.host.cluster.log import append_step, entries_of, files_of, next_step, read_steps, step_secrets
 from astrid.host.cluster.records import Task, step_key, task_key
 from astrid.host.cluster.signing import public_key, sign
-from astrid.host.cluster.transfer import push_session
+from astrid.host.cluster.transfer import pull_session, push_session
 from astrid.host.cluster.unpack import unpack
 from astrid.host.cluster.upload import upload
 from astrid.host.worker.terms import WorkerLimits
 from astrid.host.worker.worker import Worker
 from astrid.plugins.audit.entries import read_entries
-from astrid.protocol.errors import UnreachableError, UsageError
+from astrid.protocol.errors import AstridError, UnreachableError, UsageError
 from astrid.protocol.events import Choices, Outcome, Question, Remark
-from astrid.protocol.messages import Reply, ToolResult, UserMessage
-from astrid.protocol.requests import RunCommand, StopSession
+from astrid.protocol.messages import Notice, Reply, ToolResult, UserMessage
+from astrid.protocol.requests import ClientInfo, RunCommand, SendMessage, StopSession
 from astrid.runtime.startup import login_settings
 from tests.support.model import Call, Say
 
@@ -274,6 +277,73 @@ async def test_a_replay_after_its_log_was_deleted_does_not_run(fleet, server):
     await queue.submit(fleet.cluster, old)
     await fleet.reaches(old, activity="over 7 days")
     assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize("witness", ["redis", "client"])
+async def test_a_worker_that_never_saw_the_deleted_end_of_a_log_does_not_repeat_it(fleet, server, home, witness):
+    server.script(bash("echo paid >> orders"), Say("Done."))
+    cluster = fleet.cluster
+    await fleet.start()
+    await fleet.reaches(task := await fleet.send())
+    await fleet.emptied()
+    client = await sessions.connect_remote(task.session, ClientInfo("test", "1"))
+    if witness == "client":
+        await client.attach(None, lambda _: None)
+        await cluster.redis.delete(cluster.redis_key("steps"))
+    shutil.rmtree(home / ".astrid/cluster/seen")
+    steps = await fleet.steps(task)
+    cut = next(step.number for step in steps if any(isinstance(it.event, Reply) for it in step.entries))
+    await cluster.bucket.delete([step_key(task.session, step.number) for step in steps[cut - 1 :]])
+    await client.request(SendMessage("more"))
+    await client.close()
+    await fleet.reaches(task, activity="are missing from the storage")
+    assert len(server.requests) == 2
+    if witness == "redis":
+        with pytest.raises(AstridError, match=f"steps {cut} to {len(steps)}, which were deleted"):
+            [line async for line in pull_session(cluster, task.session, fleet.project, None)]
+
+
+async def test_what_cannot_move_is_named_to_the_agent_the_user_and_a_pull(fleet, server, project, monkeypatch):
+    monkeypatch.setattr("astrid.host.worker.step_writer.CHANGES_IN_A_STEP", 2)
+    (project / "build").write_text("truncate -s 101M data brief; touch id.key")
+    work = """echo 1 > data; echo 0 > a; git add a; git commit -qm base; echo 1 > a; git stash -qm idea
+    git switch -qc side; echo 2 > a; git commit -qam side; git switch -q main; echo 3 > a; git commit -qam main
+    git merge side; true"""
+    server.script(Say("", Call("bash", command=work, access="git")), Say("Merged."))
+    server.script(bash("sh build"), bash("rm brief"), Say("Done."), Say("Again."))
+    await fleet.start()
+    task = await fleet.send(flags={"permissions": {"allow": ["bash(git *)"]}})
+    await fleet.reaches(task)
+    await fleet.reaches(await fleet.send("more", task.session))
+    assert "id.key (secret or denied)" in str(server.requests[-1].body)
+    await fleet.reaches(await fleet.send("again", task.session))
+    for told in ((await fleet.events(task, Notice))[-1].text, (await fleet.events(task, Remark))[-1].text):
+        assert "data (over 100 MB)" in told and "id.key (secret or denied)" in told and "brief" not in told
+    lines = []
+    with pytest.raises(AstridError, match=r"id\.key.*unfinished merge, so there may be conflict markers in a\."):
+        async for line in pull_session(fleet.cluster, task.session, project, None, apply=True):
+            lines.append(line)
+    assert lines[0].startswith("Pulled part of") and (project / "data").read_text() == "1\n"
+    kept = dict(re.findall(r"Its \w+ `(.*)` is on the branch (\S+)\.", "\n".join(lines)))
+    shown = {name: subprocess.check_output(["git", "show", f"{kept[name]}:a"], cwd=project) for name in kept}
+    assert shown == {"On main: idea": b"1\n", "side": b"2\n"}
+
+
+async def test_an_oversized_task_or_step_is_neither_written_nor_read(fleet, server, monkeypatch):
+    for module in ("cluster.queue.TASK", "worker.backlog.TASK", "cluster.log.STEP"):
+        monkeypatch.setattr(f"astrid.host.{module}_BYTES", 50_000)
+    cluster, task, planted = fleet.cluster, await fleet.send(), await fleet.send()
+    with pytest.raises(UsageError, match="over the limit"):
+        await fleet.send("x" * 50_000)
+    with pytest.raises(UsageError, match="over the limit"):
+        await append_step(cluster, replace(next_step(task.session, None), deny=("x" * 50_000,)))
+    await cluster.bucket.put(step_key(task.session, 1), bytes(50_001))
+    large = sign(replace(planted, text="x" * 50_000), cluster.key)
+    await cluster.bucket.put(task_key(planted.session, planted.key), large)
+    await fleet.start()
+    for each in (task, planted):
+        await fleet.reaches(each, activity="over the limit")
+    assert server.requests == []
 
 
 async def test_a_moved_session_keeps_its_deny_rules_without_its_first_task(fleet, server, start, project):

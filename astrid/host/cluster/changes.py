@@ -3,10 +3,9 @@
 import asyncio
 import contextlib
 import os
-import shutil
 import stat
-import tempfile
 import time
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
@@ -14,17 +13,22 @@ import msgspec
 
 from astrid.guard.boundary import Boundary
 from astrid.guard.repository import GitError, first_line
+from astrid.host.cluster import git_state
 from astrid.host.cluster.connection import Cluster
 from astrid.host.cluster.git import MOST_FILE_BYTES, UNCONFIGURED, Git, revisions
 from astrid.host.cluster.records import GIT_STATE, ChangedFile, GitState
-from astrid.host.cluster.unpack import UNPACKED_HEAD, is_safe_path
+from astrid.host.cluster.unpack import is_safe_path
 from astrid.plugins.interfaces import WriteJournal, Written
+from astrid.protocol.events import MAIN
+from astrid.protocol.messages import Notice
+from astrid.protocol.text import first_few, valid
 from astrid.runtime.context import SessionContext
 from astrid.util.files import open_folder
 
 _INLINE_BYTES = 64 * 1024  # a larger file is a blob of its own
 _CLOCK_TICK_SECONDS = 0.02
 _STEP_BYTES = 1024**2  # and so is each file once a step holds this much
+_NAMES_SHOWN = 50
 
 
 class ChangeTracker:
@@ -34,11 +38,12 @@ class ChangeTracker:
         self._git = Git(self._top, UNCONFIGURED)
         self._pending: dict[str, Written] | None = None  # kept until it is stored, as the bucket may be down
         self._stamps: dict[str, object] = {}  # of each path, when it was last collected
-        self._git_stamp = self._stamp_of_git()
+        self._git_stamp = git_state.stamp(self._top)
         self._git_state: GitState | None = None
         # The git objects that the bucket has, with all that they lead to.
-        self._stored = {first_line(str(self._top / ".git" / UNPACKED_HEAD))}
-        self._warnings: list[str] = []
+        self._stored = {first_line(str(self._top / ".git" / git_state.UNPACKED_HEAD))}
+        self._news: list[ChangedFile] = []  # what was left out since the last step
+        self._told: set[bytes] = set()
         self._tracked: dict[str, bool] = {}  # by folder of dependencies, whether git tracks it
 
     async def collect(self) -> tuple[ChangedFile, ...]:
@@ -65,8 +70,7 @@ class ChangeTracker:
             changes += await self._git_changes()
         self._pending, self._git_stamp = None, git_stamp
         self._stamps |= stamps
-        while self._warnings:
-            self._session.warn(self._warnings.pop(0))
+        self._tell()
         return tuple(changes)
 
     def _read_some(self, waiting: list[Written], stamps: dict[str, object]) -> tuple[list[ChangedFile], object]:
@@ -78,7 +82,7 @@ class ChangeTracker:
             if is_safe_path(name) and not self._is_installed(written) and (change := self._read(name, stamps)):
                 changes.append(change)
                 size += len(change.data)
-        return changes, self._stamp_of_git()
+        return changes, git_state.stamp(self._top)
 
     def _is_installed(self, written: Written) -> bool:
         if not (folder := written.installed_in) or written.path.removeprefix(f"{self._top}/") in self._stamps:
@@ -106,19 +110,16 @@ class ChangeTracker:
                 if not stat.S_ISREG(found.st_mode):
                     return None
                 if not self._may_travel(path):
-                    self._leave_out(name, "it is secret or denied")
-                    return None
+                    return self._leave_out(key, "secret or denied")
                 if found.st_size > MOST_FILE_BYTES:
-                    self._leave_out(name, f"it is over {MOST_FILE_BYTES >> 20} MB")
-                    return None
+                    return self._leave_out(key, f"over {MOST_FILE_BYTES >> 20} MB")
                 with open(os.open(path.name, os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb") as file:
                     return ChangedFile(key, found.st_mode, file.read(MOST_FILE_BYTES))
         except (FileNotFoundError, NotADirectoryError):
             stamps[name] = "deleted"
             return None if self._stamps.get(name) == "deleted" else ChangedFile(key)
         except OSError as error:
-            self._leave_out(name, f"it cannot be read ({error.strerror})")
-            return None
+            return self._leave_out(key, f"unreadable: {error.strerror}")
 
     def _may_travel(self, path: Path) -> bool:
         """Git also writes above a workspace that is a subfolder, where the session sees only astrid's secret home."""
@@ -131,41 +132,52 @@ class ChangeTracker:
     def _whole(self) -> Boundary:
         return Boundary(self._top, (), (), self._session.home)
 
-    def _leave_out(self, name: str, reason: str) -> None:
-        if name not in self._stamps:
-            self._warnings.append(f"{name} will not be pulled, because {reason}. It is deleted when the task ends.")
+    def _leave_out(self, path: bytes, reason: str) -> ChangedFile:
+        change = ChangedFile(path, left_out=reason)
+        self._news.append(change)
+        return change
 
-    def _stamp_of_git(self) -> object:
-        """Differs once a branch, HEAD or the index has changed. It starts no process."""
-        folder = self._top / ".git"
-        paths = [os.path.join(parent, name) for parent, _, names in os.walk(folder / "refs") for name in names]
-        stamps = {}
-        for path in (*paths, f"{folder}/HEAD", f"{folder}/packed-refs", f"{folder}/index"):
-            with contextlib.suppress(OSError):
-                stamps[path] = ((found := os.lstat(path)).st_ino, found.st_ctime_ns)
-        return stamps
+    def _tell(self) -> None:
+        """The agent too, as it can still keep the work in another form."""
+        news, self._news = [it for it in self._news if it.path not in self._told], []
+        if news:
+            self._told.update(it.path for it in news)
+            text = f"This will not reach the user or another worker, and goes with this task's folder: {named(news)}."
+            self._session.warn(text)
+            self._session.agents[MAIN].post(Notice("cluster", text), wake=False)
 
     async def _git_changes(self) -> list[ChangedFile]:
         try:
-            state, pack = await asyncio.to_thread(self._pack_git)
+            state, tips, pack = await asyncio.to_thread(self._pack_git)
         except (GitError, OSError) as error:
-            self._warnings.append(f"The commits stay on this worker for now: {error}")
-            return []
+            self._git_state = None  # so that the next sound state is stored, even if it is the last one again
+            return [self._leave_out(GIT_STATE, valid(str(error)))]
         if state == self._git_state:
             return []
         blob = await self._bucket.put_blob(pack) if pack else ""
-        self._git_state, self._stored = state, {state.head, state.staged, *state.refs.values()}
+        self._git_state, self._stored = state, tips
         return [ChangedFile(GIT_STATE, stat.S_IFDIR, msgspec.msgpack.encode(state), blob)]
 
-    def _pack_git(self) -> tuple[GitState, bytes]:
-        git = self._git
-        refs = dict(row.split() for row in git("for-each-ref", "--format=%(refname) %(objectname)").splitlines())
-        with tempfile.TemporaryDirectory() as scratch:
-            staged = ""
-            with contextlib.suppress(GitError, FileNotFoundError):  # an index with conflicts makes no tree
-                shutil.copy2(self._top / ".git/index", f"{scratch}/index")
-                staged = git.using(GIT_INDEX_FILE=f"{scratch}/index")("write-tree", reads_files=True)
-        state = GitState(git.head(), git("branch", "--show-current"), refs, staged)
-        if state == self._git_state:
-            return state, b""
-        return state, git.pack(revisions([state.head, staged, *refs.values()], self._stored))
+    def _pack_git(self) -> tuple[GitState, set[str], bytes]:
+        """With its commits and tree, and a pack of what the bucket lacks."""
+        if (state := git_state.read(self._git)) == self._git_state:
+            return state, self._stored, b""
+        tips = {state.staged, *git_state.commits(self._git, state)}
+        return state, tips, self._git.pack(revisions([*tips, *git_state.conflicting_blobs(state)], self._stored))
+
+
+def left_out(changes: Iterable[ChangedFile]) -> list[ChangedFile]:
+    """Those that could not be stored, and that no later change has made up for."""
+    missing: dict[bytes, ChangedFile] = {}
+    for change in changes:
+        missing.pop(change.path, None)
+        if change.left_out:
+            missing[change.path] = change
+        elif missing and not stat.S_ISDIR(change.mode):  # it may have been a folder with some of them
+            missing = {path: it for path, it in missing.items() if not path.startswith(change.path + b"/")}
+    return list(missing.values())
+
+
+def named(missing: Iterable[ChangedFile]) -> str:
+    names = ((it, "the latest commits" if it.path == GIT_STATE else valid(os.fsdecode(it.path))) for it in missing)
+    return first_few([f"{name} ({change.left_out})" for change, name in names], _NAMES_SHOWN)

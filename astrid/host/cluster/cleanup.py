@@ -8,7 +8,7 @@ from functools import partial
 
 from astrid.host.cluster import queue
 from astrid.host.cluster.connection import Cluster
-from astrid.host.cluster.records import Step, Task, unfinished_key
+from astrid.host.cluster.records import STEP_BYTES, Step, Task, unfinished_key
 from astrid.host.cluster.signing import UntrustedError, public_key, verify
 from astrid.storage.bucket import StoredObject
 
@@ -43,7 +43,7 @@ async def _read(cluster: Cluster, key: str) -> tuple[Task | Step, str] | None:
     kinds: dict[str, type[Task | Step]] = {"tasks": Task, "log": Step}
     if kind := kinds.get(key.split("/")[-2]):
         with contextlib.suppress(UntrustedError):
-            return verify(await cluster.bucket.get(key) or b"", kind, None)
+            return verify(await cluster.bucket.get(key, STEP_BYTES) or b"", kind, None)
     return None
 
 

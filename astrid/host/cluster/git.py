@@ -1,6 +1,7 @@
 """What sending, unpacking and tracking a workspace share: git calls, packs and limits."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -80,6 +81,11 @@ def revisions(wanted: Iterable[str], known: Iterable[str]) -> str:
     """Input for `pack-objects` and `rev-list`. Git leaves out a known commit's files only if its tree is named too."""
     lines = [*filter(None, wanted), *(f"^{name}{peel}" for name in known if name for peel in ("", "^{tree}"))]
     return "".join(f"{line}\n" for line in lines)
+
+
+def check_objects(*names: str) -> None:
+    if not all(re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", name) for name in names if name):
+        raise UsageError("The workspace names a git object that cannot exist. Send it again.")
 
 
 def check_sizes(sizes: Mapping[str, int]) -> None:

@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from astrid.config.settings import Settings
 from astrid.host.cluster.connection import Cluster
 from astrid.host.cluster.queue import read_all
-from astrid.host.cluster.records import ChangedFile, Files, Step, step_key
+from astrid.host.cluster.records import STEP_BYTES, ChangedFile, Files, Step, step_key
 from astrid.host.cluster.signing import UntrustedError, sign, verify
 from astrid.protocol.effects import Mode, stricter
-from astrid.protocol.errors import AstridError, SessionBusyError
+from astrid.protocol.errors import AstridError, SessionBusyError, UsageError
 from astrid.protocol.events import Choices, Entry, Granted, Spent
 from astrid.protocol.messages import Reply, Usage, UserMessage
 from astrid.providers.keys import read_key
@@ -52,6 +52,8 @@ async def read_steps(
     """All, or those that follow `after`. Raises `UntrustedError`. See `verify` for `trusted` and `secrets`."""
     stored = await cluster.bucket.list(f"sessions/{session}/log")
     keys = [it.key for it in stored if not after or it.key > step_key(session, after.number)]
+    if large := next((it.key for it in stored if it.size > STEP_BYTES), None):
+        raise UntrustedError(f"{large} is over the limit of {STEP_BYTES >> 20} MiB, so astrid did not write it.")
     steps: list[Step] = []
     for data in await read_all(cluster.bucket.get, keys):
         expected = next_step(session, steps[-1] if steps else after)
@@ -72,7 +74,10 @@ def next_step(session: str, last: Step | None) -> Step:
 
 async def append_step(cluster: Cluster, step: Step, secrets: Collection[bytes] = ()) -> Step:
     """Returns it with its digest. Raises `SupersededError`. It may be tried again after an `UnreachableError`."""
-    data = sign(step, cluster.key, secrets)
+    if len(data := sign(step, cluster.key, secrets)) > STEP_BYTES:
+        raise UsageError(
+            f"Session {step.session} would store over the limit of {STEP_BYTES >> 20} MiB at once. Start a new one."
+        )
     if not await cluster.bucket.create(step_key(step.session, step.number), data):
         raise SupersededError(f"Session {step.session} has gone on elsewhere meanwhile.")
     return replace(step, digest=hashlib.sha256(data).hexdigest())

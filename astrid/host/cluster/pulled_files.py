@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from astrid import plugins
 from astrid.guard.repository import GitError
+from astrid.host.cluster import git_state
 from astrid.host.cluster.connection import Cluster
 from astrid.host.cluster.git import UNCONFIGURED, Git, revisions
 from astrid.host.cluster.records import ChangedFile, Files
@@ -17,6 +18,7 @@ from astrid.host.cluster.unpack import first_commit, is_safe_path, unpack, write
 from astrid.host.cluster.upload import store_of, top_to_send
 from astrid.plugins.interfaces import WorktreeKeeper
 from astrid.protocol.errors import UsageError
+from astrid.protocol.text import valid
 from astrid.util.files import CACHES
 
 
@@ -51,7 +53,8 @@ class PulledFiles:
         self._git = Git(self._top)
         self._head = self._git.head() if repository else ""
         self._worktree = keeper.worktree_of(cluster.home, self.workspace, session)
-        self._merged = self._branch = ""
+        self._merged, self._notes = "", list[str]()
+        self.lost: list[str] = []  # the branches and stashes that could not be brought here
 
     @property
     def place(self) -> Path:
@@ -83,7 +86,7 @@ class PulledFiles:
         return self._merged or "Its changes are in this folder already."
 
     def notes(self) -> list[str]:
-        notes = [f"Its commits are on the branch {self._branch}."] if self._branch else []
+        notes = list(self._notes)
         if tree := self._worktree:
             ways = f"See them with `astrid worktrees diff {tree.name}`, and take them by pulling with --apply."
             notes.append(f"Its files are in {self.place}. {ways}")
@@ -104,16 +107,20 @@ class PulledFiles:
         tree = copy("write-tree")
         ancestor = self._ancestor(copy, files)
         base = self._base(copy, files, sent, last, ancestor)
+        aside = _work_aside(copy, tip)
+        if not self._head or (files.shallow and not ancestor):
+            self.lost, aside = [label for label, _, _ in aside], []
         if not self._head:
             self._merged = self._keeper.merge_trees(copy.folder, base, tree, self._top)
             return Shared(tree, tree)
         has_history = bool(files.head and ancestor)
         # Without a shared history, the agent's commits still come home, on a branch of their own.
         commits = tip if tip != first_commit(copy, files) or has_history else ""
-        wanted = [base, tree, "" if files.shallow and not ancestor else commits]
+        wanted = [base, tree, "" if files.shallow and not ancestor else commits, *(commit for _, _, commit in aside)]
         self._git.receive(copy.pack(revisions(wanted, [self._head])))
-        if commits and _has(self._git, f"{commits}^{{commit}}") and self._git("rev-list", "-1", commits, "^HEAD"):
-            self._keep_commits(commits)
+        for label, suffix, commit in [("", "", commits), *aside]:
+            if commit and _has(self._git, f"{commit}^{{commit}}") and self._git("rev-list", "-1", commit, "^HEAD"):
+                self._keep_commits(label, f"astrid/{self._session}{suffix}", commit)
         self._fill_worktree(copy, base, tree, ancestor or self._head, tip if has_history else "", last)
         return Shared(base, tree)
 
@@ -156,13 +163,13 @@ class PulledFiles:
         index("update-index", "--force-remove", "-z", "--stdin", feed=withheld)
         return index("write-tree")
 
-    def _keep_commits(self, tip: str) -> None:
+    def _keep_commits(self, label: str, branch: str, tip: str) -> None:
         """Applying a worktree removes it, and they would be lost with it. A branch is only ever moved forward."""
-        for name in (f"astrid/{self._session}", f"astrid/{self._session}-{tip[:8]}"):
+        for name in (branch, f"{branch}-{tip[:8]}"):
             with contextlib.suppress(GitError):
                 if not (_has(self._git, f"refs/heads/{name}") and self._git("rev-list", "-1", name, f"^{tip}", "--")):
                     self._git("branch", "--force", "--no-track", name, tip)
-                    self._branch = name
+                    self._notes.append(f"Its {f'{label} is' if label else 'commits are'} on the branch {name}.")
                     return
 
     def _fill_worktree(self, copy: Git, base: str, tree: str, parent: str, head: str, last: Shared | None) -> None:
@@ -204,6 +211,18 @@ class PulledFiles:
             f"The files in {git.folder} have changed since the last push or pull, so nothing was pulled. Take them "
             f"with `astrid worktrees apply {name}` or drop them with `astrid worktrees discard {name}`, and pull again."
         )
+
+
+def _work_aside(copy: Git, tip: str) -> list[tuple[str, str, str]]:
+    """The stashes, and the branches that `tip` lacks. Each has a label, an ending for a branch's name, and a commit."""
+    state = git_state.read(copy)
+    found = [(f"stash `{valid(text)}`", f"-stash-{commit[:8]}", commit) for commit, text in git_state.stashes(state)]
+    for ref, commit in state.refs.items():
+        if (name := ref.removeprefix("refs/heads/")) != ref and copy(
+            "rev-list", "-1", commit, *[f"^{tip}"] * bool(tip)
+        ):
+            found.append((f"branch `{valid(name)}`", f"-{name}", commit))
+    return found
 
 
 def _has(git: Git, name: str) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import sys
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
@@ -13,9 +14,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from astrid.host.cluster.connection import Cluster
-from astrid.host.cluster.records import SessionRecord, Task, record_key, task_key, unfinished_key
+from astrid.host.cluster.records import TASK_BYTES, SessionRecord, Task, record_key, task_key, unfinished_key
 from astrid.host.cluster.signing import sign
-from astrid.protocol.errors import UsageError
+from astrid.protocol.errors import AstridError, UsageError
 from astrid.protocol.requests import SessionSummary
 from astrid.protocol.text import valid_throughout
 from astrid.protocol.wording import excerpt
@@ -63,7 +64,9 @@ async def cancel(cluster: Cluster, session: str) -> None:
 
 
 async def _send(cluster: Cluster, task: Task, summary: SessionSummary) -> None:
-    await cluster.bucket.put(task_key(task.session, task.key), sign(task, cluster.key))
+    if len(data := sign(task, cluster.key)) > TASK_BYTES:
+        raise UsageError(f"The task is over the limit of {TASK_BYTES >> 20} MiB. Put long text in a file.")
+    await cluster.bucket.put(task_key(task.session, task.key), data)
     await cluster.bucket.put(unfinished_key(task.session), b"")
     await save_record(cluster, SessionRecord(summary))
     await enqueue(cluster, task.session)
@@ -119,6 +122,20 @@ async def forget(cluster: Cluster, session: str) -> None:
     if cluster.settings.redis:
         with cluster.reaching_redis():
             await cluster.redis.hdel(cluster.redis_key("records"), session)
+            await cluster.redis.zrem(cluster.redis_key("steps"), session)
+
+
+async def note_step(cluster: Cluster, session: str, number: int) -> None:
+    """A chain of signatures cannot show that its end was deleted, so Redis keeps the length of each log."""
+    with contextlib.suppress(AstridError), cluster.reaching_redis():  # the next step makes up for it
+        await cluster.redis.zadd(cluster.redis_key("steps"), {session: number}, gt=True)
+
+
+async def steps_written(cluster: Cluster, session: str) -> int:
+    """As far as Redis knows, if there is one. Ask before reading the log, which may grow meanwhile."""
+    with contextlib.suppress(AstridError), cluster.reaching_redis():
+        return int(min(await cluster.redis.zscore(cluster.redis_key("steps"), session) or 0, sys.maxsize))
+    return 0
 
 
 async def workers(cluster: Cluster) -> list[WorkerInfo]:

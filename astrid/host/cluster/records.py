@@ -16,6 +16,9 @@ from astrid.protocol.events import Entry
 from astrid.protocol.messages import UserMessage
 from astrid.protocol.requests import SessionSummary
 
+TASK_BYTES = 64 * 1024**2
+STEP_BYTES = 256 * 1024**2  # a push holds a whole conversation, with its images
+
 
 class Files(Struct, frozen=True, omit_defaults=True):
     """A workspace as it was sent. Blobs are named by their digests, so a signature over this covers the files."""
@@ -39,7 +42,10 @@ class GitState(Struct, frozen=True):
     head: str
     branch: str  # empty if the head is detached
     refs: dict[str, str]
-    staged: str  # the index, as a tree
+    staged: str  # the index, as a tree, without the files in conflict
+    conflicts: tuple[bytes, ...] = ()  # their rows of `git ls-files --unmerged`
+    stashes: tuple[bytes, ...] = ()  # each one's commit, a space and its message, oldest first
+    operation: dict[str, bytes] = {}  # the files in .git that describe an unfinished merge, rebase or the like
 
 
 class ChangedFile(Struct, frozen=True, omit_defaults=True):
@@ -47,6 +53,7 @@ class ChangedFile(Struct, frozen=True, omit_defaults=True):
     mode: int = 0  # with its type. 0 if it was deleted
     data: bytes = b""  # a link's target, or the content if it is small
     blob: str = ""  # or else the content's digest
+    left_out: str = ""  # why this change could not be stored. Then the path stays as it was
 
 
 class Task(Struct, frozen=True, omit_defaults=True):
@@ -65,6 +72,7 @@ class Task(Struct, frozen=True, omit_defaults=True):
     trust: bool = False  # the sender trusts the project's configuration
     setup: str = ""  # a command to run in the sandbox before the first step on each worker
     cancels: bool = False  # it only calls off the tasks before it, and a turn that was left unfinished
+    after: int = 0  # the last entry that its sender has seen. A log without that one has lost its end
 
 
 class Step(Struct, frozen=True, omit_defaults=True):

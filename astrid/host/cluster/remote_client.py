@@ -54,6 +54,7 @@ class RemoteClient:
         self._changed = asyncio.Condition()  # held while the link is replaced
         self._following: asyncio.Task[None] | None = None
         self._ended = False
+        self._furthest = 0  # the last stored entry that it has ever seen
 
     async def start(self) -> None:
         await self._reconnect()
@@ -135,7 +136,7 @@ class RemoteClient:
             first = await sending.with_workspace(self._cluster, self._unsent, lambda *_: None)
             task = replace(first, session=task.session, key=task.key, text=task.text)
         async with self._changed:
-            await queue.submit(self._cluster, task)
+            await queue.submit(self._cluster, replace(task, after=self._furthest))
             self._unsent, self._summary = None, replace(self._summary, state="queued")
         self._tell(Entry(Remark("Queued for a worker."), MAIN))
 
@@ -232,7 +233,7 @@ class RemoteClient:
             case Entry(Settled(asked)):
                 self._asked.discard(asked)
             case Entry(id=int(number)):
-                self._cursor = number
+                self._cursor, self._furthest = number, max(number, self._furthest)
 
     def _tell_of_end(self) -> None:
         self._tell(requests.SessionClosed(f"To bring it home: astrid sessions pull {self._id}"))

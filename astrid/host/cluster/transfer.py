@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import os
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from pathlib import Path
@@ -12,19 +13,30 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from astrid.guard.boundary import Boundary
-from astrid.host.cluster import log, queue
+from astrid.host.cluster import git_state, log, queue
+from astrid.host.cluster.changes import left_out, named
 from astrid.host.cluster.connection import Cluster
 from astrid.host.cluster.pulled_files import PulledFiles, Shared, worktree_keeper
-from astrid.host.cluster.records import Files, SessionRecord, Step, Task, unfinished_key
+from astrid.host.cluster.records import (
+    GIT_STATE,
+    TASK_BYTES,
+    ChangedFile,
+    Files,
+    GitState,
+    SessionRecord,
+    Step,
+    Task,
+    unfinished_key,
+)
 from astrid.host.cluster.sending import inspect
 from astrid.host.cluster.signing import verify
 from astrid.host.cluster.upload import Progress, top_to_send, upload
 from astrid.protocol.effects import Mode
-from astrid.protocol.errors import SessionBusyError, UsageError
+from astrid.protocol.errors import AstridError, SessionBusyError, UsageError
 from astrid.protocol.events import MAIN, Choices, Entry, Goal, Outcome, Ran, Rewound
 from astrid.protocol.messages import Exit, Notice, Reply, ToolResult, UserMessage
 from astrid.protocol.requests import SessionOptions, SessionSummary
-from astrid.protocol.text import valid
+from astrid.protocol.text import first_few, valid
 from astrid.runtime.session import Session
 from astrid.storage.database import Database
 from astrid.storage.schema import session_folder
@@ -32,6 +44,7 @@ from astrid.storage.sessions import find_session, is_open, list_sessions
 from astrid.util.files import write_atomically
 
 _MOVED = "session moved"  # the source of the notice that tells the model where it works now
+_NAMES_SHOWN = 20
 
 
 class _Synced(Struct, frozen=True):
@@ -60,6 +73,8 @@ async def push_session(
     if await cluster.bucket.has(unfinished_key(info.id)):
         raise UsageError(f"The cluster is at work on session {info.id}. Wait for it, or stop it, and pull it first.")
     steps = await log.read_steps(cluster, info.id, None)  # they are only compared here
+    if not steps:
+        await queue.forget(cluster, info.id)  # the storage may have been emptied by hand
     theirs, synced = log.entries_of(steps), await asyncio.to_thread(_synced, cluster, info.id)
     shared = _shared_count(ours, theirs)
     files, in_worktree = await _upload_files(cluster, info.id, workspace, may_read, progress)
@@ -110,10 +125,14 @@ async def pull_session(
     *,
     apply: bool = False,
 ) -> AsyncIterator[str]:
-    """Yields what to tell the user. A session that is new here goes to `folder`. Raises `UnknownSignerError`."""
+    """Yields what to tell the user. A session that is new here goes to `folder`. Raises `UnknownSignerError`.
+
+    If some of its work could not come, it brings the rest, and then raises an error that names what is missing.
+    """
     session = await _find_stored(cluster, start)
     if await asyncio.to_thread(is_open, cluster.home, session):
         raise SessionBusyError(f"Session {session} is open here. Close it first.")
+    written = await queue.steps_written(cluster, session)
     steps = await log.read_steps(cluster, session, trusted, secrets)
     sent = await _sent_files(cluster, session, trusted)
     theirs, (files, changes) = log.entries_of(steps), log.files_of(steps, sent)
@@ -131,6 +150,9 @@ async def pull_session(
             PulledFiles, cluster, session, Path(known.workspace) if known else folder, None if known else files.inner
         )
         local = await inspect(SessionOptions(pulled.workspace))
+        missing = _missing(changes)
+        if len(steps) < written:
+            missing.append(f"steps {len(steps) + 1} to {written}, which were deleted from the storage")
         if is_newer or not known or pulled.is_missing(synced.files):
             state = await pulled.fetch(files, changes, sent, synced.files, apply=apply)
             if not _holds_work(ours[shared:]):
@@ -139,7 +161,8 @@ async def pull_session(
                 await log.store_locally(database, session, pulled.workspace, entries, known.title if known else "")
             synced = _Synced(len(steps), state)
             await asyncio.to_thread(_note_synced, cluster, session, synced)
-            yield f"Pulled session {session}."
+            missing += [f"its {label}, which needs a full clone" for label in pulled.lost]
+            yield f"Pulled {'part of ' * bool(missing)}session {session}."
         else:
             yield f"The storage has nothing new of session {session}."
     if apply and synced.files:
@@ -152,6 +175,20 @@ async def pull_session(
         yield "The cluster is still at work on it. Pull it again when it has ended."
     else:
         yield f"Go on with it in {pulled.workspace} with `astrid --resume {session}`."
+    if missing:
+        raise AstridError(f"Session {session} has come without this: {'; '.join(missing)}.")
+
+
+def _missing(changes: Sequence[ChangedFile]) -> list[str]:
+    """What the session had on its worker, and a pull cannot bring."""
+    missing = [named(files)] if (files := left_out(changes)) else []
+    if stored := next((it.data for it in reversed(changes) if it.path == GIT_STATE and it.data), None):
+        state = msgspec.msgpack.decode(stored, type=GitState)
+        paths = list(dict.fromkeys(valid(os.fsdecode(row.partition(b"\t")[2])) for row in state.conflicts))
+        conflicts = f", so there may be conflict markers in {first_few(paths, _NAMES_SHOWN)}" if paths else ""
+        if operation := git_state.unfinished_operation(state):
+            missing.append(f"the state of its unfinished {operation}{conflicts}")
+    return missing
 
 
 async def _find_stored(cluster: Cluster, start: str) -> str:
@@ -165,7 +202,7 @@ async def _find_stored(cluster: Cluster, start: str) -> str:
 
 
 async def _sent_files(cluster: Cluster, session: str, trusted: Collection[str] | None) -> Files | None:
-    keys = [it.key for it in await cluster.bucket.list(f"sessions/{session}/tasks")]
+    keys = [it.key for it in await cluster.bucket.list(f"sessions/{session}/tasks") if it.size <= TASK_BYTES]
     tasks = [verify(data, Task, trusted)[0] for data in await queue.read_all(cluster.bucket.get, keys) if data]
     return next(
         (it.files for it in sorted(tasks, key=lambda it: it.created) if it.files and it.session == session), None

@@ -14,15 +14,14 @@ from pathlib import Path
 
 import msgspec
 
+from astrid.host.cluster import git_state
 from astrid.host.cluster.connection import Cluster
-from astrid.host.cluster.git import UNCONFIGURED, Git, check_sizes, tree_sizes
+from astrid.host.cluster.git import UNCONFIGURED, Git, check_objects, check_sizes, tree_sizes
 from astrid.host.cluster.records import GIT_STATE, ChangedFile, Files, GitState
 from astrid.protocol.errors import UsageError
 from astrid.util.files import FileWriter, open_folder, remove_folder
 
-UNPACKED_HEAD = "astrid-unpacked"  # a file in .git that names the commit which was checked out
 _CACHE_SECONDS = 7 * 24 * 3600  # a pack that no task has used for so long is deleted
-_OBJECT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _GIT_FOLDER = re.compile(r"(\.git|git~1)[ .]*([:\\].*)?", re.IGNORECASE | re.DOTALL)
 
 
@@ -38,7 +37,7 @@ async def unpack(cluster: Cluster, files: Files, changes: Iterable[ChangedFile],
     _check_names(files.name, *filter(None, [files.inner]))
     if "/" in files.name:
         raise UsageError(f"{files.name!r} is not a folder's name, so nothing was unpacked.")
-    top, changes = await asyncio.to_thread(folder.resolve) / files.name, list(changes)
+    top, changes = await asyncio.to_thread(folder.resolve) / files.name, [it for it in changes if not it.left_out]
     packs = [*files.packs, *(it.blob for it in changes if it.path == GIT_STATE and it.blob)]
     try:
         cached = [await _fetch(cluster, digest, files) for digest in dict.fromkeys(packs)]
@@ -65,17 +64,14 @@ async def apply_changes(cluster: Cluster, changes: list[ChangedFile], top: Path)
             check_sizes(sizes)
         await asyncio.to_thread(write_file, top / os.fsdecode(change.path), change.mode, data, top)
     if state:
-        await asyncio.to_thread(_restore_git, Git(top, UNCONFIGURED), msgspec.msgpack.decode(state.data, type=GitState))
+        await asyncio.to_thread(
+            git_state.restore, Git(top, UNCONFIGURED), msgspec.msgpack.decode(state.data, type=GitState)
+        )
 
 
 def _check_names(*paths: str) -> None:
     if (unsafe := next((path for path in paths if not is_safe_path(path)), None)) is not None:
         raise UsageError(f"The path {unsafe!r} leads out of the workspace or into .git, so it was not unpacked.")
-
-
-def _check_objects(*names: str) -> None:
-    if not all(_OBJECT.fullmatch(name) for name in names if name):
-        raise UsageError("The workspace names a git object that cannot exist. Send it again.")
 
 
 def _object_format(files: Files) -> str:
@@ -84,7 +80,7 @@ def _object_format(files: Files) -> str:
 
 async def _fetch(cluster: Cluster, digest: str, files: Files) -> Path:
     """The folder in this machine's cache that holds a pack and its index."""
-    _check_objects(digest)
+    check_objects(digest)
     cached = cluster.home / "cluster" / "packs" / digest
 
     def store(data: bytes) -> None:
@@ -108,7 +104,7 @@ async def _fetch(cluster: Cluster, digest: str, files: Files) -> Path:
 
 
 def _check_out(files: Files, packs: list[Path], top: Path) -> None:
-    _check_objects(files.tree, files.head, files.unsent_head, *files.shallow)
+    check_objects(files.tree, files.head, files.unsent_head, *files.shallow)
     top.mkdir(parents=True)
     git = Git(top, UNCONFIGURED)
     git("init", "--template=", _object_format(files), f"--initial-branch={files.branch or 'main'}")
@@ -121,7 +117,7 @@ def _check_out(files: Files, packs: list[Path], top: Path) -> None:
     git("read-tree", "--reset", "-u", files.tree)  # git refuses a path that leaves the folder or enters .git
     head = first_commit(git, files)
     git("update-ref", *(["--no-deref"] if files.head and not files.branch else []), "HEAD", head)
-    (top / ".git" / UNPACKED_HEAD).write_text(head)
+    (top / ".git" / git_state.UNPACKED_HEAD).write_text(head)
     if files.head:
         git("read-tree", "--reset", head)
 
@@ -129,22 +125,6 @@ def _check_out(files: Files, packs: list[Path], top: Path) -> None:
 def first_commit(git: Git, files: Files) -> str:
     """Where no history was sent, one commit stands for it, so that git can show what the agent changes."""
     return files.head or git.commit(files.tree, "The files as they were sent")
-
-
-def _restore_git(git: Git, state: GitState) -> None:
-    _check_objects(state.head, state.staged, *state.refs.values())
-    if not all(name.startswith("refs/") and "\0" not in name for name in state.refs):
-        raise UsageError("The workspace names a branch that cannot exist. Send it again.")
-    gone = set(git("for-each-ref", "--format=%(refname)").split()) - state.refs.keys()
-    git("update-ref", "-z", "--stdin", feed="".join(f"delete {name}\0\0" for name in gone))
-    updates = "".join(f"update {name}\0{target}\0\0" for name, target in state.refs.items())
-    git("update-ref", "--create-reflog", "-z", "--stdin", feed=updates)  # a stash is only found through its log
-    if state.branch:
-        git("symbolic-ref", "HEAD", f"refs/heads/{state.branch}")
-    else:
-        git("update-ref", "--no-deref", "HEAD", state.head)
-    (git.folder / ".git" / UNPACKED_HEAD).write_text(state.head)
-    git("read-tree", "--reset", state.staged or state.head or "--empty")
 
 
 def _make_folder(path: Path) -> None:

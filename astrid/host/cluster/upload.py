@@ -156,7 +156,11 @@ class _Source:
         rows = [row.split("\t", 1) for row in git.names("ls-files", "--stage")]
         excluded = (f"--exclude={name}/" for name in _NEVER_NEW)
         changed = {*git.names("ls-files", "--modified", "--others", "--exclude-standard", *excluded, reads_files=True)}
-        changed |= {name for facts, name in rows if not facts.endswith(" 0")}  # in conflict
+        if conflicts := sorted({name for facts, name in rows if not facts.endswith(" 0")}):
+            changed.update(conflicts)
+            self._notes.append(
+                f"These were sent as they are, without their merge: {first_few(conflicts, _NAMES_SHOWN)}."
+            )
         nested = {name for facts, name in rows if facts.startswith(_SUBMODULE)}
         nested |= {name for name in changed if name.endswith("/")}
         names = (changed | {name for _, name in rows}) - nested

@@ -11,7 +11,7 @@ from msgspec import Struct
 from astrid.host.cluster.connection import Cluster
 from astrid.host.cluster.log import entries_of, read_steps
 from astrid.host.cluster.queue import read_all
-from astrid.host.cluster.records import Step, Task
+from astrid.host.cluster.records import TASK_BYTES, Step, Task
 from astrid.host.cluster.signing import UnknownSignerError, UntrustedError, verify
 from astrid.protocol.events import MAIN, Outcome, Spawned
 from astrid.protocol.messages import Reply, ToolResult, UserMessage
@@ -25,6 +25,8 @@ _RELEASES = (*_ENDS, "handover", "pushed")
 async def read_tasks(cluster: Cluster, session: str, known: Collection[str] = ()) -> tuple[list[Task], str]:
     """The trusted ones whose keys are not `known`, oldest first. Also says why, if one has an unknown signer."""
     stored = await cluster.bucket.list(f"sessions/{session}/tasks")
+    if large := next((it.key for it in stored if it.size > TASK_BYTES), None):
+        raise UntrustedError(f"{large} is over the limit of {TASK_BYTES >> 20} MiB, so astrid did not write it.")
     keys = [it.key for it in stored if it.key.rpartition("/")[2] not in known]
     tasks, refusal = {}, ""
     for data in await read_all(cluster.bucket.get, keys):
@@ -62,6 +64,11 @@ class Backlog(Struct, frozen=True):
     def pending(self) -> list[Task]:
         done = {key for step in self.steps for key in step.tasks} | self._message_keys
         return [task for task in self.tasks if task.key not in done]
+
+    @property
+    def lacks_entries(self) -> bool:
+        """Whether a sender has seen more of the session than its log now has."""
+        return any(task.after > len(entries_of(self.steps)) for task in self.pending)
 
     @property
     def is_cancelled(self) -> bool:

@@ -69,15 +69,21 @@ class Ownership:
         if await queue.owner(cluster, self._id):
             return False
         try:
+            written = await queue.steps_written(cluster, self._id)
             backlog = await Backlog.read(cluster, self._id, self._worker.secrets)
-            if len(backlog.steps) < await asyncio.to_thread(self._steps_seen, backlog):
-                raise UntrustedError(f"Steps of session {self._id} are missing, so work could be done twice.")
+            written = max(written, await asyncio.to_thread(self._steps_seen, backlog))
+            if backlog.tasks and (len(backlog.steps) < written or backlog.lacks_entries):
+                raise UntrustedError(
+                    f"The last steps of session {self._id} are missing from the storage, so work could be done twice. "
+                    f"Restore them, or take what is left with `astrid sessions pull {self._id}`."
+                )
         except UnknownSignerError as error:
             return await self._leave_to_others(
                 f"{error} If that is the key of one of your workers, add it on the others."
             )
         except UntrustedError as error:
             await self._save(state="closed", activity=str(error), exit_code=1, parked=str(error))
+            self._worker.log(f"{self._id}: {error}")
             await cluster.bucket.delete([unfinished_key(self._id)])
             return True
         if not backlog.has_work:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from astrid.host.cluster.connection import Cluster
 from astrid.host.cluster.log import SupersededError, append_step, next_step
+from astrid.host.cluster.queue import note_step
 from astrid.host.cluster.records import ChangedFile, Step, step_key
 from astrid.protocol.errors import UnreachableError
 from astrid.protocol.events import Entry, Spent, Stored
@@ -18,6 +19,7 @@ from astrid.storage.protocols import BlobStore, Bookmark, EventStore
 
 T = TypeVar("T")
 RETRY_SECONDS = 0.5
+CHANGES_IN_A_STEP = 20_000  # more get steps of their own, which keeps each well within `STEP_BYTES`
 
 
 async def retry_until_reachable(work: Callable[[], Awaitable[T]]) -> T:
@@ -52,12 +54,19 @@ class StepWriter:
         async with self._writing:
             collect = self.collect if with_files else None
             changes = await self._while_owned(collect) if collect else ()
+            while len(changes) > CHANGES_IN_A_STEP:
+                await self._append(replace(self._next, changes=changes[:CHANGES_IN_A_STEP]))
+                changes = changes[CHANGES_IN_A_STEP:]
             step, self.audit = replace(self._next, changes=changes, audit=tuple(self.audit), **fields), []
-            step = await self._while_owned(lambda: append_step(self._cluster, step, self._secrets))
-            self._next = replace(next_step(step.session, step), token=step.token, worker=step.worker)
-            self.last_kind = step.kind
+            await self._append(step)
             if is_last:
                 self.ended.set()
+
+    async def _append(self, step: Step) -> None:
+        stored = await self._while_owned(lambda: append_step(self._cluster, step, self._secrets))
+        self._next = replace(next_step(step.session, stored), token=step.token, worker=step.worker)
+        self.last_kind = step.kind
+        await note_step(self._cluster, step.session, step.number)
 
     async def check(self) -> None:
         """Finds out whether another worker has taken over, without waiting for the next write to fail."""

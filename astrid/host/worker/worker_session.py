@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from astrid.host.client import LocalHost
-from astrid.host.cluster.changes import ChangeTracker
+from astrid.host.cluster.changes import ChangeTracker, left_out, named
 from astrid.host.cluster.connection import Cluster
 from astrid.host.cluster.log import SupersededError, entries_of, files_of, pushed_denials, store_locally, without_grants
 from astrid.host.cluster.records import Task
@@ -41,7 +41,7 @@ _AUDIT_SECONDS = 0.25  # a call that takes longer has its audit entry stored wit
 MOVED = (
     "This session has moved to another machine. The workspace is now {workspace}, and the shell starts there. "
     "Its files are as they were after your last finished call, except that ignored ones may be missing. "
-    "Background commands and sub-agents have ended. Go on."
+    "Background commands and sub-agents have ended, and your wake-ups will not fire. Go on."
 )
 
 
@@ -195,12 +195,16 @@ class WorkerSession(Plugin):
         self._outcome = next((event for event in outcomes if isinstance(event, Outcome)), None)
         session.events.subscribe(self._hear)
         where = Remark(f"Running on worker {self._writer.worker}.")
+        missing = left_out(files_of(self._backlog.steps)[1])
+        lost = f"This was not stored when the session moved, so it is missing or out of date: {named(missing)}."
+        notes = [*notes, lost] if missing else notes
         await session.record(where, *(Remark(note, "warning") for note in notes))
         if isinstance(turn, Reply) and not (turn.calls or session.has_goal):  # only its outcome was still missing
             await session.record(Outcome("done", turn.usage, turn.seconds, 1))
             turn = None
         if moved and (turn or messages):
-            session.main.post(Notice("move", MOVED.format(workspace=options.workspace)), wake=bool(turn))
+            text = MOVED.format(workspace=options.workspace)
+            session.main.post(Notice("move", f"{text} {lost}" if missing else text), wake=bool(turn))
         for message in messages:
             self._send(message)
         self._started = True

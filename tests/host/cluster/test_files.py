@@ -4,6 +4,7 @@ import os
 import stat
 import subprocess
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
@@ -11,7 +12,7 @@ from astrid.config.settings import ClusterSettings
 from astrid.guard.boundary import Boundary
 from astrid.host.cluster.changes import ChangeTracker
 from astrid.host.cluster.connection import Cluster
-from astrid.host.cluster.records import ChangedFile
+from astrid.host.cluster.records import GIT_STATE, ChangedFile, GitState
 from astrid.host.cluster.unpack import unpack
 from astrid.host.cluster.upload import upload
 from astrid.protocol.errors import AstridError, UsageError
@@ -149,3 +150,45 @@ async def test_a_takeover_has_the_files_and_commits_of_the_last_step(cluster, pr
         look = "git log --all; git status -sb -uno"
         assert sh(second, look) == sh(top, look)
     assert agent.statuses == ["ok"] * len(calls) and b"more" in sh(second, "git log")
+
+
+SIDES = """echo 0 > a; echo 0 > b; git add .; git commit -qm base; git switch -qc side; echo side > a; echo side > b
+git commit -qam side; echo 1 > c; git add c; git commit -qm c; git switch -q main; echo main > a; git commit -qam main
+for n in 1 2 3; do echo $n > b; git stash -qm "try $n"; done; git stash drop -q 'stash@{1}'
+"""
+
+
+@pytest.mark.parametrize(
+    ("begin", "end"),
+    [
+        ("git switch -qd side; git commit -q --amend -m loose; git switch -q main; git merge 'HEAD@{1}'", "merge"),
+        ("git switch -q side; git rebase main", "rebase"),
+        ("git cherry-pick main..side", "cherry-pick"),
+    ],
+)
+async def test_a_takeover_can_end_or_abort_what_git_had_begun(cluster, project, tmp_path, start, server, begin, end):
+    files = await send(cluster, project)
+    top = await unpack(cluster, files, (), tmp_path / "first")
+    agent = await start(workspace=top, mode="autonomous")
+    tracker = ChangeTracker(cluster, agent.session, top)
+    agent.answers = ["once"]
+    server.script(Say("", Call("bash", command=SIDES + begin, access="git")), Say("done"))
+    await agent.turn()
+    changes = await tracker.collect()
+    second, third = [await unpack(cluster, files, changes, tmp_path / name) for name in ("second", "third")]
+    sh(third, f"git {end} --abort; git diff --quiet HEAD")
+    look = "git status; git diff; git stash list -p"
+    assert sh(second, look) == sh(top, look) and b"both modified" in sh(second, look)
+    assert sh(second, "git stash list --format=%gs") == b"On main: try 3\nOn main: try 1\n"
+    finish = (
+        f"echo both > a; git add a; GIT_EDITOR=true git {end} --continue >&2; git log --format='%s %T' --topo-order"
+    )
+    assert sh(second, finish) == sh(top, finish)
+
+
+async def test_no_other_file_reaches_git_s_folder(cluster, project, tmp_path):
+    files = await send(cluster, project)
+    for number, name in enumerate(["config", "hooks/pre-commit", "sequencer/../config"]):
+        state = msgspec.msgpack.encode(GitState(files.head, "main", {}, "", operation={name: b"x"}))
+        with pytest.raises(UsageError, match="cannot travel"):
+            await unpack(cluster, files, [ChangedFile(GIT_STATE, stat.S_IFDIR, state)], tmp_path / str(number))
