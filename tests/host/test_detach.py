@@ -18,7 +18,9 @@ from astrid.host import sessions, wire
 from astrid.host.address import Address, listening
 from astrid.host.client import LocalHost
 from astrid.protocol import requests
+from astrid.protocol.dialogs import ChecklistDialog
 from astrid.protocol.errors import UsageError
+from astrid.protocol.events import Picked
 from astrid.protocol.messages import Reply, UserMessage
 from astrid.storage.sessions import claimed, is_open
 from tests.support.model import Call, Say
@@ -212,6 +214,27 @@ async def test_a_resuming_terminal_gets_the_recent_entries_and_others_get_all(ho
     await host.close()
     assert list(to_terminal[0].entries) == everything[-3:] and to_terminal[0].omitted_up_to == everything[-4].id
     assert list(to_program[0].entries) == everything and not to_program[0].omitted_up_to
+
+
+async def test_a_rewind_sends_a_terminal_only_the_recent_entries(hosted, live, server, monkeypatch):
+    monkeypatch.setattr("astrid.runtime.recent.RECENT_ENTRIES", 3)
+    server.respond = lambda _: Say("Yes.")
+    for text in ("two", "three"):
+        await hosted.request(requests.SendMessage(text))
+        await hosted.request(requests.WaitForTurn())
+    terminal, updates = await sessions.connect(live()[0], requests.ClientInfo("test", "", history="recent")), []
+
+    def accept_the_preview(update):
+        updates.append(update)
+        if isinstance(update, ChecklistDialog):
+            updates.append(asyncio.create_task(terminal.request(requests.Respond(update.id, Picked()))))
+
+    await terminal.attach(None, accept_the_preview)
+    await terminal.request(requests.RunCommand("/rewind 3 conversation"))
+    await terminal.close()
+    everything = await hosted.request(requests.GetTranscript())
+    (replaced,) = (update for update in updates if isinstance(update, requests.TranscriptReplaced))
+    assert replaced == requests.TranscriptReplaced(tuple(everything[-3:]), everything[-4].id)
 
 
 def test_a_detached_session_stays_for_its_wake_up_and_then_closes(astrid, server, live):

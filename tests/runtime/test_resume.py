@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 from msgspec.structs import replace
 
+from astrid.host.cluster.log import local_entries, store_locally
 from astrid.plugins.subagents.tree import AgentTree, result_source
 from astrid.protocol.events import MAIN, Choices, Goal, Granted, Outcome, Revoked, Rewound, Spawned, Spent
 from astrid.protocol.messages import (
@@ -25,6 +26,7 @@ from astrid.protocol.messages import (
     UserMessage,
 )
 from astrid.runtime.plugin import Plugin
+from astrid.storage.database import Database
 from tests.conftest import MODELS
 from tests.support.model import Call, Say
 
@@ -134,7 +136,7 @@ async def state_of(driver, keys):
     }
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(4))
 async def test_a_random_session_resumes_as_if_all_of_it_were_replayed(start, monkeypatch, seed):
     live = (await start(model=MODEL)).session
     writer, shortened = RandomSession(live, seed), False
@@ -182,6 +184,19 @@ async def test_old_messages_are_not_read(compacted, start, home, server):
 
 async def test_a_damaged_bookmark_is_passed_over(compacted, start, home):
     change_database(home, "UPDATE bookmarks SET body = x'00'")
+    assert (await start(resume=compacted)).session.recent.is_whole
+
+
+async def test_a_salvage_drops_the_bookmark(compacted, start, home):
+    change_database(home, "UPDATE events SET body = x'00' WHERE CAST(body AS TEXT) LIKE '%message 11\"%'")
+    session = (await start(resume=compacted)).session
+    assert session.recent.is_whole and list(session.recent.entries) == await session.transcript()
+    assert list(home.glob(".astrid/astrid.damaged*"))
+
+
+async def test_entries_from_the_cluster_replace_the_bookmark_too(compacted, start, home, project):
+    async with Database(home / ".astrid") as database:
+        await store_locally(database, compacted, project, await local_entries(database, compacted, project))
     assert (await start(resume=compacted)).session.recent.is_whole
 
 

@@ -9,6 +9,7 @@ from astrid.protocol.errors import AstridError, SessionBusyError, UsageError
 from astrid.protocol.events import MAIN, Spent
 from astrid.protocol.messages import Usage, UserMessage
 from astrid.storage.database import Database
+from astrid.storage.protocols import Bookmark, Totals
 from astrid.storage.sessions import FileBlobStore, FileLease, SqliteEventStore
 
 
@@ -105,6 +106,16 @@ async def test_events_are_numbered_chained_and_read_back(store):
     places = [(entry.id, entry.parent, entry.agent, entry.time) for entry in entries]
     assert places == [(1, None, MAIN, 5.0), (2, 1, MAIN, 5.0), (3, 1, "helper", 6.0)]
     assert (await store().read(), await store("bbb").read()) == (entries, [])
+
+
+async def test_a_bookmark_spares_its_maker_the_entries_that_it_does_not_list(store):
+    log, bookmark = store(), Bookmark("maker", (1, 3), frozenset({1}), 3, Totals(Usage(5), seen={"a.py": "1"}))
+    entries = await append(log, *map(UserMessage, "abcde"))
+    assert await log.read_from_bookmark("maker") == (None, entries)
+    await log.set_bookmark(bookmark)
+    assert await store().read_from_bookmark("maker") == (bookmark, [entries[0], *entries[2:]])
+    assert await store().read_from_bookmark("another") == (None, entries)
+    assert await store("bbb").read_from_bookmark("maker") == (None, [])
 
 
 async def test_appends_that_overlap_get_distinct_ids(store):

@@ -36,6 +36,17 @@ def test_a_session_is_listed_found_and_resumed_with_its_prefix_unchanged(astrid,
     assert "intact" in astrid("audit", "verify").stdout
 
 
+async def test_a_session_gets_a_bookmark_and_resumes_from_it(start, monkeypatch):
+    monkeypatch.setattr("astrid.runtime.past.BOOKMARK_EVERY", 1)
+    monkeypatch.setattr("astrid.runtime.recent.RECENT_ENTRIES", 1)
+    first = (await start(latest=True)).session
+    await first.close()
+    second = (await start(latest=True)).session
+    assert (first.recent.is_whole, second.recent.is_whole) == (True, False)
+    assert second.main.conversation.history.messages == first.main.conversation.history.messages
+    assert second.status.usage == first.status.usage
+
+
 def test_its_checkpoints_rewind_and_the_rewind_is_undone(astrid, project):
     before = snapshot(project)
     # That release could not tell a job's changes from the user's, so job.txt has to be asked for.
