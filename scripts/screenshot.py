@@ -14,7 +14,7 @@ from textual.pilot import Pilot
 from astrid.frontends.common import follow
 from astrid.frontends.demo import PROMPT, demo_project
 from astrid.frontends.tui.app import AstridApp
-from astrid.frontends.tui.launch import run_controller
+from astrid.frontends.tui.controller import run_controller
 from astrid.frontends.tui.link import HostLink
 from astrid.host.client import LocalHost
 from astrid.protocol.requests import OpenSession, SendMessage

@@ -36,7 +36,7 @@ from astrid.protocol.text import valid, valid_throughout
 from astrid.runtime.commands import CommandContext, is_slow, run_command
 from astrid.runtime.options import Options
 from astrid.runtime.session import Session
-from astrid.runtime.startup import saved_sessions, untrusted
+from astrid.runtime.startup import saved_sessions
 from astrid.storage.sessions import is_open
 from astrid.util.tasks import cancel_all
 
@@ -192,8 +192,6 @@ class Host:
             if request.mode == "ask":
                 trusted = await ask_trust(client, options)
                 session = await open_asking(client, options, (DEMO, LOCAL))
-            elif request.mode == "if_trusted" and await untrusted(options, plugins.load()):
-                raise UsageError("This project's configuration waits for your trust.")
             else:
                 session = await Session.open(options, plugins.load())
             await self._replace_session(session, subscribe=request.mode != "deferred")

@@ -44,9 +44,14 @@ class SocketClient:
             raise AstridError(f"Session {session_id} does not answer. If it is suspended, run `fg` there.") from None
 
     @classmethod
+    async def over(cls, connection: socket.socket) -> Self:
+        """For a host that knows who is at this end."""
+        return cls(*await asyncio.open_unix_connection(sock=connection, limit=wire.RESPONSE_BYTES))
+
+    @classmethod
     async def greet(cls, connection: socket.socket, token: str, info: ClientInfo) -> Self | None:
         """None if the other end hangs up, as a session does that has closed just now."""
-        client = cls(*await asyncio.open_unix_connection(sock=connection, limit=wire.RESPONSE_BYTES))
+        client = await cls.over(connection)
         try:
             await client._exchange(next(client._numbers), wire.hello(token, info))
         except BaseException as error:

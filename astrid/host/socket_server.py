@@ -1,4 +1,4 @@
-"""Serves one client that has connected to a session's socket."""
+"""Serves one client over a socket."""
 
 import asyncio
 import contextlib
@@ -7,6 +7,7 @@ import os
 import socket
 import struct
 import sys
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -39,10 +40,24 @@ class Served(Protocol):
 
 
 async def serve_connection(host: Served, connection: socket.socket, token: str) -> None:
+    """For whoever has connected to a session's socket."""
+    async with _peer(host, connection, BACKLOG_BYTES) as peer:
+        if info := await peer.admit(connection, token):
+            await peer.serve(info)
+
+
+async def serve_own_client(host: Served, connection: socket.socket, info: ClientInfo) -> None:
+    """For the front end that started this process. It needs no token, and is never dropped for falling behind."""
+    async with _peer(host, connection, sys.maxsize) as peer:
+        await peer.serve(info)
+
+
+@contextlib.asynccontextmanager
+async def _peer(host: Served, connection: socket.socket, backlog_bytes: int) -> AsyncIterator["_Peer"]:
     reader, writer = await asyncio.open_unix_connection(sock=connection, limit=wire.REQUEST_BYTES)
     try:
         with contextlib.suppress(OSError, EOFError, ValueError, msgspec.DecodeError, asyncio.LimitOverrunError):
-            await _Peer(host, reader, writer).serve(connection, token)
+            yield _Peer(host, reader, writer, backlog_bytes)
     finally:
         writer.close()
         try:
@@ -52,19 +67,24 @@ async def serve_connection(host: Served, connection: socket.socket, token: str) 
 
 
 class _Peer:
-    def __init__(self, host: Served, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._host, self._reader, self._writer = host, reader, writer
+    def __init__(
+        self, host: Served, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, backlog_bytes: int
+    ) -> None:
+        self._host, self._reader, self._writer, self._backlog_bytes = host, reader, writer, backlog_bytes
         self._calls: dict[int, asyncio.Task[None]] = {}
         self._longest_line = 0
         self._is_own_command = False
 
-    async def serve(self, connection: socket.socket, token: str) -> None:
+    async def admit(self, connection: socket.socket, token: str) -> ClientInfo | None:
         try:
             info = await self._greet(connection, token)
         except UsageError as error:
             self._send(wire.Response(0, failure=RequestFailed.of(error)))
-            return
+            return None
         self._send(wire.Response(0))
+        return info
+
+    async def serve(self, info: ClientInfo) -> None:
         try:
             while True:
                 match wire.decode(await self._reader.readuntil(), wire.FromClient):
@@ -119,7 +139,7 @@ class _Peer:
             return
         line = wire.encode(message) + b"\n"
         self._longest_line = max(self._longest_line, len(line))
-        if transport.get_write_buffer_size() > BACKLOG_BYTES + self._longest_line:
+        if transport.get_write_buffer_size() > self._backlog_bytes + self._longest_line:
             transport.abort()
         else:
             transport.write(line)

@@ -13,8 +13,10 @@ from msgspec import Raw, Struct
 from astrid import __version__
 from astrid.protocol.messages import Tagged
 from astrid.protocol.requests import ClientInfo, Cursor, Request, RequestFailed, Snapshot, Update
+from astrid.protocol.text import valid_throughout
 
 VERSION = f"{__version__} (protocol 1)"  # both ends must have the same
+_encode = msgspec.json.Encoder(enc_hook=lambda path: quote(os.fsencode(path))).encode  # a path may not be UTF-8
 REQUEST_BYTES = 128 * 1024 * 1024
 RESPONSE_BYTES = 2 * 1024 * 1024 * 1024
 
@@ -56,7 +58,10 @@ AnyRequest = reduce(or_, Request.__subclasses__())
 
 
 def encode(value: object) -> bytes:
-    return msgspec.json.encode(value, enc_hook=lambda path: quote(os.fsencode(path)))  # it may not be UTF-8
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:  # such as a prompt that came as an argument and is not UTF-8
+        return _encode(valid_throughout(value))
 
 
 def decode(data: bytes | Raw, kind: Any) -> Any:

@@ -246,12 +246,12 @@ class ListSessions(Request[list[SavedSession]], frozen=True):
 class OpenSession(Request[bool], frozen=True):
     """Attached clients are sent a `Snapshot`. The response says whether the user trusted the project just now.
 
-    "ask" opens dialogs for trust, a key or a fork; the other modes raise the error. "if_trusted" also refuses a project
-    that waits for trust. "deferred" holds back the session's events until `Activate`.
+    "ask" opens dialogs for trust, a key or a fork; the other modes raise the error. "deferred" holds back the
+    session's events until `Activate`.
     """
 
     options: SessionOptions
-    mode: Literal["ask", "direct", "if_trusted", "deferred"] = "direct"
+    mode: Literal["ask", "direct", "deferred"] = "direct"
 
 
 # Requests about the open session.

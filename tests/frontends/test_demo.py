@@ -3,7 +3,7 @@ import re
 from astrid.frontends import demo
 from astrid.frontends.demo import demo_project
 from astrid.frontends.tui.app import AstridApp
-from astrid.frontends.tui.launch import run_controller
+from astrid.frontends.tui.controller import run_controller
 from astrid.frontends.tui.link import HostLink
 from astrid.host import sessions
 from tests.support.screen import User

@@ -11,8 +11,8 @@ from textual.events import Key, Paste
 
 from astrid.config.themes import built_in
 from astrid.frontends.tui.app import AstridApp
+from astrid.frontends.tui.controller import run_controller
 from astrid.frontends.tui.dock import PAUSE_SECONDS
-from astrid.frontends.tui.launch import run_controller
 from astrid.frontends.tui.link import HostLink
 from astrid.host.client import LocalHost
 from astrid.protocol.requests import SessionOptions

@@ -89,9 +89,12 @@ def unlisted(call):
 
 
 def files(place):
-    found = (path for path in place.project.rglob("*") if path.is_file())
-    named = ((str(path.relative_to(place.project)), path) for path in found)
-    return {name: path.read_text() for name, path in named if not name.startswith(".git/")}
+    texts = {}
+    for path in place.project.rglob("*"):
+        if path.is_file() and not (name := str(path.relative_to(place.project))).startswith(".git/"):
+            with contextlib.suppress(FileNotFoundError):  # the recorder removes a killed astrid's temporary files
+                texts[name] = path.read_text()
+    return texts
 
 
 def file_faults(place, just_killed=False):

@@ -6,7 +6,6 @@ import gc
 import os
 import sys
 
-from astrid.frontends.cli.launcher import Launcher
 from astrid.frontends.tui.first_frame import FirstFrame
 
 TYPE_CHECKING = False  # importing `typing` would delay the first frame
@@ -44,7 +43,7 @@ def main() -> NoReturn:
     words = _as_meant(sys.argv[1:])
     try:
         if _opens_full_screen(words):
-            Launcher(first_frame=True)
+            FirstFrame()
         code = _run_and_report(words)
     except KeyboardInterrupt:
         code = INTERRUPTED

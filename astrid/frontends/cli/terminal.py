@@ -1,20 +1,18 @@
-"""Runs a front end on a session of this process or of another, and goes on in the background if a session does."""
+"""Runs a front end in a terminal, on a session that it opens or on one that is open elsewhere."""
 
 import asyncio
 import os
-import signal
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from astrid.frontends.cli.launcher import Launcher
 from astrid.frontends.common import follow, post, submit
-from astrid.host.client import LocalHost
+from astrid.host.process import HostProcess
 from astrid.protocol import requests
 from astrid.protocol.dialogs import Dialog
-from astrid.protocol.errors import AstridError, UsageError
+from astrid.protocol.errors import UsageError
 from astrid.protocol.events import MAIN, Entry, Outcome, Remark
 from astrid.protocol.messages import UserMessage
 from astrid.protocol.requests import Client, ClientInfo, SessionOptions
@@ -23,31 +21,19 @@ from astrid.util.console import workspace as current_folder
 
 
 class Terminal:
-    """Making one forks unless `main` already has, so do that before any thread starts."""
+    """Making one forks, so do that before any thread starts."""
 
     def __init__(self, plain: bool) -> None:
-        self._launcher = Launcher.current or Launcher()
         self._plain = plain
-        self._about = ClientInfo("terminal", "", history="all" if plain else "recent")
-        self._hosts: list[LocalHost] = []
+        self._about = ClientInfo("terminal", os.urandom(6).hex(), history="all" if plain else "recent")
+        self._hosts = HostProcess(self._about)
 
     def run(self, work: Callable[[], Awaitable[int]]) -> int:
-        """Do the work, and then stay in the background for as long as a session of this process is open."""
-
         async def main() -> int:
-            self._launcher.die_with_parent()
             try:
-                code = await work()
-            except AstridError as error:
-                if not self._in_use:
-                    raise
-                complain(str(error))
-                code = error.exit_code
-            if self._in_use:
-                await self._go_on_in_background(code)
-            for host in self._hosts:  # one that was left for another session still has its worktrees to tidy
-                await host.close()
-            return code
+                return await work()
+            finally:
+                await self._hosts.close()
 
         return asyncio.run(main())
 
@@ -78,7 +64,7 @@ class Terminal:
 
     async def _show(self, options: SessionOptions, prompt: str | None, pick_session: bool) -> int | str:
         """If the session is open elsewhere, attach to it."""
-        client, options = await self._attached(options) or (self._connect_here(), options)
+        client, options = await self._attached(options) or (await self._hosts.connect(), options)
         return await self._show_with(client, options, prompt, pick_session)
 
     async def _show_with(
@@ -102,7 +88,7 @@ class Terminal:
 
     async def start_detached(self, options: SessionOptions, prompt: str) -> int:
         """Print the session's id once its first message is stored, and leave it running."""
-        client, stored, ids = self._connect_here(), asyncio.Event(), list[str]()
+        client, stored, ids = await self._hosts.connect(), asyncio.Event(), list[str]()
 
         def on_update(update: requests.Update) -> None:
             match update:
@@ -128,14 +114,6 @@ class Terminal:
             await client.close()
         say(ids[-1])
         return 0
-
-    @property
-    def _in_use(self) -> bool:
-        return any(host.in_use for host in self._hosts)
-
-    def _connect_here(self) -> Client:
-        self._hosts.append(host := LocalHost(outlives_clients=True))
-        return host.connect("terminal", history=self._about.history)
 
     async def _is_open(self, options: SessionOptions) -> bool:
         from astrid.host import sessions
@@ -167,14 +145,6 @@ class Terminal:
                 "Leave them out to attach, or add --fork to go on in a copy."
             )
         return client, replace(options, workspace=Path(info.workspace))
-
-    async def _go_on_in_background(self, code: int) -> None:
-        loop, finished = asyncio.get_running_loop(), asyncio.gather(*(host.finished() for host in self._hosts))
-        loop.add_signal_handler(signal.SIGHUP, lambda: None)  # the old terminal's may still be on its way
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, finished.cancel)
-        self._launcher.release(code)
-        await asyncio.wait([finished])
 
 
 async def show(

@@ -40,7 +40,6 @@ from astrid.protocol.requests import (
     GetTranscript,
     Leave,
     Leaving,
-    OpenSession,
     Respond,
     RunCommand,
     SessionState,
@@ -51,6 +50,10 @@ from astrid.protocol.requests import (
 )
 
 _COLLECT_AFTER_SECONDS = 0.3
+
+
+async def run_controller(app: AstridApp) -> None:
+    await ScreenController(app).run()
 
 
 class ScreenController:
@@ -67,8 +70,8 @@ class ScreenController:
         app, link = self._app, self._app.link
         try:
             link.listen(self._on_update)
-            await link.attach()
-            if not link.opened and await self._client.request(OpenSession(link.options, "ask")):
+            opened = await link.open()
+            if opened.trusted_now:
                 await link.load_settings()  # the project is now trusted, so its own settings apply
                 app.keymap = Keymap(link.settings.keys)
                 app.use_vi_keys(link.settings.vim)
@@ -81,6 +84,8 @@ class ScreenController:
             gc.freeze()  # objects from start-up live until exit, so the collector can skip them
             gc.set_threshold(10_000, 2, 2)  # drawn lines are in cycles that only a full collection frees
             gc.enable()
+            if opened.refused_message:
+                await self._submit(opened.refused_message)  # which shows why, and puts it in the prompt
             while True:
                 entered = await app.entered.get()
                 await (self._steer_agent(entered) if isinstance(entered, AgentCommand) else self._submit(entered))

@@ -1,6 +1,6 @@
 """Shows the prompt and echoes keys while the app loads, which takes ten times as long as Python's own start.
 
-The launcher's waiting parent echoes, and the child takes the terminal over with all that was typed. Nothing here may
+A short-lived child process echoes, and the app then takes the terminal over with all that was typed. Nothing here may
 import more than the light parts of the standard library.
 """
 
@@ -20,57 +20,68 @@ _ENTER = f"{ALTERNATE_SCREEN}\x1b[?25l\x1b[?7l\x1b[?2004h"  # with no cursor or 
 _LEAVE = "\x1b[0m\x1b[?2004l\x1b[?7h\x1b[?1049l\x1b[?25h"
 _ESCAPE_SEQUENCE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]?|O?.)?"
 _STDIN, _STDOUT = 0, 1
+_ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 _ECHOED_BYTES = 2048  # from the end of the input: more than a row can show
 _ROWS_FOR_LOWER_BORDER = 17
 COLOURS = ("background", "surface", "border", "text", "muted", "accent")  # of a palette; the first two go behind text
 
 
 class FirstFrame:
-    """Making one draws it. Fork after that: the parent calls `echo`, and the child `take_over` or `close`."""
+    """Making one draws it, and forks the process that echoes. Then call `take_over` or `close`."""
 
-    shown: "FirstFrame | None" = None  # until the child has taken the terminal over
+    shown: "FirstFrame | None" = None  # until the app has taken the terminal over
 
     def __init__(self) -> None:
         termios.tcdrain(_STDIN)  # a background job stops here until `fg`, before it reads the shell's own modes
         self.modes_before = termios.tcgetattr(_STDIN)
-        self._childs_end, self._parents_end = socket.socketpair()
         self._colours = _saved_colours()
         self._typed = bytearray()
         modes = termios.tcgetattr(_STDIN)
         modes[tty.LFLAG] &= ~(termios.ECHO | termios.ICANON | termios.IEXTEN | termios.ISIG)
         modes[tty.IFLAG] &= ~(termios.IXON | termios.IXOFF | termios.ICRNL | termios.INLCR | termios.IGNCR)
         modes[tty.CC][termios.VMIN] = 1
+        signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING_SIGNALS)  # in the child for good, as the parent acts on them
         termios.tcsetattr(_STDIN, termios.TCSANOW, modes)
         write_to_terminal(_ENTER)
         self._draw()
+        self._connection, childs_end = socket.socketpair()
+        parent, self._child = os.getpid(), os.fork()
+        if not self._child:
+            try:
+                self._connection.close()
+                self._echo(childs_end, parent)
+            finally:
+                os._exit(0)
+        childs_end.close()
         FirstFrame.shown = self
+        for number in (signal.SIGHUP, signal.SIGTERM):
+            signal.signal(number, self._exit)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _ENDING_SIGNALS)
 
-    def echo(self, child: int) -> None:
-        """Returns once the child has taken the terminal over, or has ended."""
-        self._childs_end.close()
+    def _echo(self, connection: socket.socket, parent: int) -> None:
+        """Returns once the parent has taken the terminal over, or has been killed."""
         signal.signal(signal.SIGWINCH, lambda *_: self._draw())
-        with self._parents_end as connection, contextlib.suppress(OSError):  # the terminal or the child is gone
-            while select.select([connection.fileno(), _STDIN], [], [])[0] == [_STDIN]:
-                if not (keys := os.read(_STDIN, 1 << 16)):
-                    break
-                self._typed += keys
-                if b"\x03" in keys and b"\x1b[200~" not in self._typed:  # Ctrl+C, unless it may be part of a paste
-                    os.kill(child, signal.SIGINT)
-                self._draw(whole=False)
-            signal.signal(signal.SIGWINCH, signal.SIG_DFL)
-            if connection.recv(1):
-                connection.sendall(self._typed)
-            else:
-                self._restore()
+        while select.select([connection.fileno(), _STDIN], [], [])[0] == [_STDIN]:
+            if not (keys := os.read(_STDIN, 1 << 16)):
+                break
+            self._typed += keys
+            if b"\x03" in keys and b"\x1b[200~" not in self._typed:  # Ctrl+C, unless it may be part of a paste
+                os.kill(parent, signal.SIGINT)
+            self._draw(whole=False)
+        signal.signal(signal.SIGWINCH, signal.SIG_DFL)
+        if connection.recv(1):
+            connection.sendall(self._typed)
+        else:
+            self._restore()
 
     def take_over(self) -> bytes:
         """Returns what was typed. The terminal stays as it is, and the caller has to restore it."""
-        FirstFrame.shown = None
-        self._parents_end.close()
-        with self._childs_end as connection, connection.makefile("rb") as reply, contextlib.suppress(OSError):
-            connection.send(b"?")
-            return reply.read()
-        return b""
+        FirstFrame.shown, typed = None, b""
+        with self._connection, self._connection.makefile("rb") as reply, contextlib.suppress(OSError):
+            self._connection.send(b"?")
+            typed = reply.read()
+        os.waitpid(self._child, 0)
+        return typed
 
     @classmethod
     def close(cls) -> None:
@@ -78,6 +89,11 @@ class FirstFrame:
         if frame := cls.shown:
             frame.take_over()
             frame._restore()
+
+    def _exit(self, number: int, _: object) -> None:
+        """Until the app has handlers of its own."""
+        self.close()
+        os._exit(128 + number)
 
     def _restore(self) -> None:
         write_to_terminal(_LEAVE)

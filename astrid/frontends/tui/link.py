@@ -1,11 +1,28 @@
 """The screen's connection to the host. It does not import Textual, so that a turn can start while that loads."""
 
 import asyncio
-from typing import Self
+import contextvars
+from typing import NamedTuple, Self
 
 from astrid.frontends.common import follow
 from astrid.host.client import ScreenSettings, screen_settings
-from astrid.protocol.requests import Client, Detached, SessionClosed, SessionOptions, Snapshot, Update, UpdateListener
+from astrid.protocol.errors import AstridError
+from astrid.protocol.requests import (
+    Client,
+    Detached,
+    OpenSession,
+    SendMessage,
+    SessionClosed,
+    SessionOptions,
+    Snapshot,
+    Update,
+    UpdateListener,
+)
+
+
+class Opened(NamedTuple):
+    trusted_now: bool
+    refused_message: str | None
 
 
 class HostLink:
@@ -15,11 +32,11 @@ class HostLink:
 
     def __init__(self, client: Client, options: SessionOptions) -> None:
         self.client, self.options = client, options
-        self.opened = False
+        self._has_session = False
         self.detaching = False
         self.next_session = ""  # the id of the session to show once this screen has closed
         self.farewell = ""  # printed on exit: how to resume the last session that had messages
-        self._attached = False
+        self._opening: asyncio.Task[Opened] | None = None
         self._buffered: list[Update] = []
         self._listener: UpdateListener = self._buffered.append
 
@@ -27,13 +44,31 @@ class HostLink:
         self.settings = await asyncio.to_thread(screen_settings, self.options)
         return self
 
-    async def attach(self) -> None:
-        if not self._attached:
-            self._attached = True
-            await follow(self.client, self._on_update)
+    def open(self, message: str | None = None) -> asyncio.Task[Opened]:
+        """Attach, open a session if the host has none, and send the message. Only the first call does so."""
+        self._opening = self._opening or asyncio.create_task(self._open(message))
+        return self._opening
+
+    async def close(self) -> None:
+        if self._opening:
+            self._opening.cancel()
+            await asyncio.gather(self._opening, return_exceptions=True)
+        await self.client.close()
+
+    async def _open(self, message: str | None) -> Opened:
+        await follow(self.client, self._on_update)
+        trusted = not self._has_session and await self.client.request(OpenSession(self.options, "ask"))
+        try:
+            if message:
+                await self.client.request(SendMessage(message))
+        except AstridError:
+            return Opened(trusted, message)
+        return Opened(trusted, None)
 
     def listen(self, listener: UpdateListener) -> None:
-        self._listener = listener
+        """It runs in the caller's context, where Textual finds its app, whichever task an update comes from."""
+        context = contextvars.copy_context()
+        self._listener = lambda update: context.copy().run(listener, update)
         for update in self._buffered:
             listener(update)
         self._buffered.clear()
@@ -42,5 +77,5 @@ class HostLink:
         if isinstance(update, SessionClosed | Detached):
             self.farewell = update.farewell
         elif isinstance(update, Snapshot):
-            self.opened = bool(update.session)
+            self._has_session = bool(update.session)
         self._listener(update)

@@ -93,13 +93,7 @@ async def test_a_session_that_is_open_elsewhere_can_be_forked(server, project):
             assert second.app.session.id != first.app.session.id
 
 
-def test_the_runtime_is_not_loaded_before_the_screen_starts(project):
-    code = """import asyncio, pathlib, sys
-from astrid.host.client import LocalHost
-from astrid.protocol.requests import SessionOptions
-from astrid.frontends.tui.app import AstridApp
-from astrid.frontends.tui.launch import run_tui
-async def look(app): print("astrid.runtime.session" in sys.modules)
-AstridApp.run_async = look
-asyncio.run(run_tui(LocalHost().connect("test"), SessionOptions(pathlib.Path.cwd()), None, False))"""
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=project, text=True) == "False\n"
+def test_the_screen_does_not_load_the_runtime():
+    code = """import sys, astrid.frontends.cli.chat, astrid.frontends.cli.terminal, astrid.frontends.tui.controller
+print([name for name in sys.modules if name.startswith(("astrid.runtime", "astrid.providers"))])"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
