@@ -206,7 +206,7 @@ class Host:
             if self._hosted:
                 for client in self._clients.values():
                     client.dismiss_dialogs()  # their commands would go on with a closed session
-                self._hosted.return_unread()
+                self._hosted.unread.give_back()
                 await self._hosted.close()
         finally:
             self._hosted = new  # so that it is closed in the end, whatever has failed
@@ -251,14 +251,14 @@ class Host:
             return False
         if how == "hangup":  # people close a terminal to stop an agent
             return self._detached or hosted.was_detached or session.has_goal or session.settings.detach_on_close
-        return how == "detach" or (self._detached and hosted.is_busy)
+        return how == "detach" or (self._detached and hosted.idle.is_busy)
 
     async def _close_when_idle(self) -> None:
         """Also once nobody can attach any more, as it could then neither be answered nor stopped."""
         try:
             while not self._is_kept_open and not self._current.closed:
                 hosted = self._current
-                waits = [asyncio.create_task(hosted.until_idle())]
+                waits = [asyncio.create_task(hosted.idle.until_idle())]
                 if not hosted.session.options.worker:  # there, the lease says how long it stays open
                     waits.append(asyncio.create_task(self._listener.until_unreachable()))
                 try:
@@ -289,7 +289,7 @@ class Host:
 
         schema = await checked_schema(request.schema)
         hosted = self._current
-        steering, sent = hosted.open_session.status.working, hosted.messages_sent
+        steering, sent = hosted.open_session.status.working, hosted.unread.sent
         hosted.subscribe(schedules=False)
         hosted.note_driver(client)
         view = await run(request.text)
@@ -305,9 +305,9 @@ class Host:
             raise UsageError("This session cannot go on in the background. Only one that `astrid` started can.")
         if isinstance(view, Reload):
             await self._send_history(lambda entries, omitted: requests.TranscriptReplaced(tuple(entries), omitted))
-        started_by_another = self._current is hosted and hosted.messages_sent != sent
+        started_by_another = self._current is hosted and hosted.unread.sent != sent
         if self._current.session.status.busy and (schema or not steering) and not started_by_another:
-            self._current.note_sender(client)
+            self._current.unread.note_sender(client)
             self._current.enforce(schema)
         self._current.send_status()
         return valid_throughout(view)

@@ -3,31 +3,29 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
-from itertools import groupby
 from typing import Any, cast
 
 import msgspec
 from msgspec.structs import asdict
 
 from astrid.host.connection import ClientConnection
+from astrid.host.idling import IdleWatch
 from astrid.host.listener import Listener
 from astrid.host.live_state import ACTIVITY_LENGTH, DETACHED_FILE, LiveState
 from astrid.host.programs import AnswerSchema, checked_schema
 from astrid.host.prompt import PromptService
+from astrid.host.unread import UnreadMessages
 from astrid.plugins.interfaces import ChangeBrowser
 from astrid.protocol import requests
-from astrid.protocol.errors import AstridError, DisconnectedError
+from astrid.protocol.errors import DisconnectedError
 from astrid.protocol.events import MAIN, Answer, Approval, Entry, Outcome, Picked, Spent, Status
-from astrid.protocol.messages import Plan, Reply, ToolResult, UserMessage
+from astrid.protocol.messages import Plan, Reply, ToolResult
 from astrid.protocol.requests import AgentFolder, Cursor, Snapshot, TurnResult, Update
 from astrid.protocol.text import valid, valid_throughout
 from astrid.protocol.wording import cost_of, excerpt
-from astrid.runtime.plugin import Plugin
 from astrid.runtime.session import Session
 from astrid.util.files import write_atomically
 
-IDLE_SECONDS = 1  # a script's next message often follows at once
-PENDING_SECONDS = 60  # between two looks at pending work, as another process can call it off
 _TERMINALS = ("terminal", "dashboard")  # the clients that the user types into themselves
 _NOT_KEPT = ("sandbox", "model", "mode", "effort", "budget")  # nothing may store a waiver, and the log has the rest
 
@@ -42,13 +40,12 @@ class HostedSession:
     ) -> None:
         self._listener, self._is_kept_open, self._listening = listener, is_kept_open, False
         self.session, self._prompts = session, PromptService(session)
-        self._senders: list[tuple[UserMessage, ClientConnection]] = []  # who gets each back if it goes unread
-        self._news = asyncio.Event()  # the session has had an event, or has closed
-        self.messages_sent = self._reread_after = 0
         self._closing: asyncio.Task[None] | None = None
         self._broadcast = broadcast
         self._subscribed = False
         self._live = LiveState()
+        self.unread = UnreadMessages(session, broadcast)
+        self.idle = IdleWatch(session, self._live, lambda: self.closed)
         self._folders: dict[str, AgentFolder] = {}
         self._status, self._answer = session.status, ""
         self._scheduler: asyncio.Task[None] | None = None
@@ -65,11 +62,6 @@ class HostedSession:
         return self.session
 
     @property
-    def is_busy(self) -> bool:
-        status = self.session.status
-        return bool(status.working or status.jobs or self._live.asked)
-
-    @property
     def was_detached(self) -> bool:
         return (self.session.log.folder / DETACHED_FILE).exists()
 
@@ -83,19 +75,6 @@ class HostedSession:
         with contextlib.suppress(OSError):  # a full disk stops the session itself, with a better message
             path = self.session.log.folder / DETACHED_FILE
             await asyncio.to_thread(write_atomically, path, msgspec.json.encode(flags), 0o600)
-
-    async def until_idle(self) -> None:
-        """Return once it has closed, or has had nothing to do for a moment."""
-        session = self.session
-        while not self.closed:
-            await session.until(lambda: self.closed or not self.is_busy)
-            self._news.clear()
-            await asyncio.sleep(IDLE_SECONDS)
-            if not self.closed and await self._will_wake():
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._news.wait(), PENDING_SECONDS)
-            elif not (self.is_busy or self._news.is_set()):
-                return
 
     async def stop(self) -> None:
         session = self.open_session
@@ -124,7 +103,7 @@ class HostedSession:
             case requests.CancelTurn():
                 self.session.cancel()
             case requests.TakeBack():
-                return self.session.take_back([it for it in self.session.unread if self._sender(it) in (client, None)])
+                return self.unread.take_back(client)
             case requests.Respond():
                 return self._respond(client, request)
             case requests.Describe():
@@ -164,7 +143,7 @@ class HostedSession:
         known = after.entry if after and after.session == session.id else 0
         if continues := any(entry.id == known for entry in reversed(entries)):
             entries = [entry for entry in entries if (entry.id or 0) > known]
-        live, folders = self._live, (folder for agent, folder in self._folders.items() if agent in session.agents)
+        live, folders = self._live, self._folders.values()
         warnings, asked = tuple(live.warnings.values()), tuple(live.asked.values())
         return Snapshot(state, tuple(entries), warnings, asked, (), (*folders, *live.in_progress), continues)
 
@@ -186,21 +165,6 @@ class HostedSession:
         at_terminal = client.info.name in _TERMINALS
         session.driven_by_terminal = at_terminal and (session.driven_by_terminal or not session.status.working)
 
-    def note_sender(self, client: ClientConnection) -> None:
-        """The unread messages that are new since the last call are this client's."""
-        known = {id(message): sender for message, sender in self._senders}
-        self._senders = [(message, known.get(id(message), client)) for message in self.session.unread]
-
-    def return_unread(self) -> None:
-        """Each goes back to its sender. If that one has gone, it goes to every client."""
-        for sender, messages in groupby(self.session.unread, self._sender):
-            send = sender.send if sender else self._broadcast
-            send(requests.TakenBack(tuple(self.session.take_back(list(messages)))))
-
-    def _sender(self, message: UserMessage) -> ClientConnection | None:
-        senders = (sender for sent, sender in self._senders if sent is message)
-        return next((sender for sender in senders if sender.listener and not sender.has_left), None)
-
     async def close(self) -> None:
         """It goes on even if its caller is cancelled, and every caller waits for the end."""
         self._closing = self._closing or asyncio.create_task(self._close())
@@ -216,7 +180,7 @@ class HostedSession:
         session = self.session
         self._listener.stop()  # before the lease is given up, or this could remove the next holder's socket
         session.changed()
-        self._news.set()
+        self.idle.news.set()
         if self._scheduler:
             self._scheduler.cancel()
             await asyncio.wait([self._scheduler])
@@ -233,8 +197,8 @@ class HostedSession:
         self.subscribe(schedules=False)  # or an approval of this turn would reach nobody
         self.note_driver(client)
         self.session.send(request.text, request.images, request.key, request.queue, request.relayed)
-        self.note_sender(client)
-        self.messages_sent += 1
+        self.unread.note_sender(client)
+        self.unread.sent += 1
         if schema or not steering:
             self.enforce(schema)
         self.send_status()
@@ -254,14 +218,8 @@ class HostedSession:
         self.session.audit("answer", agent=asked.agent, call_id=call_id, by=by, detail=f"{detail} from {by}")
         return True
 
-    async def _will_wake(self) -> bool:
-        try:
-            return any([await plugin.has_pending_work() for plugin in self.session.plugins(Plugin)])
-        except AstridError:  # what cannot be read will not fire either, and must not keep the process for ever
-            return False
-
     async def _describe(self) -> requests.LiveSummary:
-        will_wake = not self.closed and await self._will_wake()
+        will_wake = await self.idle.will_wake()
         state: requests.State = (
             "needs_you" if self._live.asked else "working" if self.session.status.working else "idle"
         )
@@ -298,19 +256,12 @@ class HostedSession:
             self.send_status()  # a program that reads the usage when it sees a reply finds that reply counted
         elif isinstance(event, Outcome) and event.stop != "done" and entry.agent == MAIN and not self.closed:
             if self._is_kept_open():
-                self.return_unread()
-            elif event.stop != "cancelled":  # nobody is there to take them back
-                self._rereading = asyncio.create_task(self._read_mail_after_turn())
-
-    async def _read_mail_after_turn(self) -> None:
-        main = self.session.main
-        await self.session.until(lambda: not main.busy)
-        if main.has_user_mail and self.messages_sent > self._reread_after:  # once, as storing them may be what fails
-            self._reread_after = self.messages_sent
-            main.wake()
+                self.unread.give_back()
+            elif event.stop != "cancelled":
+                self.unread.try_again()
 
     def _remember(self, entry: Entry) -> None:
-        self._news.set()
+        self.idle.news.set()
         if entry.id:
             self._listen()
         self._live.apply(entry)
@@ -321,6 +272,8 @@ class HostedSession:
                 self._send_folder(entry.agent)
             case ToolResult(details=Plan(text)):
                 self._answer = text
+            case Outcome():
+                self._folders.pop(entry.agent, None)
 
     def _send_folder(self, agent_id: str) -> None:
         if agent_id not in self._folders and (agent := self.session.agents.get(agent_id)):

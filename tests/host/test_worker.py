@@ -97,7 +97,7 @@ class Fleet:
 @pytest.fixture
 async def fleet(cluster, configure, project, tmp_path, monkeypatch):
     configure("cluster.lease_seconds = 1")
-    monkeypatch.setattr("astrid.host.hosted_session.IDLE_SECONDS", 0.05)
+    monkeypatch.setattr("astrid.host.idling.IDLE_SECONDS", 0.05)
     async with open_cluster(replace(cluster.settings, lease_seconds=1)) as connection:
         fleet = Fleet(connection, project, tmp_path)
         yield fleet
