@@ -228,6 +228,7 @@ class SessionSummary(Struct, frozen=True):
     exit_code: int | None = None  # the same
     worker: str = ""  # of a session in the cluster: who has it, or had it last
     remote: bool = False  # it is in the cluster
+    estimated: bool = False  # part of the cost is astrid's estimate
 
 
 class SavedSession(Tagged, frozen=True, tag="saved_session"):

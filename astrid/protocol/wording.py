@@ -26,10 +26,10 @@ WHY_STOP_ASKING = "The sandbox confines commands, and /rewind undoes changes to 
 UNITS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 
 
-def dollars(cost: float | None) -> str:
+def dollars(cost: float | None, estimated: bool = False) -> str:
     if cost is None:
         return "cost unknown"
-    return "<$0.01" if 0 < cost < 0.005 else f"${cost:,.2f}"
+    return marked("<$0.01" if 0 < cost < 0.005 else f"${cost:,.2f}", estimated)
 
 
 def marked(figure: str, estimated: bool) -> str:
@@ -37,7 +37,7 @@ def marked(figure: str, estimated: bool) -> str:
 
 
 def cost_of(usage: Usage) -> str:
-    return marked(dollars(usage.cost_usd), usage.estimated and usage.cost_usd is not None)
+    return dollars(usage.cost_usd, usage.estimated)
 
 
 def age(moment: float) -> str:

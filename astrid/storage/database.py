@@ -140,5 +140,5 @@ class Database:
         (version,) = connection.execute("PRAGMA user_version").fetchone()
         if version > len(MIGRATIONS):
             raise AstridError(f"{self.path} was written by a newer astrid. Upgrade astrid to open it.")
-        for number, script in enumerate(MIGRATIONS[version:], version + 1):
-            connection.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT;")
+        if script := ";".join(MIGRATIONS[version:]):
+            connection.executescript(f"BEGIN; {script}; PRAGMA user_version = {len(MIGRATIONS)}; COMMIT;")

@@ -15,6 +15,7 @@ from astrid.protocol.events import Entry, Ran, Stored
 from astrid.protocol.messages import Notice, Reply, ToolCall, ToolResult, UserMessage
 from astrid.protocol.text import valid
 
+_IS_ESTIMATE = """instr(body, CAST('"estimated":true' AS BLOB))"""
 # The database's version is the number of these that were applied. Never edit one that was released.
 MIGRATIONS = (
     """
@@ -47,6 +48,8 @@ MIGRATIONS = (
         FOREIGN KEY (session, event) REFERENCES events (session, id) ON DELETE CASCADE
     ) WITHOUT ROWID
     """,
+    # With `agent`, so that a salvage does not take its entries for those of another index.
+    f"CREATE INDEX estimated_events ON events (session, agent) WHERE {_IS_ESTIMATE}",
 )
 TITLE_LENGTH = 80
 WORKTREE_MARK = "worktree"  # a file in a session's folder that names the worktree in which it works
@@ -68,14 +71,16 @@ class SessionInfo(msgspec.Struct, frozen=True):
     updated: float
     cost_usd: float | None
     schedule: str  # the job that started it, if one did
+    estimated: bool = False  # part of the cost is astrid's estimate
 
     @classmethod
     def of(cls, row: tuple[Any, ...]) -> "SessionInfo":
-        return cls(row[0], os.fsdecode(row[1]), *row[2:])
+        return replace(cls(row[0], os.fsdecode(row[1]), *row[2:]), estimated=bool(row[-1]))
 
 
 WorkspaceKey = str | bytes
-SESSION_COLUMNS = ", ".join(SessionInfo.__struct_fields__)
+_HAS_ESTIMATE = f"EXISTS (SELECT 1 FROM events WHERE session = sessions.id AND {_IS_ESTIMATE})"
+SESSION_COLUMNS = ", ".join([*SessionInfo.__struct_fields__[:-1], _HAS_ESTIMATE])
 _SELECT = "SELECT body, agent, id, parent, time FROM events WHERE session = ?"  # as in `Entry`
 SELECT_EVENTS = f"{_SELECT} ORDER BY id"
 SELECT_EVENTS_AMONG = f"{_SELECT} AND id IN (SELECT value FROM json_each(?)) ORDER BY id"

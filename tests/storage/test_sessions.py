@@ -25,6 +25,16 @@ def test_list_show_export_delete(astrid, server, home):
     assert astrid("sessions", "show", session).returncode == 2
 
 
+async def test_a_list_marks_a_cost_that_is_estimated(astrid, server, start):
+    server.script(Say('"estimated":true'), Say("cut short", cut=True), Say("done"))
+    for title in ("exact", "guessed"):
+        agent = await start(model="openai/gpt-6.2-sol")
+        await agent.turn(title)
+        await agent.session.close()
+    rows = astrid("sessions", "list").stdout.splitlines()
+    assert [row.split()[-1] for row in rows if "(est.)" in row] == ["guessed"]
+
+
 async def test_cleanup_asks_first_and_spares_what_is_recent_or_open(astrid, server, start):
     server.respond = lambda _: Say("done")
     astrid("-p", "closed")

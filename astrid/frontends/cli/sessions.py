@@ -69,7 +69,7 @@ def _row(summary: SessionSummary, everywhere: bool) -> tuple[str, ...]:
     marks += [f"worktree {summary.worktree}"] * bool(summary.worktree)
     title = "".join(f"[{mark}] " for mark in marks) + summary.title
     place = summary.workspace if everywhere else summary.branch
-    return summary.id, age(summary.updated), dollars(summary.cost_usd), place, title
+    return summary.id, age(summary.updated), dollars(summary.cost_usd, summary.estimated), place, title
 
 
 @app.command()

@@ -111,6 +111,7 @@ class WorkerSession(Plugin):
             title=status.title or base.title,
             branch=status.branch,
             cost_usd=status.usage.cost_usd,
+            estimated=status.usage.estimated,
             activity=excerpt(session.clean(self._live.activity or ending), ACTIVITY_LENGTH),
             receipt=outcome.receipt.text if outcome and outcome.receipt else "",
             exit_code=outcome.exit_code if outcome else None,

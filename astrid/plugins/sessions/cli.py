@@ -70,7 +70,7 @@ def _enable_redaction(database: Database) -> None:
 
 def _row(info: SessionInfo, place: str) -> tuple[str, ...]:
     mark = f"[schedule {info.schedule}] " if info.schedule else ""
-    return info.id, age(info.updated), dollars(info.cost_usd), place, mark + info.title
+    return info.id, age(info.updated), dollars(info.cost_usd, info.estimated), place, mark + info.title
 
 
 @app.command()
@@ -80,7 +80,7 @@ async def show(session: SessionId) -> None:
     async with Database(astrid_home(), complain) as database:
         info = await find_session(database, session)
         facts = {"id": info.id, "folder": info.workspace, "branch": info.branch, "last used": age(info.updated)}
-        table([*facts.items(), ("cost", dollars(info.cost_usd)), ("", "")])
+        table([*facts.items(), ("cost", dollars(info.cost_usd, info.estimated)), ("", "")])
         say(as_markdown(info.title, await SqliteEventStore(database, info.id, Path(info.workspace)).read()).rstrip())
 
 

@@ -73,7 +73,7 @@ async def _pick_session(context: CommandContext) -> View | None:
 
     def choice(info: SessionInfo, snippet: str = "") -> Choice:
         place = info.branch if info.workspace == here else f"{Path(info.workspace).name}/ {info.branch}".rstrip()
-        detail = " · ".join(filter(None, [age(info.updated), place, dollars(info.cost_usd)]))
+        detail = " · ".join(filter(None, [age(info.updated), place, dollars(info.cost_usd, info.estimated)]))
         offered[command := f"/resume {info.id}"] = info, snippet
         return Choice(info.title or info.id, detail, command)
 

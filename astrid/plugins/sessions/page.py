@@ -26,7 +26,9 @@ def as_html(info: SessionInfo, entries: list[Entry]) -> str:
         # A sub-agent is drawn where its parent started it.
         by_agent[entry.event.parent_agent if isinstance(entry.event, Spawned) else entry.agent].append(entry)
     started = f"{datetime.fromtimestamp(info.created, UTC):%Y-%m-%d %H:%M} UTC"
-    facts = " · ".join(filter(None, [Path(info.workspace).name, info.branch, started, dollars(info.cost_usd), info.id]))
+    facts = " · ".join(
+        filter(None, [Path(info.workspace).name, info.branch, started, dollars(info.cost_usd, info.estimated), info.id])
+    )
     lines = [
         '<!doctype html><html><head><meta charset="utf-8">',
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',

@@ -97,7 +97,7 @@ class SessionList(Widget):
         place = row(
             (project_of(summary), palette.text), (branch_of(summary) and DOT + branch_of(summary), palette.muted)
         )
-        figures = " ?" if summary.cost_usd is None else f" {dollars(summary.cost_usd)}"
+        figures = " ?" if summary.cost_usd is None else f" {dollars(summary.cost_usd, summary.estimated)}"
         if self.size.width >= _WIDE:
             figures += f"  {age(summary.updated):>8}  {summary.id}"
         return justify(self._columns(task, place), row((figures, palette.muted)), self.size.width)
