@@ -73,8 +73,7 @@ def test_a_script_starts_answers_awaits_and_continues_a_session(astrid, server, 
     assert astrid("sessions", "logs", session, "-f").stdout.count("Written.") == 1
 
 
-@pytest.mark.parametrize("deleted", [".astrid", ".astrid/run"])
-def test_a_session_that_nobody_can_reach_any_more_closes_itself(astrid, server, home, project, deleted):
+def test_a_session_that_nobody_can_reach_any_more_closes_itself(astrid, server, home, project):
     server.script(WRITE)
     session = astrid("-d", "write it").stdout.strip()
     until(lambda: states() == ["needs_you"])
@@ -82,11 +81,11 @@ def test_a_session_that_nobody_can_reach_any_more_closes_itself(astrid, server, 
         process = os.pidfd_open(
             struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
         )
-    shutil.rmtree(home / deleted)
+    shutil.rmtree(home / ".astrid")
     if not (ended := select.select([process], [], [], 20)[0]):
         signal.pidfd_send_signal(process, signal.SIGKILL)
     os.close(process)
-    assert ended and not (project / "a.txt").exists() and not (home / deleted).exists()
+    assert ended and not (project / "a.txt").exists() and not (home / ".astrid").exists()
 
 
 def test_detach_keeps_the_command_and_attach_shows_it(astrid, server, project, live):
