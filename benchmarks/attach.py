@@ -20,6 +20,7 @@ from astrid.protocol import requests
 from astrid.protocol.errors import DisconnectedError
 from astrid.protocol.events import MAIN, Answer, Approval, Delta, Entry, Outcome, Spawned
 from astrid.protocol.messages import Reply, ToolResult
+from astrid.protocol.updates import Cursor, Disconnected
 from benchmarks.scratch import processes_in, scratch
 from tests.support.model import Call, Say
 from tests.support.terminal import Terminal
@@ -58,7 +59,7 @@ class Follower:
 
     async def attach(self):
         self.client = await sessions.connect(self.session, requests.ClientInfo("follower", ""))
-        after = requests.Cursor(self.session, self.entries[-1].id) if self.entries else None
+        after = Cursor(self.session, self.entries[-1].id) if self.entries else None
         snapshot, self._streamed = await self.client.attach(after, self.hear), ""
         if after and not snapshot.continues:
             self.faults.append("a cursor was not taken")
@@ -109,7 +110,7 @@ async def approve_all(session):
     for entry in (await client.attach(None, updates.put_nowait)).asked:
         updates.put_nowait(entry)
     with contextlib.suppress(DisconnectedError):
-        while not isinstance(update := await updates.get(), requests.Disconnected):
+        while not isinstance(update := await updates.get(), Disconnected):
             if isinstance(update, Entry) and isinstance(update.event, Approval):
                 await asyncio.sleep(0.05)  # so that some clients attach while it is open
                 await client.request(requests.Respond(update.event.id, Answer("once")))

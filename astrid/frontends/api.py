@@ -36,8 +36,9 @@ from astrid.protocol.events import (
     Stop,
 )
 from astrid.protocol.messages import Plan, Reply, ToolResult, Usage, UserMessage
-from astrid.protocol.requests import Client, SessionOptions, SessionState, Snapshot, TurnResult, Update, checked_prompt
+from astrid.protocol.requests import Client, SessionOptions, TurnResult, checked_prompt
 from astrid.protocol.text import valid_throughout
+from astrid.protocol.updates import SessionState, Snapshot, Update
 from astrid.util.tasks import call_function
 
 __all__ = [

@@ -9,7 +9,8 @@ from astrid.protocol import requests
 from astrid.protocol.dialogs import Dialog, FileView, View
 from astrid.protocol.errors import AstridError, DisconnectedError, UsageError
 from astrid.protocol.events import MAIN, Approval, Entry, Picked, Question, Settled
-from astrid.protocol.requests import COMMAND_FORM, Client, HistoryEntry, Request, Snapshot, Update, UpdateListener
+from astrid.protocol.requests import COMMAND_FORM, Client, HistoryEntry, Request
+from astrid.protocol.updates import Snapshot, Update, UpdateListener
 
 Asked = Approval | Question | Dialog
 

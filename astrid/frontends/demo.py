@@ -20,16 +20,8 @@ from astrid.protocol.dialogs import ChecklistDialog
 from astrid.protocol.errors import AstridError
 from astrid.protocol.events import MAIN, Answer, Approval, Delta, Entry, Outcome, Picked, Remark, Rewound, Spawned
 from astrid.protocol.messages import Diff, History, Message, Reply, Text, ToolCall, ToolResult, Usage, UserMessage
-from astrid.protocol.requests import (
-    Client,
-    OpenSession,
-    Respond,
-    RunCommand,
-    SendMessage,
-    SessionOptions,
-    Update,
-    WaitForTurn,
-)
+from astrid.protocol.requests import Client, OpenSession, Respond, RunCommand, SendMessage, SessionOptions, WaitForTurn
+from astrid.protocol.updates import Update
 from astrid.util.console import say
 
 FILES = {

@@ -16,7 +16,8 @@ from astrid.protocol.dialogs import Palette
 from astrid.protocol.errors import DisconnectedError, UsageError
 from astrid.protocol.events import Delta
 from astrid.protocol.messages import History, Reply
-from astrid.protocol.requests import Client, ClientInfo, Cursor, Request, SessionOptions, Snapshot, UpdateListener
+from astrid.protocol.requests import Client, ClientInfo, Request, SessionOptions
+from astrid.protocol.updates import Cursor, Snapshot, UpdateListener
 
 if TYPE_CHECKING:
     from astrid.host.host import Host

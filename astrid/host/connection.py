@@ -15,8 +15,9 @@ from astrid.protocol import dialogs
 from astrid.protocol.dialogs import Choice, ConfirmDialog, Dialog, PickDialog
 from astrid.protocol.errors import AstridError, DemoChosen, MissingKeyError, SessionBusyError, UsageError
 from astrid.protocol.events import MAIN, Answer, Entry, Picked, Remark, Settled
-from astrid.protocol.requests import ClientInfo, Update, UpdateListener
+from astrid.protocol.requests import ClientInfo
 from astrid.protocol.text import valid, valid_throughout
+from astrid.protocol.updates import Update, UpdateListener
 from astrid.providers.keys import KEYED_PROVIDERS
 from astrid.runtime.commands import PreviewFunction, SearchFunction
 from astrid.runtime.options import Options

@@ -22,17 +22,17 @@ from astrid.protocol.dialogs import AttachTo, Quit, Reload, ShowText, View
 from astrid.protocol.errors import DisconnectedError, UsageError
 from astrid.protocol.events import MAIN, Delta, Entry, Remark
 from astrid.protocol.messages import History, Reply
-from astrid.protocol.requests import (
-    ClientInfo,
+from astrid.protocol.requests import ClientInfo, Leaving, Request, SavedSession
+from astrid.protocol.text import valid, valid_throughout
+from astrid.protocol.updates import (
+    CommandStarted,
     Cursor,
-    Leaving,
-    Request,
-    SavedSession,
+    Detached,
     Snapshot,
+    TranscriptReplaced,
     Update,
     UpdateListener,
 )
-from astrid.protocol.text import valid, valid_throughout
 from astrid.runtime.commands import CommandContext, is_slow, run_command
 from astrid.runtime.options import Options
 from astrid.runtime.session import Session
@@ -241,7 +241,7 @@ class Host:
             return hosted.session.take_back()
         session_id = hosted.session.id
         way_back = f"To come back: astrid attach {session_id}. To end it: astrid sessions stop {session_id}"
-        client.send(requests.Detached(f"The session goes on. {way_back}"))
+        client.send(Detached(f"The session goes on. {way_back}"))
         return []
 
     def _goes_on(self, hosted: HostedSession, how: Leaving) -> bool:
@@ -280,7 +280,7 @@ class Host:
     async def _run_command(self, client: ClientConnection, request: requests.RunCommand) -> View | None:
         async def run(text: str) -> View | None:
             session = self._current.open_session
-            client.send(requests.CommandStarted(valid(text), is_slow(session, text)))
+            client.send(CommandStarted(valid(text), is_slow(session, text)))
             switch, log_in = partial(self._switch, client), partial(self._log_in, client)
             context = CommandContext(
                 session, client.info, client.ask, run, switch, log_in, has_screen=request.has_screen
@@ -299,12 +299,12 @@ class Host:
 
             farewell = await send_to_workers(hosted.open_session, self._close_session, client.send)
             for other in list(self._clients.values()):
-                other.send(requests.Detached(farewell))
+                other.send(Detached(farewell))
             return Quit()
         if view == Quit(detach=True) and not (self._outlives_clients or client.info.remote):
             raise UsageError("This session cannot go on in the background. Only one that `astrid` started can.")
         if isinstance(view, Reload):
-            await self._send_history(lambda entries, omitted: requests.TranscriptReplaced(tuple(entries), omitted))
+            await self._send_history(lambda entries, omitted: TranscriptReplaced(tuple(entries), omitted))
         started_by_another = self._current is hosted and hosted.unread.sent != sent
         if self._current.session.status.busy and (schema or not steering) and not started_by_another:
             self._current.unread.note_sender(client)

@@ -20,8 +20,9 @@ from astrid.protocol import requests
 from astrid.protocol.errors import DisconnectedError
 from astrid.protocol.events import MAIN, Answer, Approval, Entry, Outcome, Picked, Spent, Status
 from astrid.protocol.messages import Plan, Reply, ToolResult
-from astrid.protocol.requests import AgentFolder, Cursor, Snapshot, TurnResult, Update
+from astrid.protocol.requests import TurnResult
 from astrid.protocol.text import valid, valid_throughout
+from astrid.protocol.updates import AgentFolder, Alerts, Cursor, SessionClosed, SessionState, Snapshot, ToolInfo, Update
 from astrid.protocol.wording import cost_of, excerpt
 from astrid.runtime.session import Session
 from astrid.util.files import write_atomically
@@ -135,10 +136,10 @@ class HostedSession:
 
     def snapshot(self, entries: Sequence[Entry], after: Cursor | None = None) -> Snapshot:
         session, settings = self.session, self.session.settings
-        alerts = requests.Alerts(**asdict(settings.attention))
-        tools = {name: requests.ToolInfo(tool.label, tool.kind) for name, tool in session.tools.items()}
+        alerts = Alerts(**asdict(settings.attention))
+        tools = {name: ToolInfo(tool.label, tool.kind) for name, tool in session.tools.items()}
         workspace, limit = session.options.workspace, settings.limits.prompt_bytes
-        state = requests.SessionState(session.id, workspace, session.saved, session.status, alerts, limit, tools)
+        state = SessionState(session.id, workspace, session.saved, session.status, alerts, limit, tools)
         # A cursor is no use once the session was switched, or rewound to before it.
         known = after.entry if after and after.session == session.id else 0
         if continues := any(entry.id == known for entry in reversed(entries)):
@@ -188,7 +189,7 @@ class HostedSession:
         if session.saved and not session.options.scripted:
             usage = session.status.usage
             farewell = f"{usage.tokens:,} tokens, {cost_of(usage)}. To go on: astrid --resume {session.id}"
-            self._broadcast(requests.SessionClosed(farewell))
+            self._broadcast(SessionClosed(farewell))
         self._broadcast = lambda _: None
 
     async def _send(self, client: ClientConnection, request: requests.SendMessage) -> None:

@@ -12,7 +12,8 @@ from msgspec import Raw
 from astrid.host import wire
 from astrid.host.address import Address
 from astrid.protocol.errors import AstridError, DisconnectedError
-from astrid.protocol.requests import ClientInfo, Cursor, Disconnected, Request, Snapshot, UpdateListener
+from astrid.protocol.requests import ClientInfo, Request
+from astrid.protocol.updates import Cursor, Disconnected, Snapshot, UpdateListener
 
 T = TypeVar("T")
 ANSWER_SECONDS = 5

@@ -17,16 +17,8 @@ from msgspec.structs import replace
 
 from astrid.host import wire
 from astrid.protocol.errors import AstridError, UsageError
-from astrid.protocol.requests import (
-    ClientInfo,
-    Cursor,
-    Describe,
-    Leaving,
-    Request,
-    RequestFailed,
-    Snapshot,
-    UpdateListener,
-)
+from astrid.protocol.requests import ClientInfo, Describe, Leaving, Request, RequestFailed
+from astrid.protocol.updates import Cursor, Snapshot, UpdateListener
 
 BACKLOG_BYTES = 16 * 1024 * 1024  # of updates that a client has not read. Beyond that it is dropped
 HELLO_SECONDS = 10

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from astrid.host.connection import ClientConnection
 from astrid.protocol.messages import UserMessage
-from astrid.protocol.requests import TakenBack, Update
+from astrid.protocol.updates import TakenBack, Update
 from astrid.runtime.session import Session
 
 

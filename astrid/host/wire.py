@@ -12,8 +12,9 @@ from msgspec import Raw, Struct
 
 from astrid import __version__
 from astrid.protocol.messages import Tagged
-from astrid.protocol.requests import ClientInfo, Cursor, Request, RequestFailed, Snapshot, Update
+from astrid.protocol.requests import ClientInfo, Request, RequestFailed
 from astrid.protocol.text import valid_throughout
+from astrid.protocol.updates import Cursor, Snapshot, Update
 
 VERSION = f"{__version__} (protocol 1)"  # both ends must have the same
 _encode = msgspec.json.Encoder(enc_hook=lambda path: quote(os.fsencode(path))).encode  # a path may not be UTF-8

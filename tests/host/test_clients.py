@@ -11,20 +11,15 @@ from astrid.protocol.events import Answer, Approval, CallOutput, Entry, Picked, 
 from astrid.protocol.messages import Reply, UserMessage
 from astrid.protocol.requests import (
     CancelTurn,
-    Cursor,
     OpenSession,
     Respond,
     RunCommand,
     SendMessage,
-    SessionClosed,
     SessionOptions,
-    Snapshot,
     TakeBack,
-    TakenBack,
-    ToolInfo,
-    TranscriptReplaced,
     WaitForTurn,
 )
+from astrid.protocol.updates import Cursor, SessionClosed, Snapshot, TakenBack, ToolInfo, TranscriptReplaced
 from tests.support.json_client import JsonClient
 from tests.support.model import Call, Say
 

@@ -22,6 +22,7 @@ from astrid.protocol.dialogs import ChecklistDialog
 from astrid.protocol.errors import UsageError
 from astrid.protocol.events import Picked
 from astrid.protocol.messages import Reply, UserMessage
+from astrid.protocol.updates import TranscriptReplaced
 from astrid.storage.sessions import claimed, is_open
 from tests.support.model import Call, Say
 from tests.support.terminal import Terminal
@@ -232,8 +233,8 @@ async def test_a_rewind_sends_a_terminal_only_the_recent_entries(hosted, live, s
     await terminal.request(requests.RunCommand("/rewind 3 conversation"))
     await terminal.close()
     everything = await hosted.request(requests.GetTranscript())
-    (replaced,) = (update for update in updates if isinstance(update, requests.TranscriptReplaced))
-    assert replaced == requests.TranscriptReplaced(tuple(everything[-3:]), everything[-4].id)
+    (replaced,) = (update for update in updates if isinstance(update, TranscriptReplaced))
+    assert replaced == TranscriptReplaced(tuple(everything[-3:]), everything[-4].id)
 
 
 def test_a_detached_session_stays_for_its_wake_up_and_then_closes(astrid, server, live):

@@ -8,6 +8,7 @@ import pytest
 from msgspec import inspect as types
 
 from astrid.protocol import requests
+from astrid.protocol.updates import Update
 from astrid.storage.schema import decode_event
 from tests.support.json_client import response_type, through_json
 
@@ -50,7 +51,7 @@ def examples(kind, within=()):
 
 
 @pytest.mark.parametrize(
-    "kind", [requests.Update, requests.ClientInfo, requests.RequestFailed, *REQUESTS, *map(response_type, REQUESTS)]
+    "kind", [Update, requests.ClientInfo, requests.RequestFailed, *REQUESTS, *map(response_type, REQUESTS)]
 )
 def test_it_comes_back_equal(kind):
     for value in examples(types.type_info(kind)):

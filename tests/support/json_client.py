@@ -4,7 +4,8 @@ import asyncio
 
 from astrid.host.wire import decode, encode, response_type
 from astrid.protocol.errors import AstridError
-from astrid.protocol.requests import RequestFailed, Snapshot, Update
+from astrid.protocol.requests import RequestFailed
+from astrid.protocol.updates import Snapshot, Update
 
 
 def through_json(value, kind):

@@ -18,8 +18,17 @@ from astrid.protocol import requests
 from astrid.protocol.dialogs import Copy, Quit, Reload, ShowDashboard, ShowFiles, ShowText, View
 from astrid.protocol.errors import AstridError, UsageError
 from astrid.protocol.events import Entry, Outcome, Status, Stop
-from astrid.protocol.requests import CommandInfo, SessionOptions, SessionState, Snapshot, Update, checked_prompt
+from astrid.protocol.requests import CommandInfo, SessionOptions, checked_prompt
 from astrid.protocol.text import fenced
+from astrid.protocol.updates import (
+    AgentFolder,
+    CommandStarted,
+    SessionState,
+    Snapshot,
+    TakenBack,
+    TranscriptReplaced,
+    Update,
+)
 from astrid.protocol.wording import MODE_SUMMARIES
 
 INTERNAL_ERROR = -32603
@@ -192,13 +201,13 @@ class EditorThread:
                 if not self._updates.session_id:  # else it was opened again once the project was trusted
                     self._updates.session_id, self._announced = session.id, session.status
                     self._transcript.replay(update.entries)
-            case requests.TranscriptReplaced():
+            case TranscriptReplaced():
                 self._transcript.say("The editor still shows what was taken back, until you open this thread again.")
-            case requests.TakenBack(texts):
+            case TakenBack(texts):
                 self._put_back(texts)
-            case requests.AgentFolder(agent, folder):
+            case AgentFolder(agent, folder):
                 self._folders[agent] = folder
-            case requests.CommandStarted():
+            case CommandStarted():
                 self._command_is_slow = update.slow
         self._answering.on_update(update)
 

@@ -31,8 +31,8 @@ from astrid.protocol.events import (
 )
 from astrid.protocol.messages import Diff, Notice, Plan, Reply, Todo, Todos, ToolCall, ToolResult, UserMessage
 from astrid.protocol.messages import Text as TextBlock
-from astrid.protocol.requests import ToolInfo
 from astrid.protocol.text import fenced, literal, valid
+from astrid.protocol.updates import ToolInfo
 
 LIVE_CHARACTERS = 4000  # an update replaces the output so far, so only its end is sent
 _HUNK = re.compile(r"@@ -(\d+),\d+ \+(\d+),")

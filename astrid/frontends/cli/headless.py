@@ -22,6 +22,7 @@ from astrid.protocol.events import Entry, Outcome, Remark, Retrying, Status, as_
 from astrid.protocol.messages import ToolResult, Usage
 from astrid.protocol.requests import Client, SessionOptions, TurnResult
 from astrid.protocol.text import readable
+from astrid.protocol.updates import SessionState, Snapshot, Update
 from astrid.util.console import complain, say, write
 
 STDIN_NOTE_SECONDS = 3
@@ -31,7 +32,7 @@ NOTICEABLE_SECONDS = 2
 class HeadlessRun:
     def __init__(self, client: Client, output_format: str, streams_input: bool = False) -> None:
         self._client, self._format, self._streams_input = client, output_format, streams_input
-        self._session: requests.SessionState | None = None
+        self._session: SessionState | None = None
         self._builder = ResultBuilder()
         self._streaming = output_format == "stream-json"
         self._schema: dict[str, Any] | None = None
@@ -119,9 +120,9 @@ class HeadlessRun:
             self._builder.answer = render(view, "raw")
         return bool(self._session and self._session.status.busy)
 
-    def _on_update(self, update: requests.Update) -> None:
+    def _on_update(self, update: Update) -> None:
         match update:
-            case requests.Snapshot():
+            case Snapshot():
                 self._session = update.session
             case Entry():
                 self._on_entry(update)

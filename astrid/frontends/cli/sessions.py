@@ -24,6 +24,7 @@ from astrid.protocol.events import MAIN, Answer, Approval, Entry, Outcome, Picke
 from astrid.protocol.messages import Reply, UserMessage
 from astrid.protocol.requests import Client, SessionSummary
 from astrid.protocol.text import printable, readable
+from astrid.protocol.updates import Disconnected, SessionClosed, Snapshot, Update
 from astrid.protocol.wording import age, dollars
 from astrid.util.console import complain, say, synchronous, table, workspace, write
 
@@ -157,7 +158,7 @@ async def wait(session: SessionId) -> int:
     """Wait for the turn to end, print its answer, and exit with its exit code."""
     info, outcome = await sessions.find(session), None
 
-    def tell_of_questions(update: requests.Update) -> None:
+    def tell_of_questions(update: Update) -> None:
         if isinstance(update, Entry) and isinstance(update.event, Approval | Question):
             complain(f"It needs you: {update.event.title}")
 
@@ -237,11 +238,11 @@ class _LogPrinter:
         else:
             self._transcript.show_with_prompts(entry)
 
-    def on_update(self, update: requests.Update) -> None:
-        if isinstance(update, requests.SessionClosed | requests.Disconnected):
+    def on_update(self, update: Update) -> None:
+        if isinstance(update, SessionClosed | Disconnected):
             self.closed.set()
         elif not self.closed.is_set():  # or else it is of the next session in that terminal
-            for entry in update.entries if isinstance(update, requests.Snapshot) else [update]:
+            for entry in update.entries if isinstance(update, Snapshot) else [update]:
                 if isinstance(entry, Entry):
                     self.show(entry)
 

@@ -16,6 +16,7 @@ from astrid.protocol.errors import UsageError
 from astrid.protocol.events import MAIN, Entry, Outcome, Remark
 from astrid.protocol.messages import UserMessage
 from astrid.protocol.requests import Client, ClientInfo, SessionOptions
+from astrid.protocol.updates import SessionState, Snapshot, Update
 from astrid.util.console import complain, say
 from astrid.util.console import workspace as current_folder
 
@@ -90,9 +91,9 @@ class Terminal:
         """Print the session's id once its first message is stored, and leave it running."""
         client, stored, ids = await self._hosts.connect(), asyncio.Event(), list[str]()
 
-        def on_update(update: requests.Update) -> None:
+        def on_update(update: Update) -> None:
             match update:
-                case requests.Snapshot(session=requests.SessionState(id=session_id)):
+                case Snapshot(session=SessionState(id=session_id)):
                     ids.append(session_id)
                 case Entry(Remark(text)):
                     complain(text)

@@ -44,7 +44,17 @@ from astrid.protocol.events import (
     Settled,
     Status,
 )
-from astrid.protocol.requests import Client, SearchChoices, SessionOptions, SessionState, Snapshot, Update
+from astrid.protocol.requests import Client, SearchChoices, SessionOptions
+from astrid.protocol.updates import (
+    Detached,
+    Disconnected,
+    SessionClosed,
+    SessionState,
+    Snapshot,
+    TakenBack,
+    TranscriptReplaced,
+    Update,
+)
 from astrid.protocol.wording import SCOPE_SUMMARIES, STOP_ASKING, WHY_STOP_ASKING
 from astrid.util.console import has_terminal
 
@@ -214,14 +224,14 @@ class PlainChat:
                 self._transcript.replay(update.entries)
                 if text := recap(update.entries, status):
                     self._console.line(text)
-            case requests.TranscriptReplaced(entries):
+            case TranscriptReplaced(entries):
                 self._console.line("The conversation now ends like this:")
                 self._transcript.replay(entries)
-            case requests.TakenBack(texts):
+            case TakenBack(texts):
                 self._console.put_back([Prose(text) for text in texts])
-            case requests.SessionClosed(farewell) | requests.Detached(farewell):
+            case SessionClosed(farewell) | Detached(farewell):
                 self._console.line(farewell)
-            case requests.Disconnected(reason) if self._task:
+            case Disconnected(reason) if self._task:
                 self._console.line(reason)
                 self._task.cancel()
             case Settled() if update.id in self._asking:  # such as a sign-in that the browser has finished

@@ -21,7 +21,8 @@ from astrid.frontends.tui.transcript.view import CopyRequested, FileClicked, Tra
 from astrid.protocol.dialogs import Palette, ShowChanges
 from astrid.protocol.errors import UsageError
 from astrid.protocol.events import Remark, Status
-from astrid.protocol.requests import CancelTurn, SessionState
+from astrid.protocol.requests import CancelTurn
+from astrid.protocol.updates import SessionState
 
 if TYPE_CHECKING:
     from astrid.frontends.tui.dashboard.screen import DashboardScreen

@@ -33,15 +33,10 @@ from astrid.protocol.dialogs import (
 )
 from astrid.protocol.errors import AstridError, DisconnectedError, UsageError
 from astrid.protocol.events import MAIN, Approval, Entry, Outcome, Picked, Question, Remark, Status
-from astrid.protocol.requests import (
-    Activate,
+from astrid.protocol.requests import Activate, GetTranscript, Leave, Leaving, Respond, RunCommand
+from astrid.protocol.updates import (
     CommandStarted,
     Disconnected,
-    GetTranscript,
-    Leave,
-    Leaving,
-    Respond,
-    RunCommand,
     SessionState,
     Snapshot,
     TakenBack,

@@ -15,8 +15,8 @@ from urllib.parse import unquote
 from astrid.frontends.tui.textual_internals import LoopDriver, TerminalApp
 from astrid.protocol.errors import UsageError
 from astrid.protocol.events import MAIN, Approval, Entry, Outcome, Question, Settled, Status
-from astrid.protocol.requests import Alerts
 from astrid.protocol.text import printable, readable
+from astrid.protocol.updates import Alerts
 from astrid.protocol.wording import counted, excerpt
 from astrid.util.files import find_program
 

@@ -7,17 +7,8 @@ from typing import NamedTuple, Self
 from astrid.frontends.common import follow
 from astrid.host.client import ScreenSettings, screen_settings
 from astrid.protocol.errors import AstridError
-from astrid.protocol.requests import (
-    Client,
-    Detached,
-    OpenSession,
-    SendMessage,
-    SessionClosed,
-    SessionOptions,
-    Snapshot,
-    Update,
-    UpdateListener,
-)
+from astrid.protocol.requests import Client, OpenSession, SendMessage, SessionOptions
+from astrid.protocol.updates import Detached, SessionClosed, Snapshot, Update, UpdateListener
 
 
 class Opened(NamedTuple):

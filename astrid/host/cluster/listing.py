@@ -15,8 +15,9 @@ from astrid.host.cluster.records import SessionRecord
 from astrid.protocol.errors import UsageError
 from astrid.protocol.events import MAIN, Choices, Entry, Outcome, Spent, Status
 from astrid.protocol.messages import Reply, Usage
-from astrid.protocol.requests import Alerts, SessionState, SessionSummary, ToolInfo
+from astrid.protocol.requests import SessionSummary
 from astrid.protocol.text import valid_throughout
+from astrid.protocol.updates import Alerts, SessionState, ToolInfo
 
 
 async def summaries(cluster: Cluster) -> list[SessionSummary]:

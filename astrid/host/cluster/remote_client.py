@@ -21,7 +21,18 @@ from astrid.protocol import requests
 from astrid.protocol.dialogs import Quit, ShowDashboard
 from astrid.protocol.errors import AstridError, DisconnectedError, UnreachableError, UsageError
 from astrid.protocol.events import MAIN, Approval, Entry, Question, Remark, Settled
-from astrid.protocol.requests import ClientInfo, Cursor, Request, SessionSummary, Snapshot, Update, UpdateListener
+from astrid.protocol.requests import ClientInfo, Request, SessionSummary
+from astrid.protocol.updates import (
+    Cursor,
+    Detached,
+    Disconnected,
+    Ending,
+    SessionClosed,
+    Snapshot,
+    TranscriptReplaced,
+    Update,
+    UpdateListener,
+)
 from astrid.runtime.session import Session
 from astrid.util.tasks import cancel_all
 
@@ -94,7 +105,7 @@ class RemoteClient:
             case requests.CompleteArgument(command) if command not in COMMANDS:
                 return []
             case requests.Leave():
-                self._tell(requests.Detached(f"The session is in the cluster. To come back: astrid attach {self._id}"))
+                self._tell(Detached(f"The session is in the cluster. To come back: astrid attach {self._id}"))
                 return []
             case requests.WaitForTurn():
                 return await self._wait()
@@ -170,7 +181,7 @@ class RemoteClient:
                 warned = True
             except AstridError as error:
                 self._ended, self._summary = True, replace(self._summary, state="closed")
-                self._tell(requests.Disconnected(str(error)))
+                self._tell(Disconnected(str(error)))
                 return
         self._tell_of_end()
 
@@ -208,14 +219,14 @@ class RemoteClient:
 
     def _catch_up(self, snapshot: Snapshot) -> None:
         if self._cursor and not snapshot.continues and snapshot.entries:  # its last worker died with steps unstored
-            self._tell(requests.TranscriptReplaced(snapshot.entries))
+            self._tell(TranscriptReplaced(snapshot.entries))
             snapshot = replace(snapshot, entries=())
         status: Sequence[Update] = [Entry(snapshot.session.status, MAIN)] if snapshot.session else []
         for update in (*snapshot.entries, *status, *snapshot.in_progress, *snapshot.asked):
             self._tell(update)
 
     def _on_update(self, update: Update) -> None:
-        if not isinstance(update, requests.Ending):  # to a worker, a handover is an end too
+        if not isinstance(update, Ending):  # to a worker, a handover is an end too
             self._tell(update)
 
     def _tell(self, update: Update) -> None:
@@ -225,7 +236,7 @@ class RemoteClient:
 
     def _note(self, update: Update) -> None:
         match update:
-            case Snapshot(entries=entries) | requests.TranscriptReplaced(entries):
+            case Snapshot(entries=entries) | TranscriptReplaced(entries):
                 for entry in (*entries[-1:], *getattr(update, "asked", ())):
                     self._note(entry)
             case Entry(Approval(id=asked) | Question(id=asked)):
@@ -236,5 +247,5 @@ class RemoteClient:
                 self._cursor, self._furthest = number, max(number, self._furthest)
 
     def _tell_of_end(self) -> None:
-        self._tell(requests.SessionClosed(f"To bring it home: astrid sessions pull {self._id}"))
-        self._tell(requests.Disconnected(f"Session {self._id} has finished."))
+        self._tell(SessionClosed(f"To bring it home: astrid sessions pull {self._id}"))
+        self._tell(Disconnected(f"Session {self._id} has finished."))

@@ -13,7 +13,8 @@ from astrid.protocol import requests
 from astrid.protocol.dialogs import Dialog
 from astrid.protocol.errors import UsageError
 from astrid.protocol.events import Answer, Approval, Entry, Question
-from astrid.protocol.requests import COMMAND_FORM, Request, Snapshot
+from astrid.protocol.requests import COMMAND_FORM, Request
+from astrid.protocol.updates import Snapshot
 
 COMMANDS = frozenset(
     {"help", "status", "tools", "cost", "usage", "context", "compact", "summary", "effort", "rename", "copy"}

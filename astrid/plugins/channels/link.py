@@ -21,8 +21,9 @@ from astrid.protocol.effects import Mode, stricter
 from astrid.protocol.errors import AstridError
 from astrid.protocol.events import MAIN, Approval, Entry, Outcome, Question, Remark, Settled, Status
 from astrid.protocol.messages import Diff, Reply, UserMessage
-from astrid.protocol.requests import Client, Snapshot, Update
+from astrid.protocol.requests import Client
 from astrid.protocol.text import fenced, literal, printable, shortened
+from astrid.protocol.updates import Cursor, Disconnected, SessionClosed, Snapshot, TakenBack, Update
 
 MESSAGE_CHARACTERS = 60_000
 _CUT_SHORT = "astrid stopped before it had finished. Send a message to go on."
@@ -106,7 +107,7 @@ class SessionLink:
 
     async def attach(self, from_now: bool = False) -> None:
         """Tell the chat what it has missed, and from then on what happens."""
-        after = requests.Cursor(self.state.session, self.state.entry) if self.state.entry else None
+        after = Cursor(self.state.session, self.state.entry) if self.state.entry else None
         snapshot = await self.client.attach(after, self._listen)
         self._take_snapshot(snapshot, from_now)
         await self._writer.write(state=self.state)
@@ -160,11 +161,11 @@ class SessionLink:
                 if isinstance(event, Reply) and self.status and self.status.mode != "plan":
                     self.state.mode = self.status.mode
                 self._later(partial(self._tell, update))
-            case requests.TakenBack(texts):
+            case TakenBack(texts):
                 self._later(partial(self.return_unread, texts))
             case Snapshot(session=session) if session and session.id == self.state.session:
                 pass
-            case Snapshot() | requests.SessionClosed() | requests.Disconnected():
+            case Snapshot() | SessionClosed() | Disconnected():
                 self.ended = True  # also if a terminal switched to another session, which is not this chat's to see
                 self.asked.clear()
                 self._later(self._end)

@@ -16,6 +16,7 @@ from astrid.host.worker.backlog import read_tasks
 from astrid.protocol import requests
 from astrid.protocol.events import Answer, Approval, Outcome
 from astrid.protocol.messages import Reply
+from astrid.protocol.updates import Disconnected
 from tests.host.cluster.test_tunnel import WRITE, events, until
 from tests.support.model import Say
 from tests.support.serving import serving
@@ -103,7 +104,7 @@ async def test_a_script_steers_a_session_from_the_queue_to_its_end_and_on(worker
     assert (await until(lambda: events(seen, Approval)))[0].scopes == ("once", "session")
     assert (await run("sessions", "approve", session)).stdout == "Approved: a.txt\n"
     assert (await run("sessions", "wait", session)).stdout == "Written.\n"
-    await until(lambda: isinstance(seen[-1], requests.Disconnected))
+    await until(lambda: isinstance(seen[-1], Disconnected))
     await client.close()
     (summary,) = await sessions.overview()
     assert (summary.state, summary.remote, bool(summary.worker)) == ("closed", True, True)

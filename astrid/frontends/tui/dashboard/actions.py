@@ -23,6 +23,7 @@ from astrid.protocol.dialogs import ConfirmDialog
 from astrid.protocol.errors import AstridError, DisconnectedError, UsageError
 from astrid.protocol.events import Answer, Approval, Entry, Picked, Question, Settled
 from astrid.protocol.requests import Client, SessionSummary
+from astrid.protocol.updates import Disconnected, SessionState, Snapshot, TranscriptReplaced, Update
 
 
 class WithdrawnError(AstridError):
@@ -44,14 +45,14 @@ async def peek(summary: SessionSummary, view: TranscriptView) -> None:
     """Show the session's recent transcript, and follow it until it closes."""
     ended = asyncio.Event()
 
-    def on_update(update: requests.Update) -> None:
+    def on_update(update: Update) -> None:
         match update:
-            case requests.Snapshot(session=requests.SessionState() as session) if session.id == summary.id:
+            case Snapshot(session=SessionState() as session) if session.id == summary.id:
                 view.tools = session.tools
                 view.load(list(update.entries))
-            case requests.Snapshot() | requests.Disconnected():  # its terminal has gone on to another session
+            case Snapshot() | Disconnected():  # its terminal has gone on to another session
                 ended.set()
-            case requests.TranscriptReplaced(entries) if not ended.is_set():
+            case TranscriptReplaced(entries) if not ended.is_set():
                 view.load(list(entries))
             case Entry() if not ended.is_set():
                 view.apply(update)
@@ -67,10 +68,10 @@ async def peek(summary: SessionSummary, view: TranscriptView) -> None:
 
 async def answer(summary: SessionSummary, dock: Dock) -> str:
     """Show what has waited longest. The answer names that one's id, so it can never apply to a later one."""
-    updates: asyncio.Queue[requests.Update] = asyncio.Queue()
+    updates: asyncio.Queue[Update] = asyncio.Queue()
 
     async def withdrawal(asked_id: str) -> None:
-        while not isinstance(update := await updates.get(), requests.Disconnected):
+        while not isinstance(update := await updates.get(), Disconnected):
             if isinstance(update, Entry) and isinstance(update.event, Settled) and update.event.id == asked_id:
                 return
 

@@ -27,7 +27,7 @@ from astrid.frontends.tui.transcript.items import FeedItem, ToolCallItem
 from astrid.protocol.dialogs import Palette
 from astrid.protocol.events import MAIN, AgentState, Delta, Entry, Outcome, Spawned, Spent
 from astrid.protocol.messages import Reply, Usage, UserMessage
-from astrid.protocol.requests import ToolInfo
+from astrid.protocol.updates import ToolInfo
 from astrid.protocol.wording import cost_of
 
 KEPT_ITEMS = 500

@@ -47,7 +47,7 @@ from astrid.protocol.messages import (
     ToolResult,
     UserMessage,
 )
-from astrid.protocol.requests import ToolInfo
+from astrid.protocol.updates import ToolInfo
 
 _LIVE_OUTPUT = 8000  # characters kept of a running command's output
 _CHECK = "Check"  # the label of a command that astrid runs for a goal

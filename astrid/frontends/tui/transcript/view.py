@@ -33,7 +33,7 @@ from astrid.protocol.dialogs import FileView, Palette
 from astrid.protocol.errors import AstridError
 from astrid.protocol.events import MAIN, Entry, Outcome, Remark
 from astrid.protocol.messages import UserMessage
-from astrid.protocol.requests import ToolInfo
+from astrid.protocol.updates import ToolInfo
 from astrid.protocol.wording import counted
 
 _FRAME_SECONDS = 1 / 15

@@ -31,7 +31,7 @@ from astrid.protocol.messages import (
     Usage,
     UserMessage,
 )
-from astrid.protocol.requests import ToolInfo
+from astrid.protocol.updates import ToolInfo
 from astrid.runtime.kernel import NUDGE
 from astrid.runtime.session import known_tools
 from tests.support.screen import DEFAULT
