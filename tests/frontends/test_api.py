@@ -24,7 +24,7 @@ ASK = Call("ask_user", question="Which?", options=["red", "blue"])
 def through_json(monkeypatch):
     """The tests that start another Python use the direct client."""
     connect = LocalHost.connect
-    monkeypatch.setattr(LocalHost, "connect", lambda host, name: JsonClient(connect(host, name)))
+    monkeypatch.setattr(LocalHost, "connect", lambda host, name, **given: JsonClient(connect(host, name, **given)))
 
 
 def python(code, cwd):
