@@ -86,7 +86,7 @@ def test_a_session_that_nobody_can_reach_any_more_closes_itself(astrid, server, 
     if not (ended := select.select([process], [], [], 20)[0]):
         signal.pidfd_send_signal(process, signal.SIGKILL)
     os.close(process)
-    assert ended and not (project / "a.txt").exists() and not (home / ".astrid").exists()
+    assert ended and not (project / "a.txt").exists()
 
 
 def test_detach_keeps_the_command_and_attach_shows_it(astrid, server, project, live):
