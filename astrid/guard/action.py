@@ -99,7 +99,8 @@ class Output(Struct, frozen=True):
     images: tuple[Image, ...] = ()
     seen: tuple[FileVersion, ...] = ()
     then: Action | None = None  # a further action of the same call, authorized separately
-    is_build_log: bool = False  # of a test, build or install, so the model gets only its failures and summary
+    # Whether it is the log of a test, build or install. Of a long one, the model gets only the failures and summary.
+    is_build_log: Callable[[], bool] | None = None
     skipped: bool = False  # the user did not take what the call offered
 
 

@@ -59,7 +59,7 @@ class Gate:
         return self._prepared(call, decision, mode, agent.emit, None)
 
     async def prepare_speculative(self, asked: ToolCall, emit: Emit, claimed: asyncio.Event) -> Prepared | None:
-        """Only a call that asks nobody and changes nothing, so that it does no harm if the reply then drops it.
+        """Only a call that asks nobody. If it changes nothing either, it can start before the reply has finished.
 
         `claimed` is set once the finished reply is known to hold the call.
         """
@@ -71,8 +71,9 @@ class Gate:
             decision = await self._authorizer.decide(call)
         except Exception:  # `prepare` meets it again, and tells the model
             return None
-        prepared = self._prepared(call, decision, mode, emit, claimed)
-        return prepared if prepared.read_only and decision.verdict == "run" and not decision.single_use else None
+        if decision.verdict != "run" or decision.single_use:  # a plugin may have a say, as a skill's allowed tools do
+            return None
+        return self._prepared(call, decision, mode, emit, claimed)
 
     def title(self, asked: ToolCall) -> str:
         """For a call that will not run. Empty if its tool has gone or its arguments do not fit."""
@@ -266,19 +267,19 @@ class _SpeculativeCall:
         self._claimed.set()
         for event in self._held:
             self._show(event)
-        result = await self.running
-        assert result
-        return result
+        prepared = await self.preparing
+        assert prepared
+        return await self.running or await prepared.run()
 
     async def _prepare(self, gate: Gate, before: "_SpeculativeCall | None") -> Prepared | None:
-        """After a call that may change something, no read may start."""
-        if before and not await before.preparing:
+        """After a call that may change something, no other can be judged yet."""
+        if before and not ((earlier := await before.preparing) and earlier.read_only):
             return None
         return await gate.prepare_speculative(self.asked, self._emit, self._claimed)
 
     async def _run(self) -> ToolResult | None:
         prepared = await self.preparing
-        return await prepared.run() if prepared else None
+        return await prepared.run() if prepared and prepared.read_only else None
 
     def _emit(self, event: Event) -> None:
         if self._claimed.is_set():
@@ -306,7 +307,7 @@ class SpeculativeReads:
     async def prepare(self, asked: ToolCall) -> Prepared:
         """What was started counts only while the finished reply has the very same calls, in the same order."""
         if self._waiting and self._waiting[0].asked == asked and (prepared := await self._waiting[0].preparing):
-            return Prepared(True, self._waiting.popleft().claim, title=prepared.title)
+            return replace(prepared, run=self._waiting.popleft().claim)
         self.discard()
         return await self._gate.prepare(asked)
 

@@ -22,10 +22,8 @@ from astrid.protocol.errors import UsageError
 from astrid.protocol.messages import CallStatus, Diff, ToolResult
 from astrid.protocol.text import valid
 from astrid.storage.protocols import BlobStore
-from astrid.tools.build_log import shorten_log
+from astrid.tools.build_log import LOG_BYTES, shorten_log
 from astrid.tools.output import clip
-
-QUICK_CHARACTERS = 8000  # a shorter output is redacted sooner than a thread could be woken
 
 
 class Rules(NamedTuple):
@@ -53,11 +51,12 @@ class Workspace:
 
     async def learn_secrets(self, named: Iterable[Path] = (), everywhere: bool = False) -> None:
         """Teach the redactor these files and the top `.env` files. `everywhere` costs a search of the workspace."""
-        files = [*named, *(await self.sandbox.secret_files() if everywhere else ())]
+        if everywhere:
+            await self.sandbox.start()
 
         def learn() -> None:
             top = (file for file in self.root.glob(".env*") if self.boundary.classify(file) == "secret")
-            for file in {*files, *top}:
+            for file in {*named, *top, *(self.sandbox.secret_files() if everywhere else ())}:
                 self.redactor.learn_file(file)
 
         await asyncio.to_thread(learn)
@@ -73,12 +72,15 @@ class Workspace:
     ) -> ToolResult:
         """A tool's output, made fit for the model, the log and the screen: valid, redacted and of bounded size."""
         limits, redactor = limits or self.limits, self.redactor
+        uncut_bytes = min(LOG_BYTES, limits.result_bytes)
 
-        def make() -> ToolResult:
-            content, details = redactor.redact(valid(output.content)), output.details
-            if of_secret:
-                content = redactor.redact_secret_file(content)
-            if output.is_build_log:
+        def redacted() -> str:
+            content = redactor.redact(valid(output.content))
+            return redactor.redact_secret_file(content) if of_secret else content
+
+        def make(content: str) -> ToolResult:
+            details = output.details
+            if output.is_build_log and len(content.encode()) > uncut_bytes and output.is_build_log():
                 content = shorten_log(content, self.blobs, limits)
             if len(content.encode()) > limits.result_bytes:
                 content = clip(content, self.blobs, limits)
@@ -87,9 +89,11 @@ class Workspace:
             content = content if content.strip() else "(empty)"
             return ToolResult(call_id, status, content, title, details, output.images, output.seen)
 
-        quick = len(output.content) < min(QUICK_CHARACTERS, limits.result_bytes // 4)
-        quick &= not output.is_build_log  # it may be saved to a file
-        return make() if quick and not isinstance(output.details, Diff) else await asyncio.to_thread(make)
+        # A short output is redacted sooner than a thread could be woken, and no file has to be saved for it.
+        is_short = len(output.content) < uncut_bytes and not isinstance(output.details, Diff)
+        if is_short and len((content := redacted()).encode()) <= uncut_bytes:
+            return make(content)
+        return await asyncio.to_thread(lambda: make(redacted()))
 
     async def close(self) -> None:
         async with self.closing:

@@ -39,9 +39,9 @@ class Database:
     async def read(self, query: Callable[[sqlite3.Connection], T]) -> T:
         return await self._run("BEGIN", query)
 
-    async def write(self, change: Callable[[sqlite3.Connection], T]) -> T:
-        """One transaction, on the disk when this returns."""
-        return await self._run("BEGIN IMMEDIATE", change)
+    async def write(self, change: Callable[[sqlite3.Connection], T], synced: bool = True) -> T:
+        """One transaction. Unless `synced`, it survives a kill at once, and a power cut only from the next write on."""
+        return await self._run("BEGIN IMMEDIATE", change, synced)
 
     def write_and_close(self, change: Callable[[sqlite3.Connection], T]) -> T:
         """One transaction on the calling thread, which it blocks."""
@@ -56,31 +56,32 @@ class Database:
             await asyncio.get_running_loop().run_in_executor(self._thread, connection.close)
         self._thread.shutdown(wait=False)
 
-    async def _run(self, begin: str, work: Callable[[sqlite3.Connection], T]) -> T:
+    async def _run(self, begin: str, work: Callable[[sqlite3.Connection], T], synced: bool = True) -> T:
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, self._transact, begin, work)
+            return await asyncio.get_running_loop().run_in_executor(self._thread, self._transact, begin, work, synced)
         finally:
             while self.warn and self._reports:
                 self.warn(self._reports.pop(0))
 
-    def _transact(self, begin: str, work: Callable[[sqlite3.Connection], T]) -> T:
+    def _transact(self, begin: str, work: Callable[[sqlite3.Connection], T], synced: bool = True) -> T:
         try:
             try:
-                return self._attempt(begin, work)
+                return self._attempt(begin, work, synced)
             except sqlite3.DatabaseError as error:
                 if not is_damage(error):
                     raise
             self._replace()
             self.replaced += 1
-            return self._attempt(begin, work)
+            return self._attempt(begin, work, synced)
         except (sqlite3.Error, OSError) as error:
             way_out = "Free some disk space, check its permissions or set ASTRID_HOME to another folder"
             raise AstridError(f"Cannot use {self.path}: {error}. {way_out}, then try again.") from error
 
-    def _attempt(self, begin: str, work: Callable[[sqlite3.Connection], T]) -> T:
+    def _attempt(self, begin: str, work: Callable[[sqlite3.Connection], T], synced: bool) -> T:
         connection = self._connection or self._open()
         if self._reports and not self.warn:
             raise AstridError(f"{self._reports.pop()} Try again.")
+        connection.execute(f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'}")
         with connection:
             connection.execute(begin)
             if identity(self.path) != self._identity:

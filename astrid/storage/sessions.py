@@ -13,7 +13,7 @@ import msgspec
 
 from astrid.protocol.errors import AstridError, SessionBusyError, UsageError
 from astrid.protocol.events import MAIN, Entry, Outcome, Spent, Stored
-from astrid.protocol.messages import Reply, Usage, UserMessage
+from astrid.protocol.messages import Reply, ToolResult, Usage, UserMessage
 from astrid.protocol.text import valid
 from astrid.storage import schema
 from astrid.storage.damage import DamageError
@@ -164,7 +164,9 @@ class SqliteEventStore(EventStore):
                 schema.add_spending(db, self.database.home, self._workspace, usage.cost_usd or 0, usage.tokens)
             return entries
 
-        entries = await self.database.write(insert)
+        # The reply or the outcome that follows a result syncs it too. A call whose result a power cut took is
+        # answered as interrupted, as it would be had the cut come a moment sooner.
+        entries = await self.database.write(insert, synced=not all(isinstance(it, ToolResult) for it in events))
         self._last = entries[-1].id or 0
         return entries
 

@@ -1,6 +1,5 @@
 """Shortens the output of a test, a build or an install to its failures and its summary."""
 
-import asyncio
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -45,10 +44,9 @@ _FAILURE = re.compile(
 _WARNING = re.compile(r"(?i)\bwarn(ing)?\b|Warning:|deprecated")
 
 
-async def marked(output: Output, command: str, cwd: Path) -> Output:
-    """Mark a long log as one to shorten. That is done later, once it is redacted and fit to be saved."""
-    may_be_long = len(output.content.encode()) > LOG_BYTES // 2  # masks and notes may yet be added
-    return replace(output, is_build_log=may_be_long and await asyncio.to_thread(_is_build_log, command, cwd))
+def marked(output: Output, command: str, cwd: Path) -> Output:
+    """Mark a command's output, so that it is shortened if it is a long log. That is done once it is redacted."""
+    return replace(output, is_build_log=lambda: _is_build_log(command, cwd))
 
 
 def _is_build_log(command: str, cwd: Path) -> bool:

@@ -111,7 +111,7 @@ async def job_result(context: ToolContext, job: Job, may_fail: bool = True) -> O
         text += f"\n[{partial_line:,} more bytes will be shown once their line ends.]"
     output = Output(job.report(text), job.failed and may_fail)
     # What a debugger prints was asked for, even if a test run started it.
-    return output if job.terminal and job.typed != job.command else await marked(output, job.command, context.root)
+    return output if job.terminal and job.typed != job.command else marked(output, job.command, context.root)
 
 
 TOOLS = (

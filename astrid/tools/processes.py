@@ -176,13 +176,19 @@ class Processes:
         return process
 
     @contextlib.asynccontextmanager
-    async def supervise(self, process: Process) -> AsyncIterator[Process]:
-        """Leaving the block while the program runs kills its session. If it exited, its children run until `close`."""
+    async def supervise(self, process: Process, may_write: bool = True) -> AsyncIterator[Process]:
+        """Leaving the block while the program runs kills its session. If it exited, its children run until `close`.
+
+        Only if it `may_write` does anyone need to know at once whether it has left children behind.
+        """
         try:
             yield process
         finally:
             try:
-                await (process.end() if process.code is None else process.wait_until_gone(_EXIT_SECONDS))
+                if process.code is None:
+                    await process.end()
+                elif may_write:
+                    await process.wait_until_gone(_EXIT_SECONDS)
             finally:
                 self.abandon(process)
 
@@ -299,7 +305,7 @@ class Shell:
         """`around` is entered once the sandbox is built, and left once the process has ended."""
         async with contextlib.AsyncExitStack() as outer:
             outer.enter_context(self._files)
-            async with self._processes.supervise(self.process):
+            async with self._processes.supervise(self.process, not self.launch.request.read_only):
                 self._socket.setblocking(False)
                 await asyncio.get_running_loop().sock_recv(self._socket, 1)
                 await outer.enter_async_context(around)

@@ -143,7 +143,7 @@ class _BashCommand:
             )
         rows += [f"[{note}]" for note in execution.notes]
         output = Output("\n".join(rows), execution.failed or end.code != 0, end, then=execution.follow_up)
-        return await marked(output, call.command, self.cwd)
+        return marked(output, call.command, self.cwd)
 
     def _noting_permissions(self, running: Running) -> Running:
         """Keep a list of all that the command is allowed, now and while it runs, since input to it needs the same."""
@@ -172,7 +172,7 @@ class _BashCommand:
             f"[{self.why_job} the background as job {job.id}. A notice comes when it ends. With use_tool and "
             f'{{"id": {job.id}}}: job_output reads new output, job_wait (timeout?, until?) waits, job_stop stops it.]'
         )
-        return await marked(Output(f"{text}\n{note}" if text else note, execution.failed), job.command, self.cwd)
+        return marked(Output(f"{text}\n{note}" if text else note, execution.failed), job.command, self.cwd)
 
     async def _shell(self, launch: Launch, running: Running) -> Shell:
         """A shell whose writes are recorded in this call's checkpoint."""

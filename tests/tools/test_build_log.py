@@ -37,7 +37,7 @@ async def test_which_commands_give_a_log():
     others = "git log; pytest && git diff; pytest --help; pytest --co; make && grep -r x .; pip list; python a.py"
     for commands, expected in (logs, True), (others, False):
         for command in commands.split("; "):
-            assert (await marked(Output("x" * 7000), command, Path("/"))).is_build_log == expected, command
+            assert marked(Output(""), command, Path("/")).is_build_log() == expected, command
 
 
 def test_failures_that_do_not_fit_are_counted():

@@ -175,16 +175,13 @@ class Sandbox:
             lambda: tuple(it for part in parts for it in part.credentials(command, cwd, named))
         )
 
-    async def secret_files(self) -> list[Path]:
-        await self.start()
+    def secret_files(self) -> list[Path]:
+        """Once it has started. Blocks."""
         if not self._backend:
             return [file for file in self._workspace.glob(".env*") if self._boundary.classify(file) == "secret"]
-
-        def find() -> list[Path]:
+        with self._lock:
             self._view.refresh()
             return [Path(file) for file in self._view.secret_files()]
-
-        return await self._off_loop(find)
 
     async def check_protected(self, execution: Execution) -> None:
         """Have the parts deal with protected files that the program, or a process it left running, has created."""

@@ -145,9 +145,8 @@ class Diagnostics:
     async def _sees_more_than_the_model(self, server: LanguageServer) -> bool:
         """A message can quote what a file imports, and the sandbox does not mask all that the model may not read."""
         masked = server.launch.masked if server.launch else ()
-        return self._limits_reads() or any(
-            str(file) not in masked for file in await self._context.sandbox.secret_files()
-        )
+        secrets = await asyncio.to_thread(self._context.sandbox.secret_files)
+        return self._limits_reads() or any(str(file) not in masked for file in secrets)
 
     def _answers(self) -> list[str]:
         done = [path for path, check in self._unreported.items() if check.answer.done()]

@@ -82,7 +82,7 @@ async def test_untracked_secrets_are_masked_until_revealed(box):
     await box.fails("cat app/new/.env")
     box.granted.add(secret)
     assert await box.ok("cat app/new/.env") == "hunter2"
-    assert secret in await box.sandbox.secret_files()
+    assert secret in box.sandbox.secret_files()
 
 
 async def test_a_sandbox_made_ahead_is_not_used_once_a_file_was_replaced(box):
