@@ -1,6 +1,7 @@
 """Times everything, small and large: `python -m benchmarks.wide [small] [large]`. It fails if something has no case."""
 
 import asyncio
+import itertools
 import os
 import resource
 import shlex
@@ -12,15 +13,17 @@ from astrid import plugins
 from astrid.frontends.cli import main as cli
 from astrid.frontends.cli.subcommands import load
 from astrid.host.sessions import overview
+from astrid.plugins.checkpoints.cli import INCOMPLETE
 from astrid.protocol.errors import UsageError
 from astrid.protocol.events import MAIN, Answer, Approval, Picked, Question
 from astrid.protocol.messages import Reply, ToolResult
 from astrid.runtime.commands import available
 from astrid.runtime.options import Options
 from astrid.runtime.session import Session
-from benchmarks.wide import cases
+from benchmarks.wide import cases, services
 from benchmarks.wide.front_ends import FRONT_ENDS
 from benchmarks.wide.world import SIZES, world
+from tests.support.cluster_servers import MISSING, VALKEY
 from tests.support.driver import Driver
 from tests.support.model import Call, Say
 
@@ -116,23 +119,34 @@ def front_ends(here):
             yield row(f"{front_end.__name__}: {scene}", start, clocks(own=False))
 
 
-def subcommands(here):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
-    for label in cases.listed(cases.SUBCOMMANDS):
-        words = [here.fill(word) for word in shlex.split(label.removesuffix("refused"))]
+def with_servers(here):
+    for label, work in itertools.chain(services.cluster(here), services.chat(here)):
         start = clocks(own=False)
+        work()
+        yield row(f"astrid {label}", start, clocks(own=False))
+
+
+def subcommands(here):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    for label in cases.listed(cases.SUBCOMMANDS):
+        words = [here.fill(word) for word in shlex.split(label.removesuffix("refused").removesuffix("incomplete"))]
+        start, expected = clocks(own=False), INCOMPLETE if label.endswith("incomplete") else 0
         with here.place.start(*words, **pipes) as process:
-            _, errors = process.communicate(here.place.server.key if words[0] == "login" else "")
-        yield row(f"astrid {label}", start, clocks(own=False), process.returncode and (errors or "it failed"))
+            output, _ = process.communicate(here.place.server.key if words[0] == "login" else "")
+        failure = "" if process.returncode == expected else f"exit {process.returncode}: {output[-500:]}"
+        yield row(f"astrid {label}", start, clocks(own=False), failure)
 
 
 def measure(size):
     with world(size) as here:
-        return dict([*front_ends(here), *asyncio.run(in_session(here)), *subcommands(here)])
+        return dict([*front_ends(here), *asyncio.run(in_session(here)), *subcommands(here), *with_servers(here)])
 
 
 def main():
-    require_cases(subcommand_names(), [*cases.listed(cases.SUBCOMMANDS), *(each.__name__ for each in FRONT_ENDS)])
+    if not VALKEY:
+        sys.exit(f"This {MISSING}.")
+    front_end_names = (each.__name__ for each in FRONT_ENDS)
+    require_cases(subcommand_names(), [*cases.listed(cases.SUBCOMMANDS), *services.TIMED, *front_end_names])
     columns = {name: measure(SIZES[name]) for name in sys.argv[1:] or SIZES}
     last = list(columns.values())[-1]
     print(f"{'ms, slowest first':50}" + "".join(f"{name:>10}{'CPU':>8}" for name in columns))

@@ -73,19 +73,20 @@ COMMANDS = """
 /doctor; /rename Totals; /export; /copy; /resume; /fork; /clear; /init; /review; /plan; /compact; /summary; /exit
 """
 
+# The first rewind is incomplete, and exits with 3, as it cannot take back what the session did to git's own data.
 SUBCOMMANDS = """
 sessions list; sessions search total; sessions rename {session} Sums; sessions show {session}
 sessions list --all --json; sessions export {session}; sessions export {session} --format html
 sessions export {session} --format atif; sessions logs {session}; sessions send {session} Again; sessions wait {session}
 attach; sessions approve {session} refused; sessions deny {session} refused; sessions stop {session}
-sessions adopt nowhere refused; sessions push {session} refused; sessions pull {session} refused; worker refused
-serve --help; pair list; pair approve ABCDEFGH refused; pair revoke nobody refused
+sessions adopt nowhere refused
 sessions export {session} --format json; sessions delete 000000000001; agents; doctor; config; config set theme light
 audit list; audit show 1; audit verify; schedule add --every 1d nightly Look; schedule list; schedule pause nightly
 schedule resume nightly; schedule run --once; schedule remove nightly; mcp add local -- python {mcp}; mcp list
 mcp login local refused; mcp remove local; capsule install --yes capsule; capsule list; capsule remove notes
-worktrees diff {tree}; worktrees list; worktrees apply {tree}; worktrees discard --yes {tree}; login anthropic
-logout anthropic; completion bash; demo; rewind --yes --turn 1 --only code; sessions cleanup --yes
+rewind --yes --turn 1 --only code incomplete; worktrees diff {tree}; worktrees list; worktrees apply {tree}
+rewind --yes; worktrees discard --yes {tree}; login anthropic; logout anthropic; completion bash; demo
+sessions cleanup --yes
 """
 
 

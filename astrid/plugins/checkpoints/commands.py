@@ -35,7 +35,6 @@ class TurnStart(Struct, frozen=True):
     parent: int | None
     text: str
     time: float
-    files: int  # how many its turn changed
 
 
 class RewindOutcome(Struct, frozen=True):
@@ -145,14 +144,10 @@ def _without_diff(item: FileUndo) -> FileUndo:
 async def turn_starts(session: Session) -> list[TurnStart]:
     """Oldest first."""
     _require_idle(session)
-    paths: dict[int, set[str]] = defaultdict(set)
-    for step in await checkpoints_of(session).steps(0):
-        paths[step.turn].update(step.paths)
     found: list[TurnStart] = []
     for entry in await session.transcript():
         if entry.agent == MAIN and entry.id and isinstance(message := entry.event, UserMessage):
-            files = len(paths[entry.id])
-            found.append(TurnStart(len(found) + 1, entry.id, entry.parent, message.text, entry.time or 0, files))
+            found.append(TurnStart(len(found) + 1, entry.id, entry.parent, message.text, entry.time or 0))
     return found
 
 
@@ -269,9 +264,13 @@ async def _rewind(context: CommandContext, argument: str) -> View | None:
 
 async def _choose_turn(context: CommandContext) -> View | None:
     session = context.session
-    choices = []
-    for turn in reversed(await turn_starts(session)):
-        detail = f"{counted(turn.files, 'file') if turn.files else 'no files'} · {age(turn.time)}"
+    turns, choices = await turn_starts(session), []
+    paths: dict[int, set[str]] = defaultdict(set)
+    for step in await checkpoints_of(session).steps(0):
+        paths[step.turn].update(step.paths)
+    for turn in reversed(turns):
+        files = len(paths[turn.id])
+        detail = f"{counted(files, 'file') if files else 'no files'} · {age(turn.time)}"
         choices.append(Choice(f"{turn.number}. {excerpt(turn.text, 200)}", detail, f"/rewind {turn.number}"))
     rewinds = await past_rewinds(session)
     for number, (entry, rewound) in reversed(list(enumerate(rewinds, 1))):

@@ -80,6 +80,7 @@ class ChangeSummary:
         self.store, self._workspace, self._changes = store, workspace, changes
         self._prefix = os.path.join(os.path.realpath(workspace), "")
         self.output_folders = {change.output_folder for change in changes}
+        self._names: dict[str, str] = {}
         self.by_path: dict[str, list[RecordedChange]] = {}
         for change in sorted(changes, key=lambda change: change.path):
             self.by_path.setdefault(change.path, []).append(change)
@@ -100,6 +101,11 @@ class ChangeSummary:
 
     def name(self, path: str) -> str:
         """What a path is listed under. A file that a file tool edited is always listed by itself."""
+        if path not in self._names:
+            self._names[path] = self._find_name(path)
+        return self._names[path]
+
+    def _find_name(self, path: str) -> str:
         changes = self.by_path.get(path, [])
         folder = next((change.output_folder for change in changes), "") or self._folder_around(path)
         if any(change.source == "edit" for change in changes):

@@ -314,7 +314,7 @@ def test_an_apply_ends_whole_though_astrid_is_killed(project, home, astrid):
             assert process.poll() is None
             time.sleep(0.001)
         os.killpg(process.pid, signal.SIGKILL)
-    astrid("rewind", "--list")  # it waits for the killed session's recorder
+    astrid("rewind")  # its preview waits for the killed session's recorder
     assert state(project) == state(tree.top)
     assert astrid("rewind", "--yes").returncode == 0 and state(project) == before
 
