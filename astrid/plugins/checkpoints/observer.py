@@ -11,7 +11,8 @@ from astrid.guard.sandbox.paths import within
 from astrid.guard.sandbox.seccomp import Syscall
 from astrid.plugins.checkpoints.change_log import ChangeLog, same_content
 from astrid.plugins.checkpoints.classifier import PathCategory, PathClassifier
-from astrid.plugins.checkpoints.recorder import ChangeRecorder, ExpectedEvents
+from astrid.plugins.checkpoints.open_files import ExpectedEvents
+from astrid.plugins.checkpoints.recorder import ChangeRecorder
 from astrid.plugins.checkpoints.types import (
     FileState,
     OpenStep,

@@ -17,7 +17,8 @@ from astrid.plugins.checkpoints.batch import TreeChange, write_changes
 from astrid.plugins.checkpoints.change_log import ChangeLog, CheckpointPruner
 from astrid.plugins.checkpoints.classifier import PathClassifier
 from astrid.plugins.checkpoints.observer import OUTSIDE, EditRecorder, WriteObserver, is_being_edited
-from astrid.plugins.checkpoints.recorder import ChangeRecorder, OpenFiles
+from astrid.plugins.checkpoints.open_files import OpenFiles
+from astrid.plugins.checkpoints.recorder import ChangeRecorder
 from astrid.plugins.checkpoints.rewind import PendingRewind
 from astrid.plugins.checkpoints.scanner import TreeScanner
 from astrid.plugins.checkpoints.store import CheckpointStore, explain
