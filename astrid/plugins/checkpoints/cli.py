@@ -12,7 +12,6 @@ from astrid import plugins
 from astrid.config.home import astrid_home
 from astrid.plugins.checkpoints.commands import SessionRewind, past_rewinds, plan_rewind, plan_undo, turn_starts
 from astrid.plugins.checkpoints.types import MERGE_JOB
-from astrid.plugins.relocation.plugin import known_workspace
 from astrid.protocol.dialogs import as_text
 from astrid.protocol.errors import SessionBusyError, UsageError
 from astrid.protocol.wording import age, counted, excerpt
@@ -20,7 +19,7 @@ from astrid.runtime.options import Options
 from astrid.runtime.session import Session
 from astrid.storage.database import Database
 from astrid.storage.sessions import list_sessions
-from astrid.util.console import complain, confirm, say, synchronous
+from astrid.util.console import complain, confirm, say, synchronous, workspace
 
 INCOMPLETE = 3  # the exit code when a change of the agent's remains
 Paths = list[str] | None
@@ -98,7 +97,9 @@ async def _listing(session: Session) -> str:
 
 
 async def _open_latest() -> Session:
-    folder, database = known_workspace(), Database(astrid_home())
+    folder, database = workspace(), Database(astrid_home())
+    for plugin in plugins.load():  # the project may have been moved
+        plugin.before_open(database.home, folder, None)
     try:
         sessions = await list_sessions(database, folder, scheduled=True)
     finally:
