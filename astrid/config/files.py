@@ -15,6 +15,7 @@ from typing import Any
 from astrid.config import toml
 from astrid.protocol.errors import UsageError
 from astrid.util.files import write_atomically
+from astrid.util.patterns import lazy_pattern
 
 MAX_ENTRIES = 2000
 MANIFEST = "Capsule.toml"
@@ -22,8 +23,8 @@ MAX_CAPSULE_BYTES = 50 * 1024**2
 _IGNORED = (".git", ".DS_Store", "__pycache__")  # never copied with a capsule
 _CLOCK_TICK_NS = 20_000_000
 _STRING = r'("(?:[^"\\]|\\.)*+"?)'
-_COMMENT = re.compile(rf"{_STRING}|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
-_TRAILING_COMMA = re.compile(rf"{_STRING}|,(?=\s*[\]}}])", re.DOTALL)
+_COMMENT = lazy_pattern(rf"{_STRING}|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_TRAILING_COMMA = lazy_pattern(rf"{_STRING}|,(?=\s*[\]}}])", re.DOTALL)
 _path = lru_cache(MAX_ENTRIES)(Path)  # skills are listed before every step, and a path costs more than a stat
 
 

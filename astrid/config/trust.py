@@ -8,7 +8,6 @@ import contextlib
 import hashlib
 import json
 import os
-import re
 import shlex
 from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -21,6 +20,7 @@ from astrid.config.files import for_trust, markdown_files, parse_json, skill_fil
 from astrid.config.home import CLAUDE_FOLDER, PROJECT_FOLDER, SHARED_FOLDER, claude_home, workspace_folder
 from astrid.protocol.errors import UsageError
 from astrid.util.files import write_atomically
+from astrid.util.patterns import lazy_pattern
 
 CLAUDE_SETTINGS = (f"{CLAUDE_FOLDER}/settings.json", f"{CLAUDE_FOLDER}/settings.local.json")
 MCP_FILE = ".mcp.json"
@@ -36,10 +36,10 @@ FOLDERS = (*AGENT_FOLDERS, *COMMAND_FOLDERS, *SKILL_FOLDERS)  # of Markdown file
 _SCRIPT_SUFFIXES = (
     ".sh", ".bash", ".zsh", ".py", ".js", ".mjs", ".cjs", ".ts", ".mts", ".rb", ".pl", ".php", ".jq", ".awk",
 )  # fmt: skip
-_INTERPRETER = re.compile(r"(ba|z|da)?sh|source|\.|python[\d.]*|node|deno|bun|tsx|ruby|perl|php")
-_ROOT = re.compile(r"^\$(CLAUDE_PROJECT_DIR|PWD|\{(CLAUDE_PROJECT_DIR|PWD)[^}]*\})")
-_TOP = re.compile(r"(\$\(|`)\s*git rev-parse --show-toplevel[^)`]*[)`]|\$\(pwd\)")
-_INDIRECT = re.compile(r"[$`*].*/|/.*[$`*]|^(npm|npx|pnpm|yarn|make|just|pytest|tox|cargo|go|eval)$")
+_INTERPRETER = lazy_pattern(r"(ba|z|da)?sh|source|\.|python[\d.]*|node|deno|bun|tsx|ruby|perl|php")
+_ROOT = lazy_pattern(r"^\$(CLAUDE_PROJECT_DIR|PWD|\{(CLAUDE_PROJECT_DIR|PWD)[^}]*\})")
+_TOP = lazy_pattern(r"(\$\(|`)\s*git rev-parse --show-toplevel[^)`]*[)`]|\$\(pwd\)")
+_INDIRECT = lazy_pattern(r"[$`*].*/|/.*[$`*]|^(npm|npx|pnpm|yarn|make|just|pytest|tox|cargo|go|eval)$")
 
 
 class Project:

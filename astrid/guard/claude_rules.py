@@ -15,10 +15,11 @@ from astrid.guard.patterns import escape_path
 from astrid.guard.rules import Rule
 from astrid.guard.tool_names import CLAUDE_TOOLS
 from astrid.protocol.errors import UsageError
+from astrid.util.patterns import lazy_pattern
 
 VERDICTS = ("allow", "ask", "deny")
-_RULE_SYNTAX = re.compile(r"((?i:mcp__)[^()]*[^()\s]|[\w*-]+)\s*(?:\((.*)\))?", re.DOTALL)
-_LISTED_RULE = re.compile(r"[\w*-]++(?:\((?:[^()]|\([^()]*+\))*+\)?)?")
+_RULE_SYNTAX = lazy_pattern(r"((?i:mcp__)[^()]*[^()\s]|[\w*-]+)\s*(?:\((.*)\))?", re.DOTALL)
+_LISTED_RULE = lazy_pattern(r"[\w*-]++(?:\((?:[^()]|\([^()]*+\))*+\)?)?")
 _TOOLS = {name.lower(): tools for name, tools in CLAUDE_TOOLS.items()} | {
     "read": ("read_file", "grep", "outline"),
     "edit": ("edit_file", "write_file", "edit_notebook"),
@@ -36,7 +37,7 @@ SWITCHES = (
     "enableAllProjectMcpServers",
 )
 _READ_KEYS = ("permissions", "hooks", "$schema", *SWITCHES)
-_GLOB_ALTERNATIVES = re.compile(r"(?<!\\)(?:\[[^\]/]+\]|\{[^}/]*,[^}/]*\})")
+_GLOB_ALTERNATIVES = lazy_pattern(r"(?<!\\)(?:\[[^\]/]+\]|\{[^}/]*,[^}/]*\})")
 
 
 class TranslatedSettings(Struct):

@@ -9,7 +9,6 @@ from typing import get_args
 from msgspec import Struct
 
 from astrid.guard.boundary import Boundary
-from astrid.guard.command_permissions import CommandPermissions
 from astrid.guard.patterns import REGISTRIES, escape_path
 from astrid.guard.permissions import Category, RequiredPermission, Rulebook, Ruling, Verdict, abbreviated, pin_rules
 from astrid.guard.rules import Rule
@@ -114,6 +113,8 @@ class Policy:
     ) -> Iterable[RequiredPermission]:
         match effect:
             case Run():
+                from astrid.guard.command_permissions import CommandPermissions  # with the shell parser, off the launch
+
                 return CommandPermissions(effect, confinement, book, self._is_checkpointed, self._unrestricted)
             case Reach():
                 return [_host_permission(effect, tool, book)]

@@ -113,4 +113,8 @@ def repository_root(folder: Path) -> Path | None:
 
 def current_branch(folder: Path) -> str:
     """Empty outside a repository and on a detached head."""
-    return valid(git(folder, "branch", "--show-current") or "")
+    root = repository_root(folder)
+    head = first_line(os.path.join(git_folder(str(root)), "HEAD")) if root else ""  # read here, to keep launch quick
+    if head == "ref: refs/heads/.invalid":  # the reftable format keeps the real one elsewhere
+        return valid(git(folder, "branch", "--show-current") or "")
+    return valid(head.removeprefix("ref: refs/heads/")) if head.startswith("ref: refs/heads/") else ""

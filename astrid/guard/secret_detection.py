@@ -122,7 +122,7 @@ def _headers(text: str, lower: str) -> Iterator[Span]:
 
 
 def _assignments(text: str, lower: str) -> Iterator[Span]:
-    for ending in _NAME_ENDINGS:
+    for ending in (it for it in _NAME_ENDINGS if it in lower):
         for match in _compiled(ending + _ASSIGNED).finditer(lower):
             start, end = match.span(1 if match[1] else 2)
             value = text[start:end]

@@ -27,6 +27,13 @@ class Address:
             listener.listen(socket.SOMAXCONN)
         return listener, token
 
+    def answers(self) -> bool:
+        try:
+            self.connect()[0].close()
+        except (FileNotFoundError, ConnectionRefusedError):
+            return False
+        return True
+
     def connect(self) -> tuple[socket.socket, str]:
         """Raises `OSError` if nothing listens."""
         token = self._token.read_text()

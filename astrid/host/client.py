@@ -120,6 +120,16 @@ def screen_settings(options: SessionOptions) -> ScreenSettings:
     return ScreenSettings(palette, settings.keys, problems, settings.vim, settings.status_line)
 
 
+def may_run_elsewhere() -> bool:
+    """Whether any session may be open, here or in a cluster. It is far quicker than finding out which. Blocks."""
+    from astrid.config.home import astrid_home
+    from astrid.config.user_config import cluster_settings
+    from astrid.host.address import Address, listening
+
+    home = astrid_home()
+    return bool(cluster_settings(home).storage) or any(Address(home, it).answers() for it in listening(home))
+
+
 def flag_rules(texts: list[str], verdict: str) -> list[str]:
     """From the values of --allow or --deny, which may be in Claude Code's form, to astrid's rules."""
     from astrid.guard.claude_rules import from_flag

@@ -1,7 +1,6 @@
 """Instruction files: the user's own, then the project's from the repository root down, each with its imports."""
 
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from itertools import islice
@@ -13,6 +12,7 @@ from astrid.guard.repository import repository_root
 from astrid.protocol.errors import UsageError
 from astrid.protocol.text import readable
 from astrid.runtime.rule_files import covers, split_rule
+from astrid.util.patterns import lazy_pattern
 
 NAMES = ("astrid.md", "agents.md", "claude.md")  # in any letter case. The first takes the place of the others
 
@@ -144,9 +144,9 @@ def _named(folder: Path, wanted: tuple[str, ...]) -> list[Path]:
     return [found[name] for name in wanted if name in found and found[name].is_file()]
 
 
-_FENCE = re.compile(r"[ \t>]*(`{3,}|~{3,})(.*)")
-_SPAN = re.compile(r"(?<!`)(`++)[^\n]{1,2000}?(?<!`)\1(?!`)")
-_IMPORT = re.compile(r"(?<![^\s(])@((?:\\ |[^\s\0]){1,1000})")
+_FENCE = lazy_pattern(r"[ \t>]*(`{3,}|~{3,})(.*)")
+_SPAN = lazy_pattern(r"(?<!`)(`++)[^\n]{1,2000}?(?<!`)\1(?!`)")
+_IMPORT = lazy_pattern(r"(?<![^\s(])@((?:\\ |[^\s\0]){1,1000})")
 
 
 @lru_cache(maxsize=64)  # the same texts come before every step

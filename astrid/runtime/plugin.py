@@ -2,11 +2,10 @@
 
 import contextlib
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from astrid.config.settings import PluginSetting, Settings
 from astrid.guard.action import NO_CHECKPOINT, Action, Checkpoint, Output
@@ -45,8 +44,7 @@ class Call(Struct, frozen=True):
     from_model: bool = True  # if not, a plugin may give a verdict, but must not rewrite it or tell the model of it
 
 
-@dataclass
-class CallRun:
+class CallRun(Struct):
     """What plugins can add to a call that has been allowed."""
 
     read_only: bool

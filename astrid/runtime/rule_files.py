@@ -4,12 +4,13 @@ import re
 from functools import lru_cache
 
 from astrid.tools.search import matched_depths
+from astrid.util.patterns import lazy_pattern
 
 MAX_PATTERNS = 1000  # that the braces of one pattern expand to
-_FRONT_MATTER = re.compile(r"---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
-_PATHS = re.compile(r"^paths[ \t]*:(.*(?:\n(?![\w\"']).*)*)", re.MULTILINE | re.IGNORECASE)
-_PATTERN = re.compile(r"(?:\{[^{}]*\}|[^,])+")
-_BRACES = re.compile(r"\{([^{}]*)\}")
+_FRONT_MATTER = lazy_pattern(r"---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
+_PATHS = lazy_pattern(r"^paths[ \t]*:(.*(?:\n(?![\w\"']).*)*)", re.MULTILINE | re.IGNORECASE)
+_PATTERN = lazy_pattern(r"(?:\{[^{}]*\}|[^,])+")
+_BRACES = lazy_pattern(r"\{([^{}]*)\}")
 
 
 @lru_cache(maxsize=256)  # the same texts come before every step

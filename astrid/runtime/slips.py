@@ -5,8 +5,9 @@ import re
 import msgspec
 
 from astrid.protocol.messages import Notice, Prefix, Reply
+from astrid.util.patterns import lazy_pattern
 
-_WRITTEN_CALL = re.compile(
+_WRITTEN_CALL = lazy_pattern(
     r"""
       <(tool_calls?|function_calls?|tool_use)> \s* ( [{\[<] | [\w.-]+ \s* [<({] )  # Qwen, Hermes, GLM
     | <function=[\w.-]+>                                                         # Qwen Coder, Llama
@@ -18,7 +19,7 @@ _WRITTEN_CALL = re.compile(
     re.VERBOSE,
 )
 # Markdown's ways to quote: a fenced block, an indented or quoted line, and a code span.
-_QUOTED = re.compile(
+_QUOTED = lazy_pattern(
     r"^[ \t]*(`{3,}|~{3,})[^`\n]*\n(?s:.*?)(?:^[ \t]*\1|\Z)|^(?: {4}|\t|>).*|(?<!`)(`{1,3})(?!`).+?\2", re.MULTILINE
 )
 _AS_TEXT = (

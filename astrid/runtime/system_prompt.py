@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 from pathlib import Path
 
@@ -46,16 +47,19 @@ class SystemPrompt:
         return [Notice(source, text, authority=True, verbatim=True) for source, text in changed]
 
     def prefix(self, carried: tuple[Message, ...], warn: Warn = lambda _: None) -> Prefix:
-        agent, parts = self._agent, self._parts(warn)
+        agent = self._agent
         agent.tool_context.model = agent.serving.name
+        with ThreadPoolExecutor(1) as pool:  # git runs while the rest is worked out
+            facts = pool.submit(workspace_facts, agent.tool_context.root)
+            parts, tools = self._parts(warn), agent.tools.listed
         sections = [
             agent.session.settings.system_prompt or read_prompt("system"),
-            read_prompt("workspace").format_map(workspace_facts(agent.tool_context.root)),
+            read_prompt("workspace").format_map(facts.result()),
             *parts.values(),
             *(plugin.fixed_prompt(agent) for plugin in self._plugins),
         ]
         system = valid("\n\n".join(filter(None, sections)).rstrip())
-        return Prefix(agent.serving.name, system, agent.tools.listed, carried, parts)
+        return Prefix(agent.serving.name, system, tools, carried, parts)
 
     def _parts(self, warn: Warn) -> dict[str, str]:
         """The parts that can change in the course of a session, as they are now."""
@@ -105,12 +109,14 @@ def workspace_facts(root: Path) -> dict[str, str]:
 
 
 def _git_state(root: Path) -> str:
-    status = git(root, "status", "--short", "--branch", "--ignore-submodules=all", reads_files=True)
+    with ThreadPoolExecutor(1) as pool:
+        log = pool.submit(git, root, "log", "-3", "--format=%h %<(72,trunc)%s")
+        status = git(root, "status", "--short", "--branch", "--ignore-submodules=all", reads_files=True)
     if status is None:
         return "none found"
     branch, *changes = status.splitlines()
     lines = [f"{branch.removeprefix('## ')}, {len(changes)} changed", *changes[:CHANGES_SHOWN]]
-    if commits := git(root, "log", "-3", "--format=%h %<(72,trunc)%s"):
+    if commits := log.result():
         lines += ["Latest commits:", *map(str.rstrip, commits.splitlines())]
     return "\n".join(lines)
 

@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from astrid.config.layers import Config
 from astrid.config.settings import Limits, Settings
@@ -32,8 +33,7 @@ class Rules(NamedTuple):
     deny: list[Rule]
 
 
-@dataclass(frozen=True, eq=False)
-class Workspace:
+class Workspace(Struct, frozen=True, eq=False, weakref=True):
     root: Path
     spill: Path  # the folder for outputs that are too long for a result
     blobs: BlobStore  # stores them there

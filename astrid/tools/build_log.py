@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from astrid.config.settings import Limits
 from astrid.guard.action import Output
-from astrid.guard.checks import is_check, simple_commands
 from astrid.storage.protocols import BlobStore
 from astrid.tools.output import prints_a_file, spill
+from astrid.util.patterns import lazy_pattern
 
 LOG_BYTES = 6000
 _LINE_CHARACTERS = 400
@@ -18,30 +18,30 @@ _GAP_BYTES = 28  # the most that the note for a run of missing lines takes
 _CONTEXT_LINES = 15
 _MOST_FAILURES = 500  # more than can fit, and few enough to be quick
 
-_BUILDERS = re.compile(r"g?make|ninja|cmake|meson|mvnw?|gradlew?|bazel|sbt|cc|gcc|[cg]\+\+|clang(\+\+)?|rustc|javac")
-_INSTALLERS = re.compile(
+_BUILDERS = lazy_pattern(r"g?make|ninja|cmake|meson|mvnw?|gradlew?|bazel|sbt|cc|gcc|[cg]\+\+|clang(\+\+)?|rustc|javac")
+_INSTALLERS = lazy_pattern(
     r"pip[\d.x]*|python[\d.]*|uv|poetry|pdm|conda|(micro)?mamba|p?npm|yarn|bun|cargo|go|gem|bundle|composer|dotnet"
     r"|apt(-get)?|dnf|apk|brew|docker|podman"
 )
 _INSTALLS = frozenset({"install", "i", "ci", "add", "sync", "update", "upgrade", "restore", "get", "wheel", "build"})
-_QUERY = re.compile(r"help|--(help|version|list.*|co|collect-only|dry-run)|(help|dependency):.*")
-_READS = re.compile(r"(?:^|[;\n]|&&|\|\|)[ \t]*(?:grep|rg|ls|find|jq|awk|nl|git (?:-\S+ )*(?:log|blame|grep|diff))\b")
+_QUERY = lazy_pattern(r"help|--(help|version|list.*|co|collect-only|dry-run)|(help|dependency):.*")
+_READS = lazy_pattern(r"(?:^|[;\n]|&&|\|\|)[ \t]*(?:grep|rg|ls|find|jq|awk|nl|git (?:-\S+ )*(?:log|blame|grep|diff))\b")
 
 # The names of passing tests and of packages often hold words such as "error". Nor do a test runner's frames help.
-_ROUTINE = re.compile(
+_ROUTINE = lazy_pattern(
     r"\[ *\d+%\]$|\.\.\. (ok|ignored)$|^\s*(ok\b|PASS|--- PASS|=== RUN|[✓✔√]|Compiling |Checking |Download|Collecting "
     r"|Requirement already|Using cached|\[INFO\] (Download|Running )|at (org\.junit|java\.base)\b)"
 )
-_SUMMARY = re.compile(
+_SUMMARY = lazy_pattern(
     r"\b\d+ (passed|failed|passing|failing)\b|^Ran \d+ test|\bBUILD (SUCCESS|FAIL)|Tests run: .*Skipped: \d+$"
     r"|^\s*(Successfully |Finished |added \d+ package|Found \d+ error)"
 )
-_FAILURE = re.compile(
+_FAILURE = lazy_pattern(
     r"\b(FAIL(ED|URE)?|ERROR|FATAL)\b|(?i:\b(error|fatal|panic)(\[\w+\]| \w+\d)?:)|(Error|Exception)(:|$)|^E {2,}\S"
     r"|^\s*(not ok|[✗✘✖×●] |npm (error|ERR!)|E: )|panicked at|\*\*\* |undefined reference|Segmentation fault"
     r"|^\S+:\d+:\d+: (?!warning|note)|\d+:\d+ +error "
 )
-_WARNING = re.compile(r"(?i)\bwarn(ing)?\b|Warning:|deprecated")
+_WARNING = lazy_pattern(r"(?i)\bwarn(ing)?\b|Warning:|deprecated")
 
 
 def marked(output: Output, command: str, cwd: Path) -> Output:
@@ -51,17 +51,18 @@ def marked(output: Output, command: str, cwd: Path) -> Output:
 
 def _is_build_log(command: str, cwd: Path) -> bool:
     """Whether a command line tests, builds or installs, and prints nothing else that the model asked to read."""
+    from astrid.guard.checks import is_check, simple_commands  # the shell parser stays off the launch path
+
     if prints_a_file(command) or _READS.search(command):
         return False
-    return any(map(_builds, simple_commands(command, cwd)))
+    acting = (words for words in simple_commands(command, cwd) if not any(map(_QUERY.fullmatch, words[1:])))
+    return any(_builds(words) or is_check(words) for words in acting)
 
 
 def _builds(words: list[str]) -> bool:
     program, arguments = Path(words[0]).name, words[1:]
-    if any(map(_QUERY.fullmatch, arguments)):
-        return False
     installs = _INSTALLERS.fullmatch(program) and _INSTALLS.intersection(arguments[:3])
-    return bool(installs or _BUILDERS.fullmatch(program) or words == ["yarn"] or is_check(words))
+    return bool(installs or _BUILDERS.fullmatch(program) or words == ["yarn"])
 
 
 def shorten_log(text: str, blobs: BlobStore, limits: Limits) -> str:

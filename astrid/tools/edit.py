@@ -17,9 +17,10 @@ from astrid.tools.change import EditStep, change
 from astrid.tools.context import ToolContext
 from astrid.tools.diff import SHOWN_COLUMNS, excerpt, line_changes, split_lines
 from astrid.tools.tool import Arguments, Tool
+from astrid.util.patterns import lazy_pattern
 
-_UNDECODABLE = re.compile("[\udc80-\udcff]")  # a byte that is not UTF-8
-_NON_ASCII = re.compile("[^\0-\x7f]")
+_UNDECODABLE = lazy_pattern("[\udc80-\udcff]")  # a byte that is not UTF-8
+_NON_ASCII = lazy_pattern("[^\0-\x7f]")
 TAB_WIDTHS = (8, 4, 3, 2)
 _LINE_END_REACH = 1000  # characters in which to look for the end of an edited line
 _SHOWN_LINES = 30

@@ -8,31 +8,31 @@ import codecs
 import itertools
 import operator
 import os
-import re
 from collections.abc import Callable
 
 from astrid.config.settings import Limits
 from astrid.protocol.text import valid
 from astrid.storage.protocols import BlobStore
+from astrid.util.patterns import lazy_pattern
 
 _FRAME_SECONDS, _FRAME_BYTES = 0.05, 16_384
 _LINE_BYTES = 400  # the average line length that `JobLog.last` allows for
 _MIN_REPEATS = 5  # the fewest identical lines that are collapsed into one
 _THREAD_CHARACTERS = 16_000  # cleaning less than this takes less time than waking a thread
-_FIRST_COLUMN = re.compile(r"\x1b\[[01]?G")
-_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[()][0B]|[78=>])")
+_FIRST_COLUMN = lazy_pattern(r"\x1b\[[01]?G")
+_ESCAPE = lazy_pattern(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[()][0B]|[78=>])")
 # What else only a terminal understands: strings for the terminal itself, other escapes, and control characters.
-_CONTROLS = re.compile(
+_CONTROLS = lazy_pattern(
     r"\x1b[P^_X][^\x1b\n]*|\x1b[ -/]*[0-~]|[^\n\x08]\x08|\r+(?=\n)|[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]"
 )
-_PROGRESS = re.compile(r"\d ?%|(?<![\w/.])\d[\d.]{0,12}/\d|\[[=#> ]{5}|[━█⠁-⣿]|^[-\\|/ ]*$")
-_FAILURE = re.compile(
+_PROGRESS = lazy_pattern(r"\d ?%|(?<![\w/.])\d[\d.]{0,12}/\d|\[[=#> ]{5}|[━█⠁-⣿]|^[-\\|/ ]*$")
+_FAILURE = lazy_pattern(
     r"(?i)err|fail|fatal|panic|warn|exception|abort|denied|refused|invalid|missing|unable|corrupt|killed|fault"
     r"|time[d ]*out|expected|assert|not\b|n't|\bno\b|[✗✘✖]"
 )
-_PRINTS_A_FILE = re.compile(r"(?:^|[;\n]|&&)[ \t]*(?:cat|head|tail|sed|diff|git (?:diff|show)) +([^ <>][^;\n&|]*)")
-_REDIRECTED = re.compile(r"(?:>|\btee (?:-a )?) *([^\s;&|<>]+)")
-_HUNK = re.compile(r"\n@@+ -\d")
+_PRINTS_A_FILE = lazy_pattern(r"(?:^|[;\n]|&&)[ \t]*(?:cat|head|tail|sed|diff|git (?:diff|show)) +([^ <>][^;\n&|]*)")
+_REDIRECTED = lazy_pattern(r"(?:>|\btee (?:-a )?) *([^\s;&|<>]+)")
+_HUNK = lazy_pattern(r"\n@@+ -\d")
 
 
 class OutputCapture:

@@ -14,11 +14,12 @@ from astrid.tools.change import EditStep, change
 from astrid.tools.context import ToolContext
 from astrid.tools.edit import TAB_WIDTHS, as_shown, nearest, overwrite, prefers_patches, tabbed, write_step
 from astrid.tools.tool import Arguments, Tool
+from astrid.util.patterns import lazy_pattern
 
 _BEGIN, _END, _END_OF_FILE, _MOVE = "*** Begin Patch", "*** End Patch", "*** End of File", "*** Move to:"
-_HEADER = re.compile(r"\*\*\* (Add|Delete|Update) File:(.*)")
+_HEADER = lazy_pattern(r"\*\*\* (Add|Delete|Update) File:(.*)")
 _OUT_OF_ORDER = "the line after @@ lies before the previous hunk. Give hunks in file order, with context."
-_LINE_NUMBERS = re.compile(r"^-\d+(,\d+)? \+\d+(,\d+)? @@")  # models add these out of habit from unified diffs
+_LINE_NUMBERS = lazy_pattern(r"^-\d+(,\d+)? \+\d+(,\d+)? @@")  # models add these out of habit from unified diffs
 
 
 class PatchHunk(Struct):

@@ -10,9 +10,10 @@ import sys
 import threading
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
+
+from msgspec import Struct
 
 from astrid.guard.action import NO_CHECKPOINT, Checkpoint, ChildProcess
 from astrid.guard.sandbox.plan import Launch
@@ -273,8 +274,7 @@ async def _any_readable(descriptors: Sequence[int]) -> None:
             loop.remove_reader(descriptor)
 
 
-@dataclass
-class Shell:
+class Shell(Struct):
     """A bash that is started in advance and then runs a single command."""
 
     launch: Launch

@@ -19,21 +19,22 @@ from astrid.protocol.errors import ToolError
 from astrid.tools.context import ToolContext, explained, shown_name
 from astrid.tools.tool import Arguments, Tool
 from astrid.util.files import find_program
+from astrid.util.patterns import lazy_pattern
 
 # A name with a line break in it could pass for another file's in the output.
 _COMMON_OPTIONS = ("--no-config", "--no-messages", "--color=never", "--hidden", "--glob=!.git", "--glob=!*\n*")
 _LINES_BETWEEN_PAUSES = 200
 _ERROR_BYTES = 1000
-_BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
+_BRACES = lazy_pattern(r"\{([^{}]*,[^{}]*)\}")
 _MAX_CHOICES, _MAX_GLOB_LENGTH = 256, 4096
 _NOTE_BYTES = 200
 _EXCERPT_BYTES = 400  # of a long line
 _GREP = ("--null", "--with-filename", "--no-heading", "--crlf")
 _LINES = ("--line-number", "--column", "--no-context-separator")
 _LONG_LINES = ("--max-columns=1000000", "--max-columns-preview")
-_HIT = re.compile(rb"\./([^\0]+)\0(\d+)(?::(\d+):|-|:)(.*?)\r?", re.DOTALL)
-_COUNT = re.compile(rb"\./([^\0]+)\0(\d+)\r?")
-_IGNORED = re.compile(rb"ignoring \./(.+): Ignore\(IgnoreMatch\(Gitignore")
+_HIT = lazy_pattern(rb"\./([^\0]+)\0(\d+)(?::(\d+):|-|:)(.*?)\r?", re.DOTALL)
+_COUNT = lazy_pattern(rb"\./([^\0]+)\0(\d+)\r?")
+_IGNORED = lazy_pattern(rb"ignoring \./(.+): Ignore\(IgnoreMatch\(Gitignore")
 
 
 class Glob(Arguments, frozen=True):

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import re
 import sys
 from functools import partial
 from pathlib import Path
@@ -26,10 +25,11 @@ from astrid.tools.jobs import Job
 from astrid.tools.output import JobLog, OutputCapture, as_text, clean_output_async
 from astrid.tools.processes import BASH, Shell
 from astrid.tools.tool import Arguments, Tool
+from astrid.util.patterns import lazy_pattern
 
 _NOTE_BYTES = 2000
 # A quick first test, so that most commands skip the search for the credentials that they need.
-_MAY_NEED_CREDENTIAL = re.compile(
+_MAY_NEED_CREDENTIAL = lazy_pattern(
     r"\bgit\b[^;&|]* (push|fetch|pull|clone|ls-remote|submodule|commit|tag|rebase|cherry-pick|revert)\b"
     r"|(?<![\w./-])(gh|ssh|scp|sftp) |\b(p?npm|yarn|bun) +(i|install|ci|add|update|up|view|outdated|publish|whoami)\b"
 )

@@ -3,26 +3,26 @@
 import importlib
 import pkgutil
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Generic, TypeVar, get_args
 
 import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 import astrid.tools
 from astrid.guard.action import Action
 from astrid.protocol.messages import ToolKind, ToolSpec
 
 
-class Arguments(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Arguments(Struct, frozen=True, forbid_unknown_fields=True):
     """Base of a tool's arguments. The subclass's docstring is the description that the model reads."""
 
 
 C = TypeVar("C")  # the context: `ToolContext` for the tools in this package, and `AgentContext` for a plugin's
 
 
-@dataclass(frozen=True, eq=False)
-class Tool(Generic[C]):
+class Tool(Struct, Generic[C], frozen=True, eq=False, dict=True):
     name: str
     arguments: type[Arguments] | ToolSpec  # with a ready-made spec, `function` gets the JSON text to decode itself
     function: Callable[[C, Any], Action]
@@ -47,7 +47,7 @@ class Tool(Generic[C]):
     def spec_for(self, context: C) -> ToolSpec:
         if not (addendum := self.addendum(context)):
             return self.spec
-        return msgspec.structs.replace(self.spec, description=f"{self.spec.description} {addendum}")
+        return replace(self.spec, description=f"{self.spec.description} {addendum}")
 
     def resolve(self, context: C, text: str) -> Action:
         """Raises `msgspec.DecodeError` for bad arguments, and otherwise `ToolError`."""

@@ -253,9 +253,9 @@ def distrust_programs_in(folder: Path) -> None:
 
 def trusted_path(*workspaces: Path) -> list[str]:
     """The folders on PATH in which no sandboxed command could have put a program."""
-    writable = (*workspaces, *_distrusted)
+    writable = tuple(os.path.join(folder, "") for folder in (*workspaces, *_distrusted))
     on_path = filter(os.path.isabs, os.get_exec_path())
-    return [folder for folder in on_path if not any(map(Path(folder).resolve().is_relative_to, writable))]
+    return [folder for folder in on_path if not f"{os.path.realpath(folder)}/".startswith(writable)]
 
 
 def find_program(name: str, workspace: Path) -> str | None:

@@ -3,8 +3,9 @@
 import asyncio
 import os
 import re
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, HelpFormatter, Namespace
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple, NoReturn, get_args
 
 from astrid import __version__
@@ -83,7 +84,8 @@ class _ChatParser(ArgumentParser):
 
 
 def parse(words: list[str]) -> Namespace:
-    parser = _ChatParser(prog="astrid", add_help=False)
+    # It prints no help, but without a width it would measure the terminal for each flag.
+    parser = _ChatParser(prog="astrid", add_help=False, formatter_class=partial(HelpFormatter, width=80))
     parser.add_argument("prompt", nargs="?")
     parser.add_argument("-h", "--help", action="store_true")
     for flag in FLAGS:

@@ -161,10 +161,12 @@ def whole_prompt(argument: str | None, options: SessionOptions) -> str:
     default = "Meet the goal." if options.until else ""
     if sys.stdin.isatty():
         return argument or default
-    limit = prompt_limit(options)
     if not select.select([sys.stdin], [], [], STDIN_NOTE_SECONDS)[0]:
         complain("Waiting for standard input. If there is none, add `< /dev/null`.")
-    piped = sys.stdin.buffer.read(limit + 1)
-    if len(piped) > limit:
-        raise UsageError(f"Standard input is over the limit of {limit:,} bytes. Save it as a file and name the file.")
+    piped = sys.stdin.buffer.read(1)
+    if piped:  # finding the limit reads all the settings, and most runs pipe nothing
+        piped += sys.stdin.buffer.read(limit := prompt_limit(options))
+        if len(piped) > limit:
+            advice = "Save it as a file and name the file."
+            raise UsageError(f"Standard input is over the limit of {limit:,} bytes. {advice}")
     return "\n\n".join(filter(None, [argument, readable(piped)])) or default

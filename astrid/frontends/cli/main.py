@@ -39,6 +39,7 @@ def subcommands() -> dict[str, str]:
 
 def main() -> NoReturn:
     gc.set_threshold(100_000)  # above the count of objects that importing makes, none of which is garbage
+    sys.setswitchinterval(0.001)  # a thread that computes holds up the event loop, or one that waits, for this long
     sys.stdin = sys.stdin or open(os.devnull)  # noqa: SIM115 - it is None if the caller closed it
     words = _as_meant(sys.argv[1:])
     try:

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from astrid.frontends.common import follow, post, submit
+from astrid.host.client import may_run_elsewhere
 from astrid.host.process import HostProcess
 from astrid.protocol import requests
 from astrid.protocol.dialogs import Dialog
@@ -124,7 +125,7 @@ class Terminal:
         return bool(client)
 
     async def _attached(self, options: SessionOptions) -> tuple[Client, SessionOptions] | None:
-        if options.fork or not (options.resume or options.latest):
+        if options.fork or not (options.resume or options.latest) or not await asyncio.to_thread(may_run_elsewhere):
             return None
         from astrid.host import sessions
 

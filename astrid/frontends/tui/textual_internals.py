@@ -7,7 +7,6 @@ key wait for the interpreter lock, and crash when the terminal hangs up.
 import codecs
 import contextlib
 import os
-import re
 import signal
 import termios
 from collections.abc import Iterable, Iterator
@@ -27,6 +26,7 @@ from textual.widget import Widget
 
 from astrid.frontends.tui.first_frame import ALTERNATE_SCREEN, FirstFrame, write_to_terminal
 from astrid.frontends.tui.keymap import US_KEYS
+from astrid.util.patterns import lazy_pattern
 
 # Textual turns on the level of kitty's keyboard protocol that sends all text as escape codes, and then garbles
 # phrases from an input method. Flag 1 is enough to tell Shift+Enter from Enter, and flag 4 adds each key's name on a
@@ -35,8 +35,8 @@ _ALL_KEYS, _AMBIGUOUS_KEYS = "\x1b[>25u", "\x1b[>5u"
 _SAVE_TITLE, _RESTORE_TITLE = "\x1b[22;2t", "\x1b[23;2t"
 PASTE_CHARACTERS = 16 * 1024 * 1024  # a longer paste is passed on truncated, and the app rejects it
 _PASTE_START, _PASTE_END = "\x1b[200~", "\x1b[201~"
-_WITH_ALT = re.compile(f"\x1b([a-z\r{''.join(US_KEYS)}])")
-_KITTY_KEY = re.compile(
+_WITH_ALT = lazy_pattern(f"\x1b([a-z\r{''.join(US_KEYS)}])")
+_KITTY_KEY = lazy_pattern(
     r"\x1b\[(?P<code>\d*)(?::\d*(?::(?P<us_code>\d*))?)?"
     r"(?:;(?P<modifiers>\d*)(?::(?P<event>\d*))?)?(?P<rest>(?:;[\d:]*)?[u~ABCDEFHPQRS])"
 )

@@ -2,9 +2,10 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Protocol, TypeVar
+
+from msgspec import Struct, field
 
 from astrid.config.settings import SandboxSettings
 from astrid.guard.action import Action, Running
@@ -24,8 +25,7 @@ class OffLoop(Protocol):
         """Run `work` in a thread, holding the lock that guards the view and the making of plans."""
 
 
-@dataclass
-class SandboxContext:
+class SandboxContext(Struct):
     """What all the parts of one sandbox share."""
 
     workspace: Path
@@ -42,8 +42,7 @@ class SandboxContext:
     shown_once: set[str] = field(default_factory=set)  # hidden folders that the user lets the next command read
 
 
-@dataclass(eq=False)
-class Execution:
+class Execution(Struct, eq=False, weakref=True):
     """One confined program, from just before it is given its command until it has exited."""
 
     launch: Launch

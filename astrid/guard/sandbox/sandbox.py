@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from msgspec import Struct
+
 from astrid.config.settings import SandboxSettings
 from astrid.guard.action import ChildProcess
 from astrid.guard.boundary import Boundary
@@ -40,8 +42,7 @@ def without_secrets(environment: Mapping[str, str], wanted: Collection[str]) -> 
     }
 
 
-@dataclass(frozen=True)
-class SharedTemp:
+class SharedTemp(Struct, frozen=True):
     """Maps paths under /tmp to the session's folder, so that file tools and commands see the same files."""
 
     plan: SandboxPlan

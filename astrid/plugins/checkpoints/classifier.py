@@ -10,20 +10,21 @@ from typing import Literal, NamedTuple
 from astrid.guard.sandbox.paths import within
 from astrid.protocol.text import Encoding
 from astrid.util.files import CACHES
+from astrid.util.patterns import lazy_pattern
 
 IGNORE_FILE = ".gitignore"
 _MAX_BYTES = 1_000_000
 
 _CHARACTER = rb"\\.|[^\]\\]"  # inside brackets
 _RANGE_END = rb"(?:-(?:%b))?" % _CHARACTER
-_GLOB_TOKEN = re.compile(
+_GLOB_TOKEN = lazy_pattern(
     rb"(?P<folders>(?<![^/])(?:\*{2,}/)+)|(?P<everything>(?<![^/])\*{2,}\Z)|(?P<star>\*+)|(?P<any>\?)"
     rb"|\[(?P<negated>[!^]?+)(?P<members>(?:\]%b)?+(?:\[:[^\]]*:\]|(?:%b)%b)*+)\]|(?P<literal>\\.|[^\[\\])|."
     % (_RANGE_END, _CHARACTER, _RANGE_END),
     re.DOTALL,
 )
 _WILDCARDS = {"folders": rb"(?:[^/]+/)*", "everything": rb".+", "star": rb"[^/]*", "any": rb"[^/]"}
-_BRACKET_MEMBER = re.compile(rb"\[:([^\]]*):\]|\\?(.)(?:-\\?(.))?", re.DOTALL)
+_BRACKET_MEMBER = lazy_pattern(rb"\[:([^\]]*):\]|\\?(.)(?:-\\?(.))?", re.DOTALL)
 _POSIX_CLASSES = {
     b"alnum": rb"0-9A-Za-z",
     b"alpha": rb"A-Za-z",

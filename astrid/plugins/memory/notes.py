@@ -9,12 +9,13 @@ from functools import cached_property
 from msgspec import Struct
 
 from astrid.protocol.text import Encoding, valid
+from astrid.util.patterns import lazy_pattern
 
 _OTHER_NOTES = "# Other notes"  # a heading that ends the section before it, and adds nothing to the notes below
-_BULLET = re.compile(r"\A(?:[-*+•]|\d{1,9}[.)])(?:\s+|\Z)")
-_FENCE = re.compile(r"`{3,}(?=[^`]*\Z)|~{3,}")
-_HEADING = re.compile(r"#{1,6}(?=\s|\Z)")
-_RULE = re.compile(r"[-=*_]{3,}\Z")
+_BULLET = lazy_pattern(r"\A(?:[-*+•]|\d{1,9}[.)])(?:\s+|\Z)")
+_FENCE = lazy_pattern(r"`{3,}(?=[^`]*\Z)|~{3,}")
+_HEADING = lazy_pattern(r"#{1,6}(?=\s|\Z)")
+_RULE = lazy_pattern(r"[-=*_]{3,}\Z")
 _HEADING_LENGTH = 200  # each note below repeats it
 
 
@@ -69,8 +70,8 @@ def _indent(line: str) -> int:
     return len(line) - len(line.lstrip())
 
 
-_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
-_SOURCE = re.compile(r"<!-- from ([^<>#]{1,200}?)(?: #([0-9a-f]{6}))? -->", re.IGNORECASE)
+_LINE = lazy_pattern(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+_SOURCE = lazy_pattern(r"<!-- from ([^<>#]{1,200}?)(?: #([0-9a-f]{6}))? -->", re.IGNORECASE)
 
 
 class Note(Struct, frozen=True, dict=True):

@@ -2,12 +2,11 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from astrid.config.home import workspace_folder
 from astrid.config.settings import Count, PluginSetting, Section
@@ -44,8 +43,7 @@ class RecallStats(msgspec.Struct):
     promoted: bool = False
 
 
-@dataclass(frozen=True)
-class MemoryStore:
+class MemoryStore(Struct, frozen=True):
     """One scope's folder: its digest, its other notes, and how often each was recalled."""
 
     scope: str

@@ -27,10 +27,11 @@ from astrid.storage.sessions import adopt_command
 from astrid.util.console import complain
 from astrid.util.console import workspace as current_folder
 from astrid.util.files import Lock, write_atomically
+from astrid.util.patterns import lazy_pattern
 
 RECORD = "project.json"
 _AT_FDCWD, _STATX_BTIME, _STATX_BYTES, _BTIME_OFFSET = -100, 0x800, 256, 80
-_ORIGIN = re.compile(rb'^\[remote "origin"\][^[]*?^\s*url\s*=\s*(?:\w+://)?(?:[^@/\s]*@)?(.+?)(?:\.git)?/?\s*$', re.M)
+_ORIGIN = lazy_pattern(rb'^\[remote "origin"\][^[]*?^\s*url\s*=\s*(?:\w+://)?(?:[^@/\s]*@)?(.+?)(?:\.git)?/?\s*$', re.M)
 
 
 class Inode(Struct, frozen=True):
@@ -228,7 +229,7 @@ def known_workspace() -> Path:
 
 
 _SOURCE = "moved workspace"
-_ROOT = re.compile(r"^Root: (/.*)$", re.MULTILINE)
+_ROOT = lazy_pattern(r"^Root: (/.*)$", re.MULTILINE)
 
 
 def _roots(timeline: list[Entry]) -> dict[str, Entry]:

@@ -10,15 +10,18 @@ from astrid.guard.claude_rules import allowed_by_skill
 from astrid.plugins.markdown_files import MarkdownFolder, parse_front_matter
 from astrid.protocol.errors import UsageError
 from astrid.protocol.text import printable
+from astrid.util.patterns import lazy_pattern
 
-_NAME = re.compile(r"[a-z][\w:-]{0,99}", re.ASCII)
+_NAME = lazy_pattern(r"[a-z][\w:-]{0,99}", re.ASCII)
 _SUPPORTED = ("name", "description", "when-to-use", "argument-hint", "disable-model-invocation", "user-invocable")
 _INFORMATIONAL = ("license", "metadata", "version", "author", "compatibility", "tags", "category")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 # The command in !`...`, or the lines of a block that opens with ```!
-COMMAND = re.compile(r"(?<!\S)(?:!`|```![ \t]*\n)((?<=`)[^`\n]+(?=`)|(?<=\n)(?s:.+?)(?=\n[ \t]*```))(?:`|\n[ \t]*```)")
-_PLACEHOLDER = re.compile(r"\$(?:ARGUMENTS\[(\d{1,3})\]|(\d)(?!\w|[.,]\d)|ARGUMENTS\b|\{(CLAUDE_\w+)\})")
-_FROM_ZERO = re.compile(r"\$(?:0(?!\w|[.,]\d)|ARGUMENTS\[)")
+COMMAND = lazy_pattern(
+    r"(?<!\S)(?:!`|```![ \t]*\n)((?<=`)[^`\n]+(?=`)|(?<=\n)(?s:.+?)(?=\n[ \t]*```))(?:`|\n[ \t]*```)"
+)
+_PLACEHOLDER = lazy_pattern(r"\$(?:ARGUMENTS\[(\d{1,3})\]|(\d)(?!\w|[.,]\d)|ARGUMENTS\b|\{(CLAUDE_\w+)\})")
+_FROM_ZERO = lazy_pattern(r"\$(?:0(?!\w|[.,]\d)|ARGUMENTS\[)")
 
 
 class Skill(Struct, frozen=True):

@@ -20,13 +20,14 @@ from astrid.runtime.context import AgentContext, SessionContext
 from astrid.runtime.plugin import Plugin
 from astrid.tools.context import ToolContext
 from astrid.tools.tool import Arguments, Tool
+from astrid.util.patterns import lazy_pattern
 
 _LABEL_BYTES = 500
 _TASK = "Search the web for the user's query. Report briefly what you find, and from which pages. Ask nothing back."
-_CODE = re.compile(r"```.*?(?:```|\Z)|`[^`\n]*`", re.DOTALL)
+_CODE = lazy_pattern(r"```.*?(?:```|\Z)|`[^`\n]*`", re.DOTALL)
 # Chinese and Japanese put no space around a link, so their letters may come before it and their punctuation ends it.
 _WIDE_PUNCTUATION = r"\u2018-\u201f\u2026\u3001-\u3003\u3008-\u301f\uff01-\uff0f\uff1a-\uff1f"
-_URL = re.compile(rf"""(?<![a-z0-9])https?://[^\s<>"`{_WIDE_PUNCTUATION}]+""", re.IGNORECASE)
+_URL = lazy_pattern(rf"""(?<![a-z0-9])https?://[^\s<>"`{_WIDE_PUNCTUATION}]+""", re.IGNORECASE)
 
 
 class WebFetch(Arguments, frozen=True):

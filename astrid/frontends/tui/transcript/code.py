@@ -11,6 +11,7 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
+from msgspec.structs import replace
 from rich.segment import Segment
 from rich.style import Style
 from textual.strip import Strip
@@ -63,10 +64,16 @@ _COLOURS = (
 )
 
 
+def without_syntax(palette: Palette) -> Palette:
+    """For drawing code plainly, with no lexer."""
+    return replace(palette, string="")
+
+
 def highlight(text: str, language: str, palette: Palette) -> list[Line]:
     """Colour each line of text that has been through `clean`. `language` is a name, or a suffix with its dot."""
     sources = text.split("\n")
-    lexer = _lexer(language.lower()) if language and max(map(len, sources)) <= _LONGEST_COLOURED_LINE else None
+    wanted = language and palette.string and max(map(len, sources)) <= _LONGEST_COLOURED_LINE
+    lexer = _lexer(language.lower()) if wanted else None
     if lexer is None:
         return [[Segment(source)] for source in sources]
     tokens = lexer.get_tokens_unprocessed(text + "\n")

@@ -31,19 +31,20 @@ from astrid.frontends.tui.lines import (
 from astrid.frontends.tui.transcript.blocks import GAP, MARGIN
 from astrid.frontends.tui.transcript.code import highlight
 from astrid.protocol.dialogs import Palette
+from astrid.util.patterns import lazy_pattern
 
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt
     from markdown_it.tree import SyntaxTreeNode as Node
 
 
-_LINE = re.compile(r"(.{0,4000})\n|(.{4000})(?=.)")  # an endless line is taken in pieces
-_FENCE = re.compile(r" *(?:[-+*] +|\d{1,9}[.)] +)?(`{3,}(?=[^`]*$)|~{3,}) *([\w+#.-]*)")
-_ITEM = re.compile(r" *(?:[-+*]|\d{1,9}[.)])(?: |$)")
-_HEADING = re.compile(r" {0,3}#{1,6} ")
-_TABLE_HEAD = re.compile(r".*\|.*\n[ |:]*-[ |:-]*\n")
-_MARKUP = re.compile(r"[\\`*_\[<&|~]|^(?:[ #>+=-]|\d+[.)])", re.MULTILINE)
-_UNBREAKABLE = re.compile(r"[^ \u2e80-\u9fff\uff00-\uffef]+")  # Chinese and Japanese may break at any character
+_LINE = lazy_pattern(r"(.{0,4000})\n|(.{4000})(?=.)")  # an endless line is taken in pieces
+_FENCE = lazy_pattern(r" *(?:[-+*] +|\d{1,9}[.)] +)?(`{3,}(?=[^`]*$)|~{3,}) *([\w+#.-]*)")
+_ITEM = lazy_pattern(r" *(?:[-+*]|\d{1,9}[.)])(?: |$)")
+_HEADING = lazy_pattern(r" {0,3}#{1,6} ")
+_TABLE_HEAD = lazy_pattern(r".*\|.*\n[ |:]*-[ |:-]*\n")
+_MARKUP = lazy_pattern(r"[\\`*_\[<&|~]|^(?:[ #>+=-]|\d+[.)])", re.MULTILINE)
+_UNBREAKABLE = lazy_pattern(r"[^ \u2e80-\u9fff\uff00-\uffef]+")  # Chinese and Japanese may break at any character
 
 _CODE_RUN = 24  # lines lexed together, unless a string or comment is open
 _LONGEST_RUN = 120

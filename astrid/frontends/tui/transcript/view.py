@@ -18,7 +18,7 @@ from astrid.frontends.tui.lines import make_style
 from astrid.frontends.tui.textual_internals import write_rows
 from astrid.frontends.tui.transcript.agents import AgentPanel, PanelTree
 from astrid.frontends.tui.transcript.blocks import ToolCard, WelcomeBlock
-from astrid.frontends.tui.transcript.code import diff_stats
+from astrid.frontends.tui.transcript.code import diff_stats, without_syntax
 from astrid.frontends.tui.transcript.feed import AgentFeed
 from astrid.frontends.tui.transcript.items import CommandOutputItem, NoteItem, ToolCallItem, UserItem
 from astrid.frontends.tui.transcript.viewport import (
@@ -98,7 +98,11 @@ class TranscriptView(Widget, can_focus=False):
         self._show_feed(self.agents.feed)
         for entry in entries:
             self.agents.apply(entry)
-        self._paint()
+        palette = self.viewport.palette
+        # A lexer takes 35 ms to load, so the text is shown first and its colours follow.
+        for shown in (without_syntax(palette), palette):
+            self.viewport.set_palette(shown)
+            self._paint()
 
     def apply(self, entry: Entry) -> None:
         self.agents.apply(entry)
