@@ -1,9 +1,13 @@
 """The installed command, through a real pseudo-terminal."""
 
 import fcntl
+import os
 import re
+import select
 import signal
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -96,3 +100,26 @@ def test_an_error_at_the_start_is_one_line_on_a_restored_terminal(project):
         assert terminal.wait_for_exit() == 2
         (line,) = terminal.text.strip().splitlines()
         assert "nonesuch" in line
+
+
+def host_process(terminal):
+    """A descriptor that becomes readable when the process that hosts the session has ended."""
+    (child,) = Path(f"/proc/{terminal.process.pid}/task/{terminal.process.pid}/children").read_text().split()
+    return open(os.pidfd_open(int(child)), "rb", buffering=0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it finds the host through /proc")
+@pytest.mark.parametrize("killed", ["screen", "host"])
+def test_neither_process_outlives_the_other(server, project, killed):
+    server.script(Say("Here."))
+    with Terminal(os.fsdecode(b"caf\xe9 au lait"), cwd=project, columns=200) as terminal:
+        terminal.wait_for("Here.")
+        with host_process(terminal) as host:
+            if killed == "host":
+                signal.pidfd_send_signal(host.fileno(), signal.SIGKILL)
+                assert terminal.wait_for_exit() == 1
+                assert terminal.text.startswith("astrid: The connection to the session has ended")
+            else:
+                terminal.process.kill()
+            assert select.select([host], [], [], 20)[0]
+    assert "au lait" in server.requests[0].user_text
