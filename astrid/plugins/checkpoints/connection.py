@@ -75,13 +75,12 @@ class RecorderConnection:
         with self._send(name, arguments, ()) as reply, reply.makefile("rb") as stream:
             return self._unpack(stream.read())
 
-    def answer_monitors(self, pid: int, monitors: Sequence[object], answer: Callable[[object], Awaitable[int]]) -> None:
-        """Answer a program's monitors until it ends. `answer` gives 0 to let the call go on, or an errno."""
+    def answering(self, answer: Callable[[object], Awaitable[int]]) -> socket.socket:
+        """A socket on which monitors can ask, until it is closed. `answer` gives 0 to let a call go on, or an errno."""
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs:
-            self.notify("monitor", pid, monitors, files=[theirs.fileno()])
         self._tasks.add(task := asyncio.create_task(_answer_questions(ours, answer)))
         task.add_done_callback(self._tasks.discard)
+        return theirs
 
     async def spawn(self, *arguments: object, files: Iterable[int]) -> "RecordedChild":
         exited, exiting = os.pipe()

@@ -209,9 +209,9 @@ class RecorderService:
                 self._supervisor.warnings.clear()
 
     def _dispatch(self, name: str, arguments: tuple[Any, ...], descriptors: list[int]) -> object:
-        if name in ("spawn", "monitor"):
+        if name in ("spawn", "claim"):
             return getattr(self, name)(descriptors, *arguments)
-        if name in ("configure", "begin_turn", "claim", "end", "finish"):
+        if name in ("configure", "begin_turn", "end", "finish"):
             return getattr(self, name)(*arguments)
         return self._supervisor.use_for_request(lambda tracker: getattr(tracker, name)(*arguments))
 
@@ -242,20 +242,17 @@ class RecorderService:
         self._poll.register(program.listener.descriptor, select.POLLIN)
         return program.pid
 
-    def monitor(self, descriptors: list[int], pid: int, monitors: Sequence[Monitor]) -> None:
-        for program in self._programs.values():
-            if program.pid == pid:
-                program.monitors, program.questions = monitors, socket.socket(fileno=os.dup(descriptors[0]))
-                self._questions[program.questions.fileno()] = program
-                self._poll.register(program.questions, select.POLLIN)
-
-    def claim(self, key: int, step: OpenStep, pid: int) -> None:
-        """From now on, what this program writes belongs to this step."""
+    def claim(self, descriptors: list[int], key: int, step: OpenStep, pid: int, monitors: Sequence[Monitor]) -> None:
+        """From now on, what this program writes belongs to this step. Any monitors ask on the one descriptor."""
         if key not in self._steps:
             self._dispatch("begin", (key, step), [])
         for program in self._programs.values():
             if program.pid == pid:
                 program.steps.append(key)
+                if monitors:
+                    program.monitors, program.questions = monitors, socket.socket(fileno=os.dup(descriptors[0]))
+                    self._questions[program.questions.fileno()] = program
+                    self._poll.register(program.questions, select.POLLIN)
 
     def end(self, key: int, outcome: StepOutcome) -> None:
         """A step stays open while a program that it started lives."""

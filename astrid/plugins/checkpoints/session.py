@@ -181,9 +181,9 @@ class Checkpoints:
         connection = self._connection
         return connection if connection and connection.alive else await asyncio.to_thread(self._connect)
 
-    async def request(self, name: str, *arguments: object) -> Any:
+    async def request(self, name: str, *arguments: object, files: Sequence[int] = ()) -> Any:
         try:
-            return await (await self.connection()).request(name, *arguments)
+            return await (await self.connection()).request(name, *arguments, files=files)
         finally:
             self._pass_on_warnings()
 
@@ -292,9 +292,11 @@ class StepCheckpoint(Checkpoint):
                 await self._request("begin", OpenStep(self._call_id, self._label, "scan"))
         elif child.connection is await self._checkpoints.connection():  # else it works in another tree
             step = OpenStep(self._call_id, self._label, sandboxed=sandboxed, outside={} if name_outside else None)
-            if monitors:
-                child.connection.answer_monitors(child.pid, *monitors)
-            await self._request("claim", step, child.pid)
+            if not monitors:
+                await self._request("claim", step, child.pid, ())
+                return
+            with child.connection.answering(monitors[1]) as questions:
+                await self._request("claim", step, child.pid, monitors[0], files=[questions.fileno()])
 
     @contextlib.asynccontextmanager
     async def in_process(self) -> AsyncIterator[None]:
@@ -324,10 +326,10 @@ class StepCheckpoint(Checkpoint):
         if self._connection and not self._outlives:
             self._connection.notify("end", self._key, outcome)
 
-    async def _request(self, name: str, *arguments: object) -> Any:
+    async def _request(self, name: str, *arguments: object, files: Sequence[int] = ()) -> Any:
         self._connection = await self._checkpoints.connection()
         try:
-            return await self._checkpoints.request(name, self._key, *arguments)
+            return await self._checkpoints.request(name, self._key, *arguments, files=files)
         finally:
             self._checkpoints.may_have_written = True
 
