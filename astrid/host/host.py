@@ -1,6 +1,7 @@
 """The host: it opens, switches and closes a session, runs its schedules, and serves any number of clients."""
 
 import asyncio
+import gc
 import socket
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
@@ -20,7 +21,7 @@ from astrid.host.programs import ScriptedModel, checked_schema, function_tools
 from astrid.protocol import requests
 from astrid.protocol.dialogs import AttachTo, Quit, Reload, ShowText, View
 from astrid.protocol.errors import DisconnectedError, UsageError
-from astrid.protocol.events import MAIN, Delta, Entry, Remark
+from astrid.protocol.events import MAIN, Delta, Entry, Outcome, Remark
 from astrid.protocol.messages import History, Reply
 from astrid.protocol.requests import ClientInfo, Leaving, Request, SavedSession
 from astrid.protocol.text import valid, valid_throughout
@@ -40,6 +41,7 @@ from astrid.runtime.startup import saved_sessions
 from astrid.storage.sessions import is_open
 from astrid.util.tasks import cancel_all
 
+_COLLECT_AFTER_SECONDS = 1  # a turn's end, by when the clients have had it
 _NEEDS_TERMINAL = "That command needs a terminal. Use `astrid login`, --resume ID or --fork instead."
 
 
@@ -172,6 +174,10 @@ class Host:
     def _broadcast(self, update: Update) -> None:
         for client in list(self._clients.values()):
             client.send(update)
+        ends_turn = isinstance(update, Entry) and isinstance(update.event, Outcome) and update.agent == MAIN
+        if ends_turn and self._outlives_clients:
+            # Finished sub-agents and jobs are in cycles, and the command makes the collector run only rarely.
+            asyncio.get_running_loop().call_later(_COLLECT_AFTER_SECONDS, gc.collect)
 
     async def _send_history(self, as_update: Callable[[list[Entry], int], Update]) -> None:
         """Start every client afresh, with as much of the history as it asked for."""
