@@ -49,12 +49,14 @@ async def lengthen(place, messages):
 
 
 def on_screen(place):
-    """The CPU seconds and megabytes of the process that draws, once the last answer is there. Linux only."""
+    """The CPU seconds and megabytes of the screen and the host, once the last answer is there. Linux only."""
     with Terminal("--continue", cwd=place.project) as terminal:
         terminal.wait_for("The last answer.", 120)
-        child = int(Path(f"/proc/{terminal.process.pid}/task/{terminal.process.pid}/children").read_text().split()[0])
-        ticks = Path(f"/proc/{child}/stat").read_text().rpartition(")")[2].split()[11:13]
-        figures = sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK"), resident_mb(child)
+        screen = terminal.process.pid
+        both = [screen, int(Path(f"/proc/{screen}/task/{screen}/children").read_text().split()[0])]
+        stats = (Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in both)
+        ticks = sum(int(stat[11]) + int(stat[12]) for stat in stats)
+        figures = ticks / os.sysconf("SC_CLK_TCK"), sum(map(resident_mb, both))
         terminal.type("/exit\r")
         terminal.wait_for_exit()
     return figures
