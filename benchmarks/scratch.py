@@ -8,6 +8,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.support.forked import SERVERS
 from tests.support.model import ModelServer
 
 
@@ -18,8 +19,9 @@ class Place:
     server: ModelServer
 
     def start(self, *arguments, **streams):
+        """In a test, it comes from a fork server."""
         streams = {"stdin": subprocess.DEVNULL} | streams
-        return subprocess.Popen(["astrid", *arguments], cwd=self.project, env=self.environment, **streams)
+        return SERVERS.start(*arguments, cwd=self.project, env=self.environment, **streams)
 
     def astrid(self, *arguments):
         with self.start(*arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:

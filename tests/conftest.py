@@ -3,8 +3,8 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,7 +13,7 @@ from astrid.runtime.options import Options
 from astrid.runtime.session import Session
 from tests.support.cluster import certificate, cluster, cluster_servers, redis_server, s3_server, start_worker  # noqa: F401
 from tests.support.driver import Driver
-from tests.support.fork_server import ForkServers
+from tests.support.forked import SERVERS
 from tests.support.model import ModelServer
 
 MODELS = {
@@ -99,18 +99,29 @@ def configure(home):
     return add
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="session", autouse=True)
 def fork_servers():
-    with closing(ForkServers()) as servers:
-        yield servers
+    """Sessions in the tests' own process get their recorder from a fork server too."""
+    with SERVERS, pytest.MonkeyPatch.context() as patch:
+        if SERVERS.in_use:
+            forking = SimpleNamespace(Popen=SERVERS.start_recorder, DEVNULL=subprocess.DEVNULL)
+            patch.setattr("astrid.plugins.checkpoints.connection.subprocess", forking)
+        yield
 
 
 @pytest.fixture
-def astrid(project, fork_servers):
+def astrid(project):
     """Runs the command in the project, in a process of its own."""
 
     def run(*arguments, stdin="", cwd=project):
-        return fork_servers.run(arguments, cwd, stdin, timeout=90)
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        process = SERVERS.start(*arguments, cwd=cwd, text=True, **pipes)
+        try:
+            output, errors = process.communicate(stdin, timeout=90)
+        finally:
+            process.kill()
+        with process:
+            return subprocess.CompletedProcess(["astrid", *arguments], process.returncode, output, errors)
 
     return run
 

@@ -8,6 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.support.forked import SERVERS
+
 IN_CI = os.environ.get("CI") == "true"  # read before `home` cleans the environment
 
 
@@ -76,8 +78,9 @@ def start_worker(cluster, home, tmp_path):
         own = shutil.copytree(fresh, tmp_path / f"worker-{len(workers) + 1}")
         shutil.copy(home / ".astrid/config.toml", own / ".astrid")
         with (own / "log").open("wb") as log:
-            worker = subprocess.Popen(
-                ["astrid", "worker", *arguments],
+            worker = SERVERS.start(
+                "worker",
+                *arguments,
                 cwd=own,
                 env=os.environ | {"HOME": str(own)},
                 stdin=subprocess.DEVNULL,

@@ -1,149 +1,160 @@
-"""Runs `astrid` in a new process that is forked from one which has done the imports, as they are most of a short run.
+"""Starts a Python program by forking a process that has done its imports, as they are most of a short run.
 
-The process has its own arguments, folder, environment and pipes. Tests of start-up itself, of signals and of
-terminals start the installed command instead.
+The new process has its own arguments, folder, environment and standard streams. Its parent only reports how it ended.
 """
 
 import gc
-import importlib
 import os
-import re
 import signal
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from multiprocessing.connection import Connection
-from pathlib import Path
-from threading import current_thread, main_thread
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection, Pipe
 
-COMMAND = str(Path(sys.executable).with_name("astrid"))
-ENVIRONMENT = {"LANG": "C.UTF-8"}
-READ_AT_START = re.compile(r"PYTHON[A-Z].*|LANG|LC_.*|LD_.*|TZ")  # by Python or the C library, before the fork
-IMPORTS = (
-    "astrid.frontends.cli.chat",
-    "astrid.frontends.cli.headless",
-    "astrid.frontends.cli.subcommands",
-    "astrid.guard.sandbox.bubblewrap",
-    "astrid.host.host",
-    "astrid.plugins.audit.chain",
-    "astrid.plugins.checkpoints.connection",
-    "astrid.providers.httpx_client",
-    "genai_prices.data",
-    "genai_prices.data_snapshot",
-    "httpcore2",
-)
-
-
-class ForkServers:
-    """Two take turns, so that consecutive runs differ in their hash seed and in what imports draw at random."""
-
-    def __init__(self):
-        self._servers = [ForkServer(), ForkServer()]
-
-    def run(self, arguments, cwd, stdin, timeout):
-        """Like `subprocess.run` with text and captured output."""
-        at_start = {name: value for name, value in os.environ.items() if READ_AT_START.fullmatch(name)}
-        # Runs from several threads are meant to race, and macOS's system libraries do not survive a fork.
-        if at_start != ENVIRONMENT or current_thread() is not main_thread() or sys.platform != "linux":
-            command = ["astrid", *arguments]
-            return subprocess.run(command, cwd=cwd, input=stdin, capture_output=True, text=True, timeout=timeout)
-        self._servers.reverse()
-        return self._servers[0].run([os.fsdecode(word) for word in arguments], os.path.abspath(cwd), stdin, timeout)
-
-    def close(self):
-        for server in self._servers:
-            server.close()
+# The server's code, with the program's imports before it and the program's start after it.
+SERVE = f"import runpy; runpy.run_path({__file__!r})['serve']()"
 
 
 class ForkServer:
-    """Runs one command at a time."""
-
-    def __init__(self):
-        self._socket, theirs = socket.socketpair()
-        self._messages = Connection(os.dup(self._socket.fileno()))
+    def __init__(self, command, environment):
+        self._requests, theirs = socket.socketpair()
         with theirs:
-            # Python sets up its standard streams once, for the kind of file that it finds, so these are pipes too.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", __file__, str(theirs.fileno())],
-                cwd="/",
-                env=ENVIRONMENT,
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-            )
+            # Python sets up its standard streams once, for the kind of file that it finds, so none may be seekable.
+            pipes = {"stdin": theirs, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+            self._process = subprocess.Popen(command, cwd="/", env=environment, start_new_session=True, **pipes)
 
-    def run(self, arguments, cwd, stdin, timeout):
-        (their_input, feed), (output, their_output), (errors, their_errors) = os.pipe(), os.pipe(), os.pipe()
+    def start(self, argv, *, cwd, env, stdin=0, stdout=1, stderr=2, text=False):
+        """Like `subprocess.Popen`. The process leads a session, with `stdin` as its terminal if that is one."""
+        reports, theirs = Pipe()
         try:
-            socket.send_fds(self._socket, [b"."], [their_input, their_output, their_errors])
-            self._messages.send((arguments, cwd, dict(os.environ)))
-            process_id = self._messages.recv()
+            with theirs, ExitStack() as sent:
+                ends = [_ends(number, it, text, sent) for number, it in enumerate((stdin, stdout, stderr))]
+                socket.send_fds(self._requests, [b"."], [theirs.fileno(), *(descriptor for descriptor, _ in ends)])
+            reports.send(([os.fsdecode(word) for word in argv], os.path.abspath(cwd), dict(env)))
+            return ForkedProcess(argv, reports, *(pipe for _, pipe in ends))
         except (EOFError, ConnectionError):
-            raise RuntimeError(f"The fork server ended:\n{self._process.stderr.read().decode()}") from None
-        finally:
-            for descriptor in (their_input, their_output, their_errors):
-                os.close(descriptor)
-        threads, ended = ThreadPoolExecutor(3), False
-        written = threads.submit(write_all, feed, stdin)
-        texts = [threads.submit(read_all, descriptor) for descriptor in (output, errors)]
-        threads.shutdown(wait=False)
-        try:
-            if not (ended := self._messages.poll(timeout)):
-                raise subprocess.TimeoutExpired(["astrid", *arguments], timeout)
-        finally:
-            if not ended:
-                os.kill(process_id, signal.SIGKILL)
-            code = self._messages.recv()
-        written.result(timeout)
-        return subprocess.CompletedProcess(["astrid", *arguments], code, *(text.result(timeout) for text in texts))
+            raise RuntimeError(f"The fork server ended:\n{self.close()}") from None
 
     def close(self):
-        self._messages.close()
-        self._socket.close()
-        self._process.communicate()
+        self._requests.close()
+        return self._process.communicate()[1].decode()
 
 
-def write_all(descriptor, text):
-    with suppress(BrokenPipeError), open(descriptor, "w") as pipe:
-        pipe.write(text)
+def _ends(number, stream, text, sent):
+    """The descriptor that the process gets for a standard stream, and our end of it if it is a pipe."""
+    if stream == subprocess.DEVNULL:
+        theirs, ours = os.open(os.devnull, os.O_RDWR), None
+    elif stream == subprocess.PIPE:
+        reading, writing = os.pipe()
+        theirs, kept, mode = (writing, reading, "r") if number else (reading, writing, "w")
+        ours = open(kept, mode if text else f"{mode}b")  # noqa: SIM115 - the process object closes it
+    else:
+        return stream if isinstance(stream, int) else stream.fileno(), None
+    sent.callback(os.close, theirs)
+    return theirs, ours
 
 
-def read_all(descriptor):
-    with open(descriptor) as pipe:
-        return pipe.read()
+class ForkedProcess:
+    """Has the methods of `subprocess.Popen`."""
+
+    def __init__(self, argv, reports, stdin, stdout, stderr):
+        self.stdin, self.stdout, self.stderr = stdin, stdout, stderr
+        self.args, self.pid, self.returncode = argv, reports.recv(), None
+        self._reports, self._reading = reports, threading.Lock()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for pipe in filter(None, (self.stdin, self.stdout, self.stderr)):
+            pipe.close()
+        self.wait()
+
+    def communicate(self, input=None, timeout=None):
+        threads = ThreadPoolExecutor(3)
+        written = threads.submit(self._feed, input)
+        outputs = [pipe and threads.submit(pipe.read) for pipe in (self.stdout, self.stderr)]
+        threads.shutdown(wait=False)
+        self.wait(timeout)
+        written.result(timeout)
+        return tuple(output and output.result(timeout) for output in outputs)
+
+    def _feed(self, data):
+        if self.stdin:
+            with suppress(BrokenPipeError), self.stdin:
+                if data:
+                    self.stdin.write(data)
+
+    def poll(self):
+        with suppress(subprocess.TimeoutExpired):
+            return self.wait(0)
+
+    def wait(self, timeout=None):
+        with self._reading:
+            if self.returncode is None:
+                if not self._reports.poll(timeout):
+                    raise subprocess.TimeoutExpired(self.args, timeout)
+                with self._reports:
+                    self.returncode = self._reports.recv()
+        return self.returncode
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
 
 
-def serve(descriptor):
-    """Returns only in a forked process, which is then set up as the command's."""
-    for name in IMPORTS:
-        importlib.import_module(name)
-    for plugin in importlib.import_module("astrid.plugins").load():
-        plugin.sandbox_parts()
+def serve():
+    """Returns only in a forked process, which is then set up as the program's. Requests come on standard input."""
     gc.freeze()  # a collection would touch, and so copy, every page
-    with socket.socket(fileno=descriptor) as requests, Connection(os.dup(descriptor)) as messages:
-        while streams := socket.recv_fds(requests, 1, 3)[1]:
-            arguments, cwd, environment = messages.recv()
-            process_id = os.fork()
-            for number, stream in enumerate(streams):
-                if not process_id:
-                    os.dup2(stream, number)
-                os.close(stream)
-            if not process_id:
-                os.chdir(cwd)
-                os.environ.clear()
-                os.environ.update(environment)
-                sys.argv = [COMMAND, *arguments]
-                return
-            messages.send(process_id)
-            messages.send(os.waitstatus_to_exitcode(os.waitpid(process_id, 0)[1]))
-    os._exit(0)
+    with socket.socket(fileno=os.dup(0)) as requests:
+        while (descriptors := socket.recv_fds(requests, 1, 4)[1]) and os.fork():
+            _close(descriptors)
+            _reap()
+    if not descriptors:
+        _reap()
+        os._exit(0)
+    with Connection(descriptors[0]) as reports:
+        if process_id := os.fork():
+            _close([0, 1, 2, *descriptors[1:]])
+            with suppress(OSError):  # the test may no longer be listening
+                status = os.waitpid(process_id, 0)[1]
+                reports.send(os.waitstatus_to_exitcode(status))
+            os._exit(0)
+        _set_up(*reports.recv(), descriptors[1:])
+        reports.send(os.getpid())
 
 
-if __name__ == "__main__":
-    from astrid.frontends.cli.main import main
+def _set_up(argv, cwd, environment, streams):
+    if os.isatty(streams[0]):
+        os.login_tty(os.dup(streams[0]))
+    else:
+        os.setsid()
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+    _close(streams)
+    sys.stdout.reconfigure(line_buffering=os.isatty(1))
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(environment)
+    sys.argv = argv
 
-    serve(int(sys.argv[1]))
-    main()
+
+def _reap():
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+def _close(descriptors):
+    for descriptor in descriptors:
+        os.close(descriptor)

@@ -1,4 +1,4 @@
-"""The installed command in a real pseudo-terminal, read back through a terminal emulator."""
+"""The command in a real pseudo-terminal, read back through a terminal emulator."""
 
 import contextlib
 import os
@@ -9,11 +9,11 @@ import subprocess
 import sys
 import termios
 import time
-from pathlib import Path
 
 import pyte
 
-ASTRID = str(Path(sys.executable).with_name("astrid"))
+from tests.support.forked import ASTRID, SERVERS
+
 # A new session's leader gets its controlling terminal here, as forking in a threaded test run is unsafe.
 LOGIN = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
 ALTERNATE_SCREEN = 1049
@@ -27,21 +27,24 @@ class Screen(pyte.Screen):
 
 
 class Terminal:
-    """Use it in a `with`. It runs in this process's environment, so use the `home` fixture too."""
+    """Use it in a `with`. It runs in this process's environment, so use the `home` fixture too.
 
-    def __init__(self, *arguments, cwd, columns=100, rows=30, term="xterm-256color"):
+    In a test it comes from a fork server, unless `installed` asks for a start like the user's.
+    """
+
+    def __init__(self, *arguments, cwd, columns=100, rows=30, term="xterm-256color", installed=False):
         self.fd, child = pty.openpty()
         self.screen = Screen(columns, rows)
         self.stream = pyte.ByteStream(self.screen)
         self.output = b""
         self.resize(columns, rows)
         environment = {name: value for name, value in os.environ.items() if name not in ("COLUMNS", "LINES")}
-        self.process = subprocess.Popen(
-            [sys.executable, "-S", "-c", LOGIN, ASTRID, *arguments],
-            stdin=child,
-            cwd=cwd,
-            env=environment | {"TERM": term},
-        )
+        environment["TERM"] = term
+        if SERVERS.can_start(environment) and not installed:
+            self.process = SERVERS.start_in_terminal(arguments, cwd, environment, child)
+        else:
+            command = [sys.executable, "-S", "-c", LOGIN, ASTRID, *arguments]
+            self.process = subprocess.Popen(command, stdin=child, cwd=cwd, env=environment)
         os.close(child)
 
     def __enter__(self):

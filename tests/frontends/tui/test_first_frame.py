@@ -44,7 +44,7 @@ def prompt_cells(terminal):
 
 def test_keys_echo_before_the_app_loads_and_carry_over(server, project, gate):
     server.script(Say("Done."))
-    with Terminal(cwd=project) as terminal:
+    with Terminal(cwd=project, installed=True) as terminal:
         terminal.wait_for(PLACEHOLDER)
         terminal.type("fix щx\x7f")
         terminal.wait_for("❯ fix щ\n")
@@ -62,7 +62,7 @@ def test_keys_echo_before_the_app_loads_and_carry_over(server, project, gate):
     assert "fix щ one\ntwo" in server.requests[0].user_text
 
     gate.touch()
-    with Terminal(cwd=project) as terminal:  # now in the theme's colours
+    with Terminal(cwd=project, installed=True) as terminal:  # now in the theme's colours
         terminal.wait_for(PLACEHOLDER)
         terminal.type("again")
         terminal.wait_for("❯ again")
@@ -77,7 +77,7 @@ def test_keys_echo_before_the_app_loads_and_carry_over(server, project, gate):
 
 def test_keys_typed_ahead_do_not_answer_a_dialog(server, project, gate):
     (project / ".mcp.json").write_text('{"mcpServers": {"tool": {"command": "true"}}}')
-    with Terminal(cwd=project) as terminal:
+    with Terminal(cwd=project, installed=True) as terminal:
         terminal.wait_for(PLACEHOLDER)
         terminal.type("y\ry")
         terminal.wait_for("❯ y")
@@ -89,7 +89,7 @@ def test_keys_typed_ahead_do_not_answer_a_dialog(server, project, gate):
 
 @pytest.mark.parametrize("number", [None, signal.SIGTERM, signal.SIGHUP])
 def test_ctrl_c_or_a_signal_restores_the_terminal(project, gate, number):
-    with Terminal(cwd=project) as terminal:
+    with Terminal(cwd=project, installed=True) as terminal:
         terminal.wait_for(PLACEHOLDER)
         terminal.process.send_signal(number) if number else terminal.type("\x03")
         assert terminal.wait_for_exit() == 128 + (number or signal.SIGINT)
@@ -98,7 +98,7 @@ def test_ctrl_c_or_a_signal_restores_the_terminal(project, gate, number):
 
 
 def test_a_bad_flag_is_reported_on_a_restored_terminal(project):
-    with Terminal("--mode", "nonesuch", cwd=project, columns=200) as terminal:
+    with Terminal("--mode", "nonesuch", cwd=project, columns=200, installed=True) as terminal:
         assert terminal.wait_for_exit() == 2
         assert_restored(terminal)
         assert terminal.text.startswith("astrid: argument --mode")
@@ -106,6 +106,6 @@ def test_a_bad_flag_is_reported_on_a_restored_terminal(project):
 
 @pytest.mark.parametrize(("flags", "term"), [(["--plain"], "xterm"), (["-p"], "xterm"), ([], "dumb")])
 def test_there_is_no_frame_without_the_full_screen(project, flags, term):
-    with Terminal(*flags, "--mode", "nonesuch", cwd=project, term=term) as terminal:
+    with Terminal(*flags, "--mode", "nonesuch", cwd=project, term=term, installed=True) as terminal:
         assert terminal.wait_for_exit() == 2
         assert b"\x1b" not in terminal.output

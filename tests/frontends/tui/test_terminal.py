@@ -25,7 +25,7 @@ def test_ask_approve_quit_and_resume(server, project, model):
         Say("Fixed and checked."),
         Say("You are welcome."),
     )
-    with Terminal("--model", model, cwd=project) as terminal:
+    with Terminal("--model", model, cwd=project, installed=True) as terminal:
         terminal.wait_for("safe")
         terminal.type("fix the sum\r")
         terminal.wait_for("Let me look.")  # while the reply is still open

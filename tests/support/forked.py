@@ -1,0 +1,103 @@
+"""The `astrid` command and the checkpoint recorder, started from fork servers.
+
+Tests of start-up itself start the installed command instead, which also starts its recorder in the ordinary way.
+"""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from threading import Lock, current_thread, main_thread
+
+from tests.support.fork_server import SERVE, ForkServer
+
+ASTRID = str(Path(sys.executable).with_name("astrid"))
+READ_AT_START = re.compile(r"PYTHON[A-Z].*|LANG|LC_.*|LD_.*|TZ|TEXTUAL.*|ESCDELAY")  # before the fork, that is
+USUAL = {"LANG": "C.UTF-8"}
+COMMAND_IMPORTS = (
+    "astrid.frontends.cli.chat",
+    "astrid.frontends.cli.headless",
+    "astrid.frontends.cli.subcommands",
+    "astrid.guard.sandbox.bubblewrap",
+    "astrid.host.host",
+    "astrid.plugins.audit.chain",
+    "astrid.plugins.checkpoints.connection",
+    "astrid.providers.httpx_client",
+    "genai_prices.data",
+    "genai_prices.data_snapshot",
+    "httpcore2",
+)
+SCREEN_IMPORTS = (
+    *COMMAND_IMPORTS,
+    "astrid.frontends.cli.terminal",
+    "astrid.frontends.plain.chat",
+    "astrid.frontends.tui.controller",
+    "astrid.frontends.tui.launch",
+)
+COMMAND_CODE = """
+import {imports}
+from astrid.frontends.cli.main import main
+for plugin in astrid.plugins.load():
+    plugin.sandbox_parts()
+{serve}
+main()
+"""
+
+
+class ForkServers:
+    """Each starts when it is first needed. Outside a `with`, as in a benchmark, none is used."""
+
+    def __init__(self):
+        self._servers, self._starting, self._turn = {}, Lock(), 0
+        self.in_use = False
+
+    def __enter__(self):
+        self.in_use = sys.platform == "linux"  # macOS's system libraries do not survive a fork
+        return self
+
+    def __exit__(self, *_):
+        self.in_use = False
+        while self._servers:
+            self._servers.popitem()[1].close()
+
+    def can_start(self, environment):
+        """Runs from several threads are meant to race."""
+        return self.in_use and read_at_start(environment) == USUAL and current_thread() is main_thread()
+
+    def start(self, *arguments, env=os.environ, **options):
+        """Starts `astrid` like `subprocess.Popen`."""
+        if not self.can_start(env):
+            return subprocess.Popen(["astrid", *arguments], env=env, **options)
+        # Two servers take turns, so that consecutive runs differ in their hash seed and in what imports draw at random.
+        self._turn ^= 1
+        return self._astrid(COMMAND_IMPORTS, self._turn).start([ASTRID, *arguments], env=env, **options)
+
+    def start_in_terminal(self, arguments, cwd, env, device):
+        """Ask `can_start` first."""
+        streams = dict.fromkeys(("stdin", "stdout", "stderr"), device)
+        return self._astrid(SCREEN_IMPORTS).start([ASTRID, *arguments], cwd=cwd, env=env, **streams)
+
+    def start_recorder(self, command, *, env, start_new_session, **options):
+        """Stands in for the `Popen` that starts it. The server runs that same command, up to the call of `main`."""
+        served = [word.replace("; main()", f"; {SERVE}; main()") for word in command]
+        assert served != command and start_new_session, "the recorder's start has changed"
+        return self._server(served, read_at_start(env)).start(command, env=env, **options)
+
+    def _astrid(self, imports, turn=0):
+        code = COMMAND_CODE.format(imports=", ".join(imports), serve=SERVE)
+        return self._server([sys.executable, "-P", "-c", code], USUAL, turn)
+
+    def _server(self, command, environment, turn=0):
+        key = (*command, *environment.items(), turn)
+        with self._starting:
+            if key not in self._servers:
+                self._servers[key] = ForkServer(command, environment)
+            return self._servers[key]
+
+
+def read_at_start(environment):
+    return {name: value for name, value in environment.items() if READ_AT_START.fullmatch(name)}
+
+
+SERVERS = ForkServers()
