@@ -31,6 +31,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(10_000)  # most of what a test makes is gone by then
         gc.enable()
 
 

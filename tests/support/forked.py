@@ -8,7 +8,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
-from threading import Lock, current_thread, main_thread
+from threading import Lock
 
 from tests.support.fork_server import SERVE, ForkServer
 
@@ -35,6 +35,7 @@ SCREEN_IMPORTS = (
     "astrid.frontends.tui.controller",
     "astrid.frontends.tui.launch",
 )
+EDITOR_IMPORTS = (*COMMAND_IMPORTS, "astrid.frontends.acp.server")
 COMMAND_CODE = """
 import {imports}
 from astrid.frontends.cli.main import main
@@ -62,16 +63,16 @@ class ForkServers:
             self._servers.popitem()[1].close()
 
     def can_start(self, environment):
-        """Runs from several threads are meant to race."""
-        return self.in_use and read_at_start(environment) == USUAL and current_thread() is main_thread()
+        return self.in_use and read_at_start(environment) == USUAL
 
-    def start(self, *arguments, env=os.environ, **options):
+    def start(self, *arguments, imports=COMMAND_IMPORTS, env=os.environ, **options):
         """Starts `astrid` like `subprocess.Popen`."""
         if not self.can_start(env):
             return subprocess.Popen(["astrid", *arguments], env=env, **options)
         # Two servers take turns, so that consecutive runs differ in their hash seed and in what imports draw at random.
         self._turn ^= 1
-        return self._astrid(COMMAND_IMPORTS, self._turn).start([ASTRID, *arguments], env=env, **options)
+        server = self._astrid(imports, self._turn if imports == COMMAND_IMPORTS else 0)
+        return server.start([ASTRID, *arguments], env=env, **options)
 
     def start_in_terminal(self, arguments, cwd, env, device):
         """Ask `can_start` first."""

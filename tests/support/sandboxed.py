@@ -7,6 +7,7 @@ import asyncio
 import os
 import socket
 import subprocess
+import sys
 
 import pytest
 
@@ -23,6 +24,9 @@ from astrid.plugins.checkpoints.session import Checkpoints
 from astrid.plugins.checkpoints.types import CheckpointSettings
 from astrid.tools.context import ToolContext
 from astrid.tools.shell import Bash, bash
+
+# The `python3` that is first on the machine's PATH may be a version manager's script, which is slow to start.
+PYTHON_FOLDER = os.path.dirname(os.path.realpath(sys.executable))
 
 
 def put(path, text=""):
@@ -59,7 +63,8 @@ class Box:
         self.ask = []
         root.mkdir(parents=True, exist_ok=True)
         home = user_home / ".astrid"
-        environment = {"PATH": os.environ["PATH"], "HOME": str(user_home), **(variables or {})}
+        path = os.pathsep.join([PYTHON_FOLDER, os.environ["PATH"]])
+        environment = {"PATH": path, "HOME": str(user_home), **(variables or {})}
         boundary, folder = Boundary(root, added, (), home), home / "sessions/one"
         self.boundary = boundary
         self.sandbox = Sandbox(

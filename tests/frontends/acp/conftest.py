@@ -1,9 +1,11 @@
 import asyncio
 import contextlib
-import os
+from subprocess import PIPE
 
 import pytest
-from acp import schema, spawn_agent_process
+from acp import connect_to_agent, schema
+
+from tests.support.forked import EDITOR_IMPORTS, SERVERS
 
 
 class Editor:
@@ -57,24 +59,25 @@ class Editor:
         return list(calls.values())
 
 
+async def streams(process):
+    loop, reader = asyncio.get_running_loop(), asyncio.StreamReader()
+    await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), process.stdout)
+    transport, protocol = await loop.connect_write_pipe(lambda: asyncio.StreamReaderProtocol(None), process.stdin)
+    return reader, asyncio.StreamWriter(transport, protocol, None, loop)
+
+
 @pytest.fixture
 async def connect(home):
     editors = []
 
     async def start(**capabilities):
         editors.append(editor := Editor())
-        editor.agent, editor.process = await stack.enter_async_context(
-            spawn_agent_process(
-                editor,
-                "astrid",
-                "acp",
-                env=dict(os.environ),
-                cwd="/",
-                transport_kwargs={"stderr": asyncio.subprocess.PIPE},
-                use_unstable_protocol=True,
-                observers=[lambda event: editor.messages.append(event.message)],
-            )
-        )
+        editor.process = SERVERS.start("acp", imports=EDITOR_IMPORTS, cwd="/", stdin=PIPE, stdout=PIPE, stderr=PIPE)
+        stack.callback(editor.process.kill)
+        reader, editor.writer = await streams(editor.process)
+        observers = [lambda event: editor.messages.append(event.message)]
+        editor.agent = connect_to_agent(editor, editor.writer, reader, use_unstable_protocol=True, observers=observers)
+        stack.push_async_callback(editor.agent.close)
         can = schema.ClientCapabilities(**capabilities)
         editor.hello = await editor.agent.initialize(protocol_version=1, client_capabilities=can)
         return editor
@@ -82,8 +85,10 @@ async def connect(home):
     async with contextlib.AsyncExitStack() as stack:
         yield start
         for editor in editors:
-            editor.process.stdin.close()
-            assert (await editor.process.stderr.read(), await editor.process.wait()) == (b"", 0)
+            editor.writer.close()
+            with editor.process.stderr as errors:
+                assert await asyncio.to_thread(editor.process.wait, 60) == 0
+                assert errors.read() == b""
 
 
 @pytest.fixture

@@ -105,7 +105,7 @@ async def test_retries_stops_and_cancels(editor, server):
     server.script(Say("", Call("write_file", file_path="a", content="a")))
     turn = asyncio.create_task(editor.say("Go"))
     await editor.asking.wait()
-    editor.process.stdin.close()  # in the middle of a question; the fixture checks that the exit is clean
+    editor.writer.close()  # in the middle of a question; the fixture checks that the exit is clean
     with pytest.raises(ConnectionError):
         await turn
 
