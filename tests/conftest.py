@@ -13,7 +13,7 @@ from astrid.runtime.options import Options
 from astrid.runtime.session import Session
 from tests.support.cluster import certificate, cluster, cluster_servers, redis_server, s3_server, start_worker  # noqa: F401
 from tests.support.driver import Driver
-from tests.support.forked import SERVERS
+from tests.support.forked import CAPTURED, SERVERS, completed
 from tests.support.model import ModelServer
 
 MODELS = {
@@ -115,14 +115,7 @@ def astrid(project):
     """Runs the command in the project, in a process of its own."""
 
     def run(*arguments, stdin="", cwd=project):
-        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        process = SERVERS.start(*arguments, cwd=cwd, text=True, **pipes)
-        try:
-            output, errors = process.communicate(stdin, timeout=90)
-        finally:
-            process.kill()
-        with process:
-            return subprocess.CompletedProcess(["astrid", *arguments], process.returncode, output, errors)
+        return completed(SERVERS.start(*arguments, cwd=cwd, **CAPTURED), stdin)
 
     return run
 

@@ -25,8 +25,8 @@ from tests.support.model import Say
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.M | re.S)
-# Words with a slash that are not astrid's commands: folders, a placeholder, and commands of Telegram's BotFather.
-NOT_COMMANDS = {"tmp", "proc", "name", "newbot", "setprivacy"}
+# Words with a slash that are not astrid's commands: folders, placeholders, and commands of Telegram's BotFather.
+NOT_COMMANDS = {"tmp", "proc", "name", "pdf", "newbot", "setprivacy"}
 
 
 def blocks(language, pages=PAGES):

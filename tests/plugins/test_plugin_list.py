@@ -2,14 +2,13 @@
 
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import astrid
 from astrid.plugins import PLUGINS, REQUIRED
+from tests.support.forked import CAPTURED, SERVERS, completed
 from tests.support.model import Call, Say
 
 PACKAGE = Path(astrid.__file__).parent
@@ -33,9 +32,7 @@ class Copy:
         self._list.write_text(self._list.read_text().replace("PLUGINS = (\n", f'PLUGINS = (\n    "{name}",\n'))
 
     def run(self, *arguments):
-        start = f"import sys; sys.path.insert(0, {str(self.package.parent)!r}); import astrid.__main__"
-        command = [sys.executable, "-c", start, *arguments]
-        return subprocess.run(command, cwd=self._project, input="", capture_output=True, text=True, timeout=90)
+        return completed(SERVERS.start_copy(self.package.parent, *arguments, cwd=self._project, **CAPTURED))
 
 
 @pytest.fixture

@@ -2,9 +2,8 @@
 
 import json
 from contextlib import aclosing
+from importlib import import_module
 
-import anthropic
-import openai
 import pytest
 
 from astrid.config.settings import ProviderSettings, Settings
@@ -28,13 +27,24 @@ def server():
 
 
 @pytest.fixture
-def claude(server):
+def anthropic():
+    """The SDKs take seconds to import, which every worker would spend if they were at the top."""
+    return import_module("anthropic")
+
+
+@pytest.fixture
+def openai():
+    return import_module("openai")
+
+
+@pytest.fixture
+def claude(server, anthropic):
     with anthropic.Anthropic(base_url=server.url, api_key=server.key, **STRICT) as client:
         yield client
 
 
 @pytest.fixture
-def gpt(server):
+def gpt(server, openai):
     with openai.OpenAI(base_url=server.url + "/v1", api_key=server.key, **STRICT) as client:
         yield client
 
@@ -60,7 +70,7 @@ def wire(request):
 
 
 @pytest.fixture
-def sdk(wire):
+def sdk(wire, anthropic, openai):
     return anthropic if wire == "anthropic" else openai
 
 
@@ -126,7 +136,7 @@ def test_the_sdks_read_a_refusal(server, claude, gpt):
     assert ask_chat(gpt).choices[0].finish_reason == "content_filter"
 
 
-def test_the_sdks_read_an_error_inside_a_stream(server, claude, gpt):
+def test_the_sdks_read_an_error_inside_a_stream(server, claude, gpt, anthropic, openai):
     server.respond = lambda request: Say("Half a", error_midstream=True)
     with pytest.raises(anthropic.APIStatusError, match="overloaded_error"):
         ask_messages(claude)
@@ -136,7 +146,7 @@ def test_the_sdks_read_an_error_inside_a_stream(server, claude, gpt):
         ask_chat(gpt)
 
 
-def test_the_sdk_reads_errors(server, sdk, client, ask):
+def test_the_sdk_reads_errors(server, sdk, client, ask, anthropic):
     with pytest.raises(sdk.AuthenticationError):
         ask(client.with_options(api_key="wrong"))
     with pytest.raises(sdk.NotFoundError, match="nonesuch"):

@@ -14,6 +14,7 @@ from tests.support.fork_server import SERVE, ForkServer
 
 ASTRID = str(Path(sys.executable).with_name("astrid"))
 READ_AT_START = re.compile(r"PYTHON[A-Z].*|LANG|LC_.*|LD_.*|TZ|TEXTUAL.*|ESCDELAY")  # before the fork, that is
+CAPTURED = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 USUAL = {"LANG": "C.UTF-8"}
 COMMAND_IMPORTS = (
     "astrid.frontends.cli.chat",
@@ -43,6 +44,15 @@ for plugin in astrid.plugins.load():
     plugin.sandbox_parts()
 {serve}
 main()
+"""
+# Only the libraries stay imported. The first argument is the folder of the copy.
+COPY_CODE = """
+import sys, {imports}
+for name in [name for name in sys.modules if name.partition(".")[0] == "astrid"]:
+    del sys.modules[name]
+{serve}
+sys.path.insert(0, sys.argv.pop(1))
+import astrid.__main__
 """
 
 
@@ -74,6 +84,14 @@ class ForkServers:
         server = self._astrid(imports, self._turn if imports == COMMAND_IMPORTS else 0)
         return server.start([ASTRID, *arguments], env=env, **options)
 
+    def start_copy(self, folder, *arguments, **options):
+        """Starts the copy of the package that is in this folder."""
+        if not self.can_start(os.environ):
+            code = COPY_CODE.format(imports="os", serve="")
+            return subprocess.Popen([sys.executable, "-c", code, folder, *arguments], **options)
+        server = self._astrid(COMMAND_IMPORTS, code=COPY_CODE)
+        return server.start(["-c", folder, *arguments], env=os.environ, **options)
+
     def start_in_terminal(self, arguments, cwd, env, device):
         """Ask `can_start` first."""
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), device)
@@ -85,8 +103,8 @@ class ForkServers:
         assert served != command and start_new_session, "the recorder's start has changed"
         return self._server(served, read_at_start(env)).start(command, env=env, **options)
 
-    def _astrid(self, imports, turn=0):
-        code = COMMAND_CODE.format(imports=", ".join(imports), serve=SERVE)
+    def _astrid(self, imports, turn=0, code=COMMAND_CODE):
+        code = code.format(imports=", ".join(imports), serve=SERVE)
         return self._server([sys.executable, "-P", "-c", code], USUAL, turn)
 
     def _server(self, command, environment, turn=0):
@@ -95,6 +113,16 @@ class ForkServers:
             if key not in self._servers:
                 self._servers[key] = ForkServer(command, environment)
             return self._servers[key]
+
+
+def completed(process, stdin=""):
+    """Like `subprocess.run`, for a process that was started with `CAPTURED`."""
+    try:
+        output, errors = process.communicate(stdin, timeout=90)
+    finally:
+        process.kill()
+    with process:
+        return subprocess.CompletedProcess(process.args, process.returncode, output, errors)
 
 
 def read_at_start(environment):

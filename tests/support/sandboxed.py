@@ -25,8 +25,10 @@ from astrid.plugins.checkpoints.types import CheckpointSettings
 from astrid.tools.context import ToolContext
 from astrid.tools.shell import Bash, bash
 
-# The `python3` that is first on the machine's PATH may be a version manager's script, which is slow to start.
-PYTHON_FOLDER = os.path.dirname(os.path.realpath(sys.executable))
+
+def search_path():
+    """The `python3` that is first on the machine's PATH may be a version manager's script, which is slow to start."""
+    return os.pathsep.join([os.path.dirname(os.path.realpath(sys.executable)), os.environ["PATH"]])
 
 
 def put(path, text=""):
@@ -63,8 +65,7 @@ class Box:
         self.ask = []
         root.mkdir(parents=True, exist_ok=True)
         home = user_home / ".astrid"
-        path = os.pathsep.join([PYTHON_FOLDER, os.environ["PATH"]])
-        environment = {"PATH": path, "HOME": str(user_home), **(variables or {})}
+        environment = {"PATH": search_path(), "HOME": str(user_home), **(variables or {})}
         boundary, folder = Boundary(root, added, (), home), home / "sessions/one"
         self.boundary = boundary
         self.sandbox = Sandbox(

@@ -1,6 +1,5 @@
 import asyncio
 import json
-import os
 
 import pytest
 
@@ -10,7 +9,7 @@ from astrid.guard.boundary import Boundary
 from astrid.guard.sandbox.sandbox import Sandbox
 from astrid.tools.context import ToolContext
 from astrid.tools.tool import built_in_tools
-from tests.support.sandboxed import box, make, user_home  # noqa: F401
+from tests.support.sandboxed import box, make, search_path, user_home  # noqa: F401
 
 
 class ToolRunner:
@@ -19,7 +18,7 @@ class ToolRunner:
     def __init__(self, folder):
         self.root = folder / "work"
         self.root.mkdir()
-        self.environment = {"PATH": os.environ["PATH"], "HOME": str(folder / "home")}
+        self.environment = {"PATH": search_path(), "HOME": str(folder / "home")}
         home, off = folder / "astrid", SandboxSettings(enabled=False)
         sandbox = Sandbox(self.root, Boundary(self.root, (), (), home), home, folder, off, self.environment, bool, list)
         self.notices = asyncio.Queue()
