@@ -18,7 +18,7 @@ from astrid.protocol.errors import AstridError, ToolError
 from astrid.protocol.events import CallOutput, CallStarted, Event, Remark
 from astrid.protocol.messages import CallStatus, Exit, Reply, ToolCall, ToolResult
 from astrid.protocol.text import valid
-from astrid.runtime.authorizer import Authorizer, DeniedError, Later
+from astrid.runtime.authorizer import STOPPED_ASKING, Authorizer, DeniedError, Later
 from astrid.runtime.context import AgentContext
 from astrid.runtime.kernel import Prepared
 from astrid.runtime.plugin import Call, CallRun, CallVerdict, Plugin
@@ -73,7 +73,10 @@ class Gate:
             return None
         if decision.verdict != "run" or decision.single_use:  # a plugin may have a say, as a skill's allowed tools do
             return None
-        return self._prepared(call, decision, mode, emit, claimed)
+        prepared = self._prepared(call, decision, mode, emit, claimed)
+        # Any other call waits for the end of the reply, and until then the user may revoke what allowed it.
+        revocable = self._session.grants.active or decision.by == STOPPED_ASKING
+        return prepared if prepared.read_only or not revocable else None
 
     def title(self, asked: ToolCall) -> str:
         """For a call that will not run. Empty if its tool has gone or its arguments do not fit."""

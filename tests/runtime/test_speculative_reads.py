@@ -85,3 +85,17 @@ async def test_cancelling_ends_a_command_that_started_early(start, server, pipe)
         assert (await driver.session.wait()).stop == "cancelled"
         with pytest.raises(BrokenPipeError):
             writer.write(b"anybody?")
+
+
+async def test_a_grant_that_is_revoked_while_the_reply_streams_no_longer_counts(start, server, project, attempts):
+    hold = threading.Event()
+    server.script(Say("", Call("bash", command="touch made"), hold_end=hold), Say("Done."))
+    driver = await start(mode="safe")
+    driver.answers = [None]
+    await driver.session.grants.add(["bash(touch *)"], "workspace")
+    driver.session.send("go")
+    await asyncio.wait(await asyncio.wait_for(attempts.get(), 30))
+    await driver.session.grants.revoke("bash(touch *)", "workspace")
+    hold.set()
+    await driver.session.wait()
+    assert driver.statuses == ["denied"] and not (project / "made").exists()
