@@ -87,8 +87,10 @@ class DirectClient:
 
 
 def _tls_context() -> ssl.SSLContext:
+    """As in httpx2, either variable replaces the system's certificates, and the file comes first."""
+    file, folder = os.environ.get("SSL_CERT_FILE") or None, os.environ.get("SSL_CERT_DIR") or None
     try:
-        context = ssl.create_default_context(cafile=os.environ.get("SSL_CERT_FILE") or None)
+        context = ssl.create_default_context(cafile=file, capath=None if file else folder)
     except OSError as error:
         raise ProviderSetupError(f"Cannot load the certificates ({error}). Check SSL_CERT_FILE.") from error
     context.set_alpn_protocols(["http/1.1"])

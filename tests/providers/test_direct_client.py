@@ -104,6 +104,10 @@ async def test_a_certificate_must_be_trusted_and_name_the_host(tmp_path, monkeyp
         assert await get_once(url) == (200, b"hi")
         with pytest.raises(UnreachableServer, match="certificate"):
             await get_once(url.replace("localhost", "127.0.0.1"))
+        monkeypatch.delenv("SSL_CERT_FILE")
+        monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
+        subprocess.run(["openssl", "rehash", tmp_path], check=True)
+        assert await get_once(url) == (200, b"hi")
 
 
 @pytest.mark.parametrize("variable", ["HTTPS_PROXY", "all_proxy"])
