@@ -300,12 +300,12 @@ class Shell(Struct):
 
     @contextlib.asynccontextmanager
     async def run(
-        self, command: str, cwd: Path, around: contextlib.AbstractAsyncContextManager[None]
+        self, command: str, cwd: Path, around: contextlib.AbstractAsyncContextManager[None], may_write: bool
     ) -> AsyncIterator[Process]:
         """`around` is entered once the sandbox is built, and left once the process has ended."""
         async with contextlib.AsyncExitStack() as outer:
             outer.enter_context(self._files)
-            async with self._processes.supervise(self.process, not self.launch.request.read_only):
+            async with self._processes.supervise(self.process, may_write):
                 self._socket.setblocking(False)
                 await asyncio.get_running_loop().sock_recv(self._socket, 1)
                 await outer.enter_async_context(around)

@@ -192,7 +192,8 @@ class _BashCommand:
         context, call = self.context, self.call
         async with contextlib.AsyncExitStack() as resources:
             supervision = context.sandbox.supervise(execution, shell.process.child)
-            process = await resources.enter_async_context(shell.run(call.command, self.cwd, supervision))
+            may_write = not execution.running.read_only  # the shell may have been started for another kind of command
+            process = await resources.enter_async_context(shell.run(call.command, self.cwd, supervision, may_write))
             if not number:
                 with contextlib.closing(capture), contextlib.suppress(TimeoutError):
                     async with context.jobs.foreground(self.seconds, execution) as foreground:
