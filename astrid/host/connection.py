@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from astrid import plugins
 from astrid.config.home import astrid_home
+from astrid.host.notify import notify
 from astrid.host.prompt import DraftFile
 from astrid.protocol import dialogs
 from astrid.protocol.dialogs import Choice, ConfirmDialog, Dialog, PickDialog
@@ -56,10 +57,7 @@ class ClientConnection:
 
     def send(self, update: Update) -> None:
         if self.listener and not (isinstance(update, Entry) and update.id and update.id <= self.cursor):
-            try:
-                self.listener(update)
-            except Exception as error:  # one client's fault must not break the session or the other clients
-                asyncio.get_running_loop().call_exception_handler({"message": "A listener failed", "exception": error})
+            notify(self.listener, update)
 
     @property
     def keeps_open(self) -> bool:

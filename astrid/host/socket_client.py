@@ -11,6 +11,7 @@ from msgspec import Raw
 
 from astrid.host import wire
 from astrid.host.address import Address
+from astrid.host.notify import notify
 from astrid.protocol.errors import AstridError, DisconnectedError
 from astrid.protocol.requests import ClientInfo, Request
 from astrid.protocol.updates import Cursor, Disconnected, Snapshot, UpdateListener
@@ -118,11 +119,11 @@ class SocketClient:
             for answer in self._waiting.values():
                 if not answer.done():
                     answer.set_exception(DisconnectedError(_LOST))
-            self._listener(Disconnected(_LOST))
+            notify(self._listener, Disconnected(_LOST))
 
     async def _receive(self, message: Any) -> None:
         if not isinstance(message, wire.Response):
-            self._listener(message)
+            notify(self._listener, message)
         elif (answer := self._waiting.get(message.id)) and not answer.done():
             answer.set_result(message)
             await asyncio.sleep(0)  # so that the caller has a snapshot before the updates that follow it

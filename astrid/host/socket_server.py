@@ -16,7 +16,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from astrid.host import wire
-from astrid.protocol.errors import AstridError, UsageError
+from astrid.protocol.errors import UsageError, as_astrid_error
 from astrid.protocol.requests import ClientInfo, Describe, Leaving, Request, RequestFailed
 from astrid.protocol.updates import Cursor, Snapshot, UpdateListener
 
@@ -108,8 +108,7 @@ class _Peer:
         try:
             response = wire.Response(number, Raw(wire.encode(await self._handle(info, raw))))
         except Exception as error:
-            known = error if isinstance(error, AstridError) else AstridError(f"The request failed: {error!r}.")
-            response = wire.Response(number, failure=RequestFailed.of(known))
+            response = wire.Response(number, failure=RequestFailed.of(as_astrid_error(error)))
         self._calls.pop(number, None)
         self._send(response)
 

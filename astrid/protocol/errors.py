@@ -65,3 +65,15 @@ class BudgetError(AstridError):
 
 class ToolError(Exception):
     """A call failed. The model reads the message and the turn goes on."""
+
+
+def as_astrid_error(error: Exception) -> AstridError:
+    """For whatever has been raised, the one line that the user gets."""
+    if isinstance(error, AstridError):
+        return error
+    if isinstance(error, OSError):
+        return AstridError(f"{error.filename or 'Input or output failed'}: {error.strerror or error}.")
+    import traceback
+
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return AstridError(f"Internal error: {error!r} at {place.filename}:{place.lineno}. Saved sessions can be resumed.")

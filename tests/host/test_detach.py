@@ -5,10 +5,11 @@ import contextlib
 import json
 import os
 import select
-import shutil
 import signal
 import socket
 import struct
+import subprocess
+import sys
 import threading
 import time
 
@@ -19,7 +20,7 @@ from astrid.host.address import Address, listening
 from astrid.host.client import LocalHost
 from astrid.protocol import requests
 from astrid.protocol.dialogs import ChecklistDialog
-from astrid.protocol.errors import UsageError
+from astrid.protocol.errors import AstridError, UsageError
 from astrid.protocol.events import Picked
 from astrid.protocol.messages import Reply, UserMessage
 from astrid.protocol.updates import TranscriptReplaced
@@ -82,7 +83,7 @@ def test_a_session_that_nobody_can_reach_any_more_closes_itself(astrid, server, 
         process = os.pidfd_open(
             struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
         )
-    shutil.rmtree(home / ".astrid")
+    (home / ".astrid").rename(home / "moved")  # at once, as the session may still be writing there
     if not (ended := select.select([process], [], [], 20)[0]):
         signal.pidfd_send_signal(process, signal.SIGKILL)
     os.close(process)
@@ -142,6 +143,24 @@ def test_a_fault_at_the_start_is_reported_and_leaves_nothing(astrid, live):
     assert (done.returncode, done.stdout, live()) == (2, "", []) and "nobody" in done.stderr
 
 
+def test_no_id_is_printed_for_a_session_that_cannot_be_stored(astrid, home):
+    (home / ".astrid").mkdir(exist_ok=True)
+    (home / ".astrid/sessions").touch()
+    done = astrid("-d", "go")
+    assert (done.returncode, done.stdout) == (1, "") and "Not a directory" in done.stderr
+
+
+def test_a_rule_that_would_not_reach_the_host_unchanged_is_refused(astrid):
+    done = astrid("-d", "go", "--deny", os.fsdecode(b"read(caf\xe9/**)"))
+    assert (done.returncode, done.stdout) == (2, "") and "not UTF-8" in done.stderr
+
+
+def test_a_session_detaches_though_standard_error_is_closed(server, project):
+    server.script(Say("Yes."))
+    printed = subprocess.check_output(["sh", "-c", '"$0" -m astrid -d go 2>&-', sys.executable], cwd=project, text=True)
+    assert printed.strip().isalnum()
+
+
 @pytest.fixture
 async def hosted(project, server):
     client = LocalHost().connect("test")
@@ -162,6 +181,25 @@ async def test_another_version_or_a_wrong_token_is_told_so(hosted, live, home, m
     with pytest.raises(UsageError, match="token"):
         await sessions.connect(live()[0], sessions.observer("test"))
     assert {path.stat().st_mode & 0o077 for path in (home / ".astrid/run").iterdir()} == {0}
+
+
+async def test_a_listener_that_fails_does_not_end_its_connection(hosted, live):
+    faults = []
+    asyncio.get_running_loop().set_exception_handler(lambda _, fault: faults.append(fault["exception"]))
+    client = await sessions.connect(live()[0], sessions.observer("test"))
+    await client.attach(None, lambda _: 1 / 0)
+    await client.request(requests.SendMessage("two"))
+    assert (await client.request(requests.WaitForTurn())).outcome.stop == "done"
+    await client.close()
+    assert {type(fault) for fault in faults} == {ZeroDivisionError}
+
+
+async def test_a_fault_of_the_system_in_the_host_names_its_file(hosted, live, project, monkeypatch):
+    monkeypatch.setattr("astrid.host.host.saved_sessions", lambda *_: (project / "absent").read_text())
+    client = await sessions.connect(live()[0], sessions.observer("test"))
+    with pytest.raises(AstridError, match="absent: No such file or directory"):
+        await client.request(requests.ListSessions(project))
+    await client.close()
 
 
 async def test_a_client_that_reads_nothing_is_dropped_and_holds_nothing_up(hosted, live, home, server, monkeypatch):

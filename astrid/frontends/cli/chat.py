@@ -14,6 +14,7 @@ from astrid.protocol.effects import Mode
 from astrid.protocol.errors import DemoChosen, UsageError
 from astrid.protocol.messages import Effort
 from astrid.protocol.requests import SessionOptions
+from astrid.protocol.text import valid
 from astrid.util.console import complain, has_terminal, say, workspace
 
 
@@ -138,6 +139,7 @@ def run(given: Namespace) -> int:
     for name in ("output_format", "input_format", "json_schema"):
         if getattr(given, name) is not None:
             raise UsageError(f"--{name.replace('_', '-')} is for headless runs. Add --print.")
+    _require_utf8([*(given.allow or ()), *(given.deny or ()), *(given.add_dir or ())])
     from astrid.frontends.cli.terminal import Terminal
 
     if given.detach:
@@ -177,6 +179,13 @@ def _run_headless(options: SessionOptions, given: Namespace) -> int:
     finally:
         for note in asyncio.run(client.close()):
             complain(note)
+
+
+def _require_utf8(values: list[str]) -> None:
+    """They go to the host's process as JSON, where any other byte would be replaced, and so name another path."""
+    for text in values:
+        if valid(text) != text:
+            raise UsageError(f"{text} has a byte that is not UTF-8. Write ? for it in a rule, or link to the folder.")
 
 
 def _require_terminal() -> None:

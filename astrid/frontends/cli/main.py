@@ -41,6 +41,7 @@ def main() -> NoReturn:
     gc.set_threshold(100_000)  # above the count of objects that importing makes, none of which is garbage
     sys.setswitchinterval(0.001)  # a thread that computes holds up the event loop, or one that waits, for this long
     sys.stdin = sys.stdin or open(os.devnull)  # noqa: SIM115 - it is None if the caller closed it
+    sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115 - or the next socket would take its number
     words = _as_meant(sys.argv[1:])
     try:
         if _opens_full_screen(words):
@@ -62,7 +63,7 @@ def _opens_full_screen(words: list[str]) -> bool:
 
 
 def _run_and_report(words: list[str]) -> int:
-    from astrid.protocol.errors import AstridError
+    from astrid.protocol.errors import as_astrid_error
     from astrid.util.console import complain
 
     try:
@@ -71,19 +72,12 @@ def _run_and_report(words: list[str]) -> int:
         finally:
             FirstFrame.close()
         sys.stdout.flush()
-    except AstridError as error:
-        complain(str(error))
-        code = error.exit_code
-    except OSError as error:
-        if not isinstance(error, BrokenPipeError):  # the reader, such as `head`, has seen enough
-            complain(f"{error.filename or 'Input or output failed'}: {error.strerror or error}.")
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
         code = 1
     except Exception as error:
-        import traceback
-
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        complain(f"Internal error: {error!r} at {place.filename}:{place.lineno}. Saved sessions can be resumed.")
-        code = 1
+        known = as_astrid_error(error)
+        complain(str(known))
+        code = known.exit_code
     return code
 
 

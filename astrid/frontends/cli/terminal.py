@@ -13,7 +13,7 @@ from astrid.host.client import may_run_elsewhere
 from astrid.host.process import HostProcess
 from astrid.protocol import requests
 from astrid.protocol.dialogs import Dialog
-from astrid.protocol.errors import UsageError
+from astrid.protocol.errors import AstridError, UsageError
 from astrid.protocol.events import MAIN, Entry, Outcome, Remark
 from astrid.protocol.messages import UserMessage
 from astrid.protocol.requests import Client, ClientInfo, SessionOptions
@@ -90,7 +90,8 @@ class Terminal:
 
     async def start_detached(self, options: SessionOptions, prompt: str) -> int:
         """Print the session's id once its first message is stored, and leave it running."""
-        client, stored, ids = await self._hosts.connect(), asyncio.Event(), list[str]()
+        client, ids = await self._hosts.connect(), list[str]()
+        stored: asyncio.Future[UserMessage | Outcome] = asyncio.Future()  # whichever comes first
 
         def on_update(update: Update) -> None:
             match update:
@@ -98,8 +99,8 @@ class Terminal:
                     ids.append(session_id)
                 case Entry(Remark(text)):
                     complain(text)
-                case Entry(UserMessage() | Outcome(), agent) if agent == MAIN:
-                    stored.set()
+                case Entry(UserMessage() | Outcome() as event, agent) if agent == MAIN and not stored.done():
+                    stored.set_result(event)
                 case _ if isinstance(update, Dialog):
                     post(client, requests.Respond(update.id, None))
 
@@ -107,10 +108,11 @@ class Terminal:
             await follow(client, on_update)
             await client.request(requests.OpenSession(await _as_detached(options)))
             await submit(client, prompt, (), lambda _: None)
-            if (await client.request(requests.Describe())).state == "idle" and not stored.is_set():
+            if (await client.request(requests.Describe())).state == "idle" and not stored.done():
                 raise UsageError("That command starts no work, so there is nothing to detach. Use --print.")
             await client.request(requests.Activate())
-            await stored.wait()
+            if isinstance(first := await stored, Outcome) and first.stop == "error":
+                raise AstridError(first.reason)
             await client.request(requests.Leave("detach"))
         finally:
             await client.close()
