@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import select
+import shutil
 import signal
 import socket
 import struct
@@ -83,7 +84,7 @@ def test_a_session_that_nobody_can_reach_any_more_closes_itself(astrid, server, 
         process = os.pidfd_open(
             struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
         )
-    (home / ".astrid").rename(home / "moved")  # at once, as the session may still be writing there
+    shutil.rmtree(home / ".astrid", ignore_errors=True)  # the session may still be writing there
     if not (ended := select.select([process], [], [], 20)[0]):
         signal.pidfd_send_signal(process, signal.SIGKILL)
     os.close(process)
