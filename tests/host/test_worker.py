@@ -444,3 +444,18 @@ async def test_a_worker_with_the_same_provider_key_needs_no_listing(fleet, serve
     await fleet.cluster.bucket.put(step_key(task.session, 1), step)
     await fleet.start()
     assert (await fleet.reaches(task)).summary.exit_code == 0
+
+
+async def test_a_drain_ends_though_redis_stays_down_and_the_next_worker_goes_on(fleet, cluster, server, home):
+    server.script(bash("flock held sh -c 'touch begun; sleep 100'"), Say("Done."))
+    worker, task = await fleet.start(), await fleet.send()
+    with (await until(lambda: running(home, "begun"))).with_name("held").open() as held:
+        await asyncio.to_thread(cluster.redis.stop)
+        with pytest.raises(UnreachableError, match="Stopped without handing"):
+            await asyncio.wait_for(fleet.stop(worker), 20)
+        await until(lambda: not is_locked(held))
+    assert list(home.glob(".astrid/cluster/work/*/*")) == list(home.glob(".astrid/sessions/*")) == []
+    await asyncio.to_thread(cluster.redis.start)
+    await fleet.start()
+    assert (await fleet.reaches(task)).summary.exit_code == 0
+    assert [it.status for it in await fleet.events(task, ToolResult)] == ["cancelled"]

@@ -52,13 +52,20 @@ class Ownership:
         key, self._seconds = self._cluster.redis_key("lease", session), self._cluster.settings.lease_seconds
         self._lease = ExpiringLease(self._cluster.redis, key, worker.name, self._seconds)
         self._running: WorkerSession | None = None
-        self._draining = False
+        self._writer: StepWriter | None = None
+        self._draining = self._abandoned = False
         self._seen = self._cluster.home / "cluster" / "seen" / session  # how many of its steps this machine knows
 
     def drain(self) -> None:
         self._draining = True
         if self._running:
             self._running.drain()
+
+    def abandon(self) -> None:
+        """Closes the session and stores nothing more. To the next worker, that is as if this one had died."""
+        self._abandoned = True
+        if self._writer:
+            self._writer.ended.set()
 
     async def take(self, overdue: bool) -> bool:
         """Does what there is to do. False leaves the session in the queue, to be looked at again later.
@@ -110,6 +117,7 @@ class Ownership:
         worker = self._worker
         blank = next_step(self._id, backlog.steps[-1] if backlog.steps else None)
         writer = StepWriter(self._cluster, replace(blank, token=self._lease.token, worker=worker.name), worker.secrets)
+        self._writer = writer
         async with _in_background(self._renew(writer), self._watch(writer)):
             await writer.write(kind="takeover")
             keys = {task.key for task in backlog.tasks}
@@ -163,7 +171,8 @@ class Ownership:
             if is_cleared:
                 await self._move_out(folder, running.workspace)
         if lost := writer.last_kind not in ("finished", "handover"):
-            worker.log(f"{self._id}: another worker has it now, so its commands were stopped.")
+            reason = "it cannot be handed over" if self._abandoned else "another worker has it now"
+            worker.log(f"{self._id}: {reason}, so its commands were stopped.")
         return not lost
 
     async def _end(

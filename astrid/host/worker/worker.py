@@ -31,6 +31,7 @@ from astrid.util.tasks import cancel_all
 GROUP = "workers"
 _SESSION_ID = re.compile(rb"[0-9a-z]{1,64}")
 _SEEN_DAYS = 30  # for which a machine remembers how long a session's log was
+_CLOSING_SECONDS = 5  # that abandoned sessions get to stop their commands and remove their files
 _CREDENTIAL = re.compile(r"AWS_.*(KEY|TOKEN|CREDENTIALS).*")
 
 
@@ -54,7 +55,7 @@ class Worker:
         self._changed = asyncio.Event()  # a slot is free, or it has begun to drain
         self._claim_after = 0.0
         self._claim_cursor: Any = "0-0"
-        self._outage = False
+        self._outage_since: float | None = None
         urls = (name for name, value in os.environ.items() if cluster.settings.redis in value)
         declare_secret_variables([*filter(_CREDENTIAL.fullmatch, os.environ), *urls, "REDISCLI_AUTH"])
 
@@ -66,7 +67,7 @@ class Worker:
             ownership.drain()
 
     async def run(self) -> None:
-        """Until it has drained."""
+        """Until it has drained. Raises `UnreachableError` if an outage kept it from handing its sessions over."""
         if not await self._reach_servers():
             return
         terms, key = self._context.terms, public_key(self._cluster.key)
@@ -74,19 +75,36 @@ class Worker:
         self._log(
             f"Worker {self.name} is ready: {self._slots} slots, up to {terms.mode} mode and ${budget:,g}. Key: {key}"
         )
-        reporting = asyncio.create_task(self._keep_reporting())
+        tasks = [asyncio.create_task(it) for it in (self._work(), self._keep_reporting())]
         try:
-            while not self._draining:
-                self._changed.clear()
-                if len(self._holding) >= self._slots:
-                    await self._changed.wait()
-                else:
-                    await self._take_next()
-            await asyncio.gather(*(task for _, task in self._holding.values()))
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+            if self._holding:
+                await self._abandon_sessions()
+                raise UnreachableError(
+                    "Stopped without handing the sessions over, as a server is down. "
+                    "Once it is back, another worker goes on from their last stored steps."
+                )
         finally:
-            await cancel_all([reporting])
+            await cancel_all(tasks)
             with contextlib.suppress(AstridError), self._cluster.reaching_redis():
                 await self._cluster.redis.hdel(self._cluster.redis_key("workers"), self.name)
+
+    async def _work(self) -> None:
+        while not self._draining:
+            self._changed.clear()
+            if len(self._holding) >= self._slots:
+                await self._changed.wait()
+            else:
+                await self._take_next()
+        await asyncio.gather(*(task for _, task in self._holding.values()))
+
+    async def _abandon_sessions(self) -> None:
+        for ownership, _ in self._holding.values():
+            ownership.abandon()
+        _, retrying = await asyncio.wait([task for _, task in self._holding.values()], timeout=_CLOSING_SECONDS)
+        await cancel_all(retrying)
 
     async def _reach_servers(self) -> bool:
         """Waits out an outage, as a machine may start before its servers. False if it is told to stop meanwhile."""
@@ -169,20 +187,24 @@ class Worker:
 
     def _note_outage(self, error: AstridError) -> None:
         self._claim_after = time.monotonic() + self._lease_seconds  # the others need time to renew their leases
-        if not self._outage:
+        if self._outage_since is None:
             self._log(f"Paused. {error}")
-        self._outage = True
+            self._outage_since = time.monotonic()
 
     async def _keep_reporting(self) -> None:
+        """Returns only during a drain, once an outage has lasted as long as a lease."""
         while True:
             try:
                 await self._report()
                 await self._requeue_unfinished()
-                if self._outage:
-                    await self._cluster.bucket.has("unfinished")  # it raises if that server is still down
+                if self._outage_since or self._draining:
+                    await self._cluster.bucket.has("unfinished")  # it raises if that server is down
+                if self._outage_since:
                     self._log("Going on.")
-                self._outage = False
+                self._outage_since = None
             except AstridError as error:
+                if self._draining and (since := self._outage_since) and time.monotonic() > since + self._lease_seconds:
+                    return
                 self._note_outage(error)
             await asyncio.sleep(min(self._lease_seconds / 4, 2))
 
