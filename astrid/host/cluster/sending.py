@@ -12,10 +12,11 @@ from astrid.host.cluster import queue
 from astrid.host.cluster.connection import Cluster, open_cluster
 from astrid.host.cluster.records import Task
 from astrid.host.cluster.upload import Progress, upload
+from astrid.protocol.effects import Mode, stricter
 from astrid.protocol.errors import UsageError
 from astrid.protocol.requests import SessionOptions, checked_prompt
 from astrid.protocol.text import valid
-from astrid.runtime.options import Options
+from astrid.runtime.options import AgentConfig, Options
 from astrid.runtime.plugin import Plugin
 from astrid.runtime.session import Session
 from astrid.storage.sessions import new_id
@@ -41,10 +42,14 @@ async def send_prompts(
 async def inspect(options: SessionOptions) -> Session:
     """This machine's view of the workspace: its settings, trust and rules."""
     local = await asyncio.to_thread(lambda: Session.inspect(Options(**asdict(options)), plugins.load()))
-    name = options.agent
-    if name and not any(plugin.find_agent(name) for plugin in local.plugins(Plugin)):
-        raise UsageError(f"There is no agent named `{name}`.")
+    if options.agent and not _named_agent(local):
+        raise UsageError(f"There is no agent named `{options.agent}`.")
     return local
+
+
+def _named_agent(local: Session) -> AgentConfig | None:
+    name = local.options.agent
+    return next(filter(None, (plugin.find_agent(name) for plugin in local.plugins(Plugin))), None) if name else None
 
 
 async def with_workspace(cluster: Cluster, local: Session, progress: Progress) -> Task:
@@ -53,7 +58,20 @@ async def with_workspace(cluster: Cluster, local: Session, progress: Progress) -
         await cluster.redis.ping()
     options = local.options
     files = await upload(cluster, options.workspace, local.workspace.policy.may_read, progress)
-    return replace(task_like(local), files=files, agent=options.agent, until=options.until, attempts=options.attempts)
+    task = task_like(local)
+    if local.config.origin(("mode",)) != "default":  # otherwise the worker's own setting applies
+        task = replace(task, flags={"mode": _mode_without_flag(local)} | task.flags)
+    return replace(task, files=files, agent=options.agent, until=options.until, attempts=options.attempts)
+
+
+def _mode_without_flag(local: Session) -> Mode:
+    """The mode that a session would start in here. It travels as a flag, which would otherwise beat the agent's own."""
+    mode, agent = local.settings.mode, _named_agent(local)
+    if agent and agent.discards:
+        return "plan"
+    if agent and agent.mode:
+        return stricter(mode, agent.mode) if agent.from_project else agent.mode
+    return mode
 
 
 def task_like(local: Session) -> Task:

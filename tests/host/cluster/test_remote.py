@@ -56,6 +56,22 @@ async def test_a_file_of_prompts_is_queued_and_one_is_stopped(cluster, astrid, p
     assert astrid("sessions", "wait", first).returncode == 130
 
 
+async def test_a_task_gets_the_mode_that_it_would_have_here(cluster, configure, project):
+    async def mode(**options):
+        sent = sessions.start_remote(requests.SessionOptions(project, **options), ["go"], lambda *_: None, print)
+        [session] = [it async for it in sent]
+        async with open_cluster(cluster.settings) as opened:
+            return (await read_tasks(opened, session))[0][0].flags.get("mode")
+
+    (agents := project / ".astrid/agents").mkdir(parents=True)
+    for name, own in (("careful", "plan"), ("bold", "autonomous")):
+        (agents / f"{name}.md").write_text(f"---\ndescription: x\nmode: {own}\n---\nWork.\n")
+    assert await mode() is None
+    configure('mode = "guided"')
+    assert [await mode(), await mode(flags={"mode": "safe"})] == ["guided", "safe"]
+    assert [await mode(agent=name, trust=True) for name in ("careful", "bold")] == ["plan", "guided"]
+
+
 def test_a_flag_that_cannot_travel_is_refused(astrid):
     refused = astrid("--remote", "--no-sandbox", "go")
     assert (refused.returncode, "--no-sandbox applies only on this machine" in refused.stderr) == (2, True)
