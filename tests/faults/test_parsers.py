@@ -1,5 +1,6 @@
-"""Fuzzes the parsers of streams, patches, rules and front matter. FUZZ_EXAMPLES sets the length of the campaign."""
+"""Fuzzes the parsers of HTTP, streams, patches, rules and front matter. FUZZ_EXAMPLES sets the campaign's length."""
 
+import asyncio
 import contextlib
 import difflib
 import json
@@ -16,8 +17,11 @@ from astrid.guard.patterns import escape_path
 from astrid.guard.rules import Rule
 from astrid.plugins.markdown_files import parse_front_matter
 from astrid.protocol.effects import Reach
-from astrid.protocol.errors import ProviderError, ToolError, UsageError
+from astrid.protocol.errors import ProviderError, ProviderSetupError, ToolError, UsageError
 from astrid.protocol.messages import Reply, UserMessage
+from astrid.providers.direct_client import DirectClient
+from astrid.providers.event_stream import EventStream
+from astrid.providers.failures import RequestFailure
 from tests.support.model import WIRES, Call, Raw, Say
 from tests.support.model_script import AFTER_TEXT, BEFORE_CLOSE
 from tests.support.providers import MODELS, settings_for, talking
@@ -77,6 +81,78 @@ async def test_a_mangled_stream_gives_a_failure_or_a_reply_that_can_be_stored(se
         assert all(0 <= count < 2**53 for count in msgspec.structs.astuple(reply.usage)[:4])
     for event in shown:
         assert msgspec.json.decode(msgspec.json.encode(event), type=type(event)) == event
+
+
+def bytes_of(*pieces, most):
+    return st.lists(st.sampled_from(pieces) | st.binary(max_size=3), max_size=most)
+
+
+EVENT_PIECES = (
+    b"data:",
+    b"data: {}",
+    b"data",
+    b":",
+    b" ",
+    b"\n",
+    b"\n\n",
+    b"\r",
+    b"\r\n",
+    b"\xef\xbb\xbf",
+    b"\xf0\x9f",
+)
+
+
+@fuzz
+@given(bytes_of(*EVENT_PIECES, b"\x98\x80", b"\xed\xa0\x80", b"\xef", most=20))
+def test_any_bytes_give_the_same_events_however_they_are_split(pieces):
+    whole, stream = b"".join(pieces), EventStream()
+    events = [data for byte in whole for data in stream.feed(bytes([byte]))]
+    assert events == EventStream().feed(whole)
+    assert all(data.encode().strip() for data in events)
+
+
+STATUSES = st.sampled_from([b"200 OK", b"200 OK", b"200", b"100 Go", b"101 Up", b"204 No", b"304 Same", b"000", b"999"])
+HEADERS = st.sampled_from(
+    [
+        *(b"Content-Length: " + it for it in (b"0", b"2", b"9", b"-1", b"2, 2", b"9" * 30)),
+        *(b"Transfer-Encoding: " + it for it in (b"chunked", b"chunked", b"gzip", b"gzip, chunked", b"")),
+        *(b"Connection: " + it for it in (b"close", b"keep-alive", b"upgrade")),
+        *(b"Upgrade: h2c", b"Content-Encoding: gzip", b"A: \xff", b"A:", b" folded", b": b"),
+    ]
+)
+HEADS = st.builds(
+    lambda version, status, headers, end: end.join([b"HTTP/%s %s" % (version, status), *headers, b"", b""]),
+    st.sampled_from([b"1.1", b"1.1", b"1.0", b"2.0"]),
+    STATUSES,
+    st.lists(HEADERS, max_size=3),
+    st.sampled_from([b"\r\n", b"\n"]),
+)
+BODIES = bytes_of(b"hi", b"2\r\nhi\r\n", b"0\r\n\r\n", b"0\r\nA: b\r\n\r\n", b"f" * 20, b";x", b"\r\n", most=4)
+RESPONSES = st.builds(lambda head, body: head + b"".join(body), HEADS, BODIES)
+
+
+@fuzz
+@given(st.lists(RESPONSES | st.binary(max_size=9), min_size=1, max_size=3), st.integers(1, 200), st.integers(-9, 0))
+async def test_any_answer_over_http_gives_a_response_or_a_failure(responses, size, length):
+    answer, escaped = b"".join(responses)[: length or None], []
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: escaped.append(context))
+
+    async def serve(reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(OSError, EOFError):
+            await reader.readuntil(b"\r\n\r\n")
+            for at in range(0, len(answer), size):
+                writer.write(answer[at : at + size])
+                await writer.drain()
+                await asyncio.sleep(0)
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server, asyncio.timeout(20):
+        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/"
+        async with contextlib.aclosing(DirectClient(url)) as client:
+            for _ in range(2):  # the second may get the first one's connection
+                with contextlib.suppress(RequestFailure, ProviderSetupError):  # the latter is for a compressed answer
+                    async with client.send("GET", url, {}, b"", 60) as response:
+                        assert response.status >= 200 and len(await response.read()) < len(answer)
+    assert not escaped
 
 
 @contextlib.asynccontextmanager
