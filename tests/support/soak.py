@@ -28,11 +28,11 @@ class Sample(NamedTuple):
 
     @classmethod
     def of(cls, process_id):
-        """The command only waits, so that its session can detach. The child that it forks does the work."""
-        process_id = int(Path(f"/proc/{process_id}/task/{process_id}/children").read_text().split()[0])
-        folder = Path(f"/proc/{process_id}")
-        kilobytes = int(re.search(r"VmRSS:\s*(\d+)", (folder / "status").read_text())[1])
-        descriptors, threads = (len(list((folder / name).iterdir())) for name in ("fd", "task"))
+        """The sum of the command, which draws the screen, and its first child, which hosts the session."""
+        host = int(Path(f"/proc/{process_id}/task/{process_id}/children").read_text().split()[0])
+        folders = [Path(f"/proc/{process_id}"), Path(f"/proc/{host}")]
+        kilobytes = sum(int(re.search(r"VmRSS:\s*(\d+)", (it / "status").read_text())[1]) for it in folders)
+        descriptors, threads = (sum(len(list((it / name).iterdir())) for it in folders) for name in ("fd", "task"))
         return cls(kilobytes / 1000, descriptors, threads, descendants(process_id))
 
 
