@@ -89,7 +89,6 @@ class Checkpoint:
 
 
 NO_CHECKPOINT = Checkpoint()
-OpenCheckpoint = Callable[[str, str], contextlib.AbstractAsyncContextManager[Checkpoint]]  # takes a call id and a label
 
 
 class Output(Struct, frozen=True):

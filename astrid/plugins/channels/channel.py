@@ -39,7 +39,6 @@ class Incoming(Struct, frozen=True):
     group: bool = False  # others than the sender can read the chat. If in doubt, it is a group
     images: tuple[str, ...] = ()  # references for `download`
     reply_to: str = ""  # the id that `send` returned for the message that this answers, or whose button was pressed
-    pressed: bool = False
     problem: str = ""  # why it cannot be read, such as encryption, in a sentence for the sender
 
 

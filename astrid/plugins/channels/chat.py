@@ -81,7 +81,7 @@ class Chat:
                     note = f"This was meant for it, and may not have been read: {literal(excerpt(message.text, 200))}"
                     await self.writer.write(note, finished=inbox.key_of(message))
         own = states.get((self.writer.chat, False))
-        if own and (own.busy or own.will_wake) and self.writer.chat in await self._database.run(pairing.heard_chats):
+        if own and (own.busy or own.will_wake) and self.writer.chat in await self._database.run(pairing.paired_chats):
             await self._own()
 
     async def handle(self, message: Incoming) -> None:
@@ -89,7 +89,7 @@ class Chat:
         if not (sender := await self._database.run(inbox.sender_if_unfinished, key)):
             return
         try:
-            answer = await self._obey(message, sender)
+            answer = await self._handle_message(message, sender)
         except AstridError as error:
             answer = literal(str(error))
         except Exception as error:  # or the same message would fail again at every start
@@ -106,7 +106,7 @@ class Chat:
 
     async def apply_revocations(self) -> None:
         own = self._link(followed=False)
-        if self.writer.chat not in await self._database.run(pairing.heard_chats):
+        if self.writer.chat not in await self._database.run(pairing.paired_chats):
             if own:  # its work stops, with any open approval, even if a terminal keeps the session open
                 await own.client.request(requests.CancelTurn())
             for link in self._links.values():
@@ -121,7 +121,7 @@ class Chat:
                 for key in filter(waiting.__contains__, sent):
                     await self.handle(waiting[key])
 
-    async def _obey(self, message: Incoming, sender: pairing.Paired) -> str | None:
+    async def _handle_message(self, message: Incoming, sender: pairing.Paired) -> str | None:
         """Returns the answer, or None if the message has gone to a session, which finishes it by storing it."""
         text, is_owner = message.text.strip(), sender.owner and not message.group
         if message.problem:

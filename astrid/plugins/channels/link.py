@@ -68,7 +68,7 @@ class ChatWriter:
 
         def write(db: Connection) -> None:
             inbox.finish(db, finished)
-            if self.chat not in pairing.heard_chats(db):
+            if self.chat not in pairing.paired_chats(db):
                 return
             if state:
                 db.execute("REPLACE INTO links VALUES (?, ?, ?)", (self.chat, state.followed, encoded))

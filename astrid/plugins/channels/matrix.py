@@ -192,7 +192,7 @@ class MatrixChannel(Channel):
 
     def _press(self, message_id: str, number: str) -> dict[str, Any] | None:
         commands = {str(index): command for index, command in enumerate(self._buttons.get(message_id, ()), 1)}
-        return {"text": commands[number], "reply_to": message_id, "pressed": True} if number in commands else None
+        return {"text": commands[number], "reply_to": message_id} if number in commands else None
 
     async def download(self, image: str) -> bytes:
         file = msgspec.json.decode(image, type=File)

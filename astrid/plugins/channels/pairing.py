@@ -39,7 +39,7 @@ def pending(db: Connection) -> dict[str, Pending]:
     return {row[0]: Pending(*row) for row in db.execute("SELECT * FROM codes ORDER BY expires")}
 
 
-def heard_chats(db: Connection) -> set[str]:
+def paired_chats(db: Connection) -> set[str]:
     """Those in which a sender who is still paired has spoken. No other chat is told anything of a session."""
     return {chat for (chat,) in db.execute("SELECT chat FROM members")}
 
@@ -79,11 +79,11 @@ def approve(db: Connection, code: str, owner: bool) -> Paired | None:
 
 def revoke(db: Connection, sender: str) -> bool:
     """Also drops their unread messages, and what waits to be sent to a chat in which nobody else is paired."""
-    before = heard_chats(db)
+    before = paired_chats(db)
     known = db.execute("DELETE FROM paired WHERE sender = ?", (sender,)).rowcount
     known += db.execute("DELETE FROM codes WHERE sender = ?", (sender,)).rowcount
     db.execute("UPDATE inbox SET message = NULL WHERE sender = ?", (sender,))
-    for chat in before - heard_chats(db):
+    for chat in before - paired_chats(db):
         db.execute("UPDATE outbox SET message = NULL WHERE chat = ?", (chat,))
         db.execute("DELETE FROM links WHERE chat = ? AND followed", (chat,))
     return bool(known)

@@ -142,9 +142,7 @@ class TelegramChannel(Channel):
         update = album[0]
         if (press := update.callback_query) and press.message:
             origin = self._origin(update, press.message, press.sender)
-            return msgspec.structs.replace(
-                origin, text=press.data, pressed=True, reply_to=self._message_id(press.message)
-            )
+            return msgspec.structs.replace(origin, text=press.data, reply_to=self._message_id(press.message))
         message = update.message
         # Everyone who posts as a group or a channel shares one stand-in account, which must never be paired.
         if not message or not message.sender or message.sender.is_bot or message.sender_chat:

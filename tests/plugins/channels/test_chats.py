@@ -97,9 +97,9 @@ async def test_an_approval_is_redacted_bound_audited_and_used_once(phone, server
     assert [button.label for button in asked.buttons] == ["Allow once", "Deny"]
     allow = asked.buttons[0].command
     await phone.ask(allow, "no longer", "bob")  # it was not asked in his chat
-    await phone.ask(allow, "Allowed once", pressed=True)
+    await phone.ask(allow, "Allowed once")
     second = await phone.hear("touch b")
-    await phone.ask(allow, "no longer", pressed=True)
+    await phone.ask(allow, "no longer")
     await phone.ask("yes", "no longer", reply_to=asked.key)
     await phone.ask("not now", "Denied", reply_to=second.key)
     await phone.hear("Over.")

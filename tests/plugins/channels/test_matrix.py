@@ -167,8 +167,8 @@ async def test_buttons_work_after_a_restart_and_a_resend_is_not_doubled(chat):
     ann.react(room, asked, "2️⃣")
     ann.say(room, "1", reply_to=asked)
     ann.say(room, "1")
-    heard = [(message.text, message.reply_to, message.pressed) for message in await bot.hear(3)]
-    assert heard == [("/deny 7", asked, True), ("/approve 7", asked, True), ("1", "", False)]
+    heard = [(message.text, message.reply_to) for message in await bot.hear(3)]
+    assert heard == [("/deny 7", asked), ("/approve 7", asked), ("1", "")]
 
     assert await bot.channel.send(question) == asked
     [sent] = ann.events(room, bot.user)

@@ -139,8 +139,8 @@ async def test_a_press_or_a_reply_names_the_message_that_it_answers(telegram, co
     telegram.press(ANN, telegram.sent[0], "No")
     telegram.say(ANN, "why?", reply_to_message=telegram.sent[0].message)
     _, press, reply = messages = await received(channel)
-    assert (press.text, press.pressed, press.sender, press.reply_to) == ("/deny 1", True, "7", sent)
-    assert (reply.pressed, reply.reply_to) == (False, sent)
+    assert (press.text, press.sender, press.reply_to) == ("/deny 1", "7", sent)
+    assert reply.reply_to == sent
     assert list(telegram.presses.values()) == [True]
     assert await received(channel) == messages  # though Telegram now refuses to acknowledge the press
 
