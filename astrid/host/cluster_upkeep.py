@@ -1,4 +1,4 @@
-"""What the host lends to plugins for `doctor`, `system_health` and `sessions cleanup`. It is light to import."""
+"""The cluster's part of `doctor`, `system_health` and `sessions cleanup`. It loads `cluster/` only when used."""
 
 from __future__ import annotations
 

@@ -129,7 +129,7 @@ def _merged(
     by_id = {summary.id: summary for summary in local}
     for summary in remote:
         mine = by_id.get(summary.id)
-        is_shown = not mine or _is_workers(mine.workspace) or (mine.state == "closed" and supersedes(summary, mine))
+        is_shown = not mine or _is_worker_copy(mine.workspace) or (mine.state == "closed" and supersedes(summary, mine))
         if is_shown and (not workspace or summary.workspace == valid(str(workspace))):
             by_id[summary.id] = summary
     ordered = sorted(by_id.values(), key=lambda summary: -summary.updated)
@@ -235,14 +235,14 @@ async def _in_cluster(session_id: str) -> "tuple[RemoteSessions, SessionSummary]
         local = await list_sessions(database, None, scheduled=True, among={session_id})
     summary = None if local else await remote.find(session_id)
     with contextlib.suppress(AstridError):  # an outage must not stop the work on this machine
-        if local and _is_workers(local[0].workspace):
+        if local and _is_worker_copy(local[0].workspace):
             summary = await remote.find(session_id)
         elif local and not await asyncio.to_thread(is_open, astrid_home(), session_id):
             summary = await remote.newer_than(local[0])
     return (remote, summary) if summary else None
 
 
-def _is_workers(workspace: str) -> bool:
+def _is_worker_copy(workspace: str) -> bool:
     """A worker with this home keeps its own copies of the cluster's sessions in it."""
     return Path(workspace).is_relative_to(astrid_home())
 

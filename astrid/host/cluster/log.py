@@ -18,7 +18,7 @@ from astrid.host.cluster.signing import UntrustedError, sign, verify
 from astrid.protocol.effects import Mode, stricter
 from astrid.protocol.errors import AstridError, SessionBusyError, UsageError
 from astrid.protocol.events import Choices, Entry, Granted, Spent
-from astrid.protocol.messages import Reply, Usage, UserMessage
+from astrid.protocol.messages import Exit, Reply, ToolResult, Usage, UserMessage
 from astrid.providers.keys import read_key
 from astrid.providers.presets import PRESETS, find_endpoint
 from astrid.storage import schema
@@ -140,3 +140,10 @@ async def store_locally(
 async def local_entries(database: Database, session: str, workspace: Path) -> list[Entry]:
     """Every entry of a local session, rewound ones too, for the `entries` of a step."""
     return await SqliteEventStore(database, session, workspace).read()
+
+
+def without_shell_folder(entry: Entry) -> Entry:
+    """The folder that the shell was in belongs to another machine."""
+    if isinstance(event := entry.event, ToolResult) and isinstance(event.details, Exit):
+        return replace(entry, event=replace(event, details=replace(event.details, folder="")))
+    return entry

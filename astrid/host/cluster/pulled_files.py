@@ -107,7 +107,7 @@ class PulledFiles:
         tree = copy("write-tree")
         ancestor = self._ancestor(copy, files)
         base = self._base(copy, files, sent, last, ancestor)
-        aside = _work_aside(copy, tip)
+        aside = _unmerged_work(copy, tip)
         if not self._head or (files.shallow and not ancestor):
             self.lost, aside = [label for label, _, _ in aside], []
         if not self._head:
@@ -213,7 +213,7 @@ class PulledFiles:
         )
 
 
-def _work_aside(copy: Git, tip: str) -> list[tuple[str, str, str]]:
+def _unmerged_work(copy: Git, tip: str) -> list[tuple[str, str, str]]:
     """The stashes, and the branches that `tip` lacks. Each has a label, an ending for a branch's name, and a commit."""
     state = git_state.read(copy)
     found = [(f"stash `{valid(text)}`", f"-stash-{commit[:8]}", commit) for commit, text in git_state.stashes(state)]

@@ -34,7 +34,7 @@ from astrid.host.cluster.upload import Progress, top_to_send, upload
 from astrid.protocol.effects import Mode
 from astrid.protocol.errors import AstridError, SessionBusyError, UsageError
 from astrid.protocol.events import MAIN, Choices, Entry, Goal, Outcome, Ran, Rewound
-from astrid.protocol.messages import Exit, Notice, Reply, ToolResult, UserMessage
+from astrid.protocol.messages import Notice, Reply, ToolResult, UserMessage
 from astrid.protocol.requests import SessionOptions, SessionSummary
 from astrid.protocol.text import first_few, valid
 from astrid.runtime.session import Session
@@ -156,7 +156,7 @@ async def pull_session(
         if is_newer or not known or pulled.is_missing(synced.files):
             state = await pulled.fetch(files, changes, sent, synced.files, apply=apply)
             if not _holds_work(ours[shared:]):
-                entries = [*ours[:shared], *_without_powers(theirs[shared:], local.settings.mode)]
+                entries = [*ours[:shared], *_safe_to_resume(theirs[shared:], local.settings.mode)]
                 entries += _notice_of_move(entries, pulled.workspace if apply else pulled.place)
                 await log.store_locally(database, session, pulled.workspace, entries, known.title if known else "")
             synced = _Synced(len(steps), state)
@@ -227,7 +227,7 @@ def _diverged(session: str) -> UsageError:
     )
 
 
-def _without_powers(entries: Sequence[Entry], loosest: Mode) -> list[Entry]:
+def _safe_to_resume(entries: Sequence[Entry], loosest: Mode) -> list[Entry]:
     """Leaves out what would act here unasked, and what only means something on the other machine."""
 
     def limited(entry: Entry) -> Entry:
@@ -238,15 +238,13 @@ def _without_powers(entries: Sequence[Entry], loosest: Mode) -> list[Entry]:
                 event = replace(event, budget_usd=None, budget_is_default=False)
             case Rewound():
                 event = replace(event, restore=None)
-            case ToolResult(details=Exit() as ending):
-                event = replace(event, details=replace(ending, folder=""))
-        return replace(entry, event=event)
+        return log.without_shell_folder(replace(entry, event=event))
 
     return [limited(entry) for entry in log.without_grants(entries, loosest)]
 
 
 def _notice_of_move(entries: Sequence[Entry], place: Path) -> list[Entry]:
-    """None in the middle of a turn, where it could come between a call and its result."""
+    """Empty in the middle of a turn, where it could come between a call and its result."""
     own = [entry for entry in entries if entry.agent == MAIN]
     last = next((it.event for it in reversed(own) if isinstance(it.event, Outcome | UserMessage | Reply)), None)
     if not isinstance(last, Outcome):

@@ -21,7 +21,7 @@ COMMANDS = frozenset(
     | {"jobs", "background", "agents", "pause", "queue", "btw", "plan", "goal", "diff", "review"}
     | {"mode"}  # the session itself refuses one that is looser than its worker's
 )
-_AS_THEY_ARE = (
+_ACCEPTED_UNCHANGED = (
     *(wire.Attach, wire.Close, requests.Describe, requests.GetTranscript, requests.WaitForTurn, requests.Redact),
     *(requests.CancelTurn, requests.StopSession, requests.TakeBack, requests.AttachDocuments),
     *(requests.ListCommands, requests.CompleteMention, requests.SearchChoices, requests.PreviewChoice),
@@ -47,7 +47,7 @@ def permitted(request: Request[Any]) -> Request[Any]:
             raise UsageError("On a worker, an approval can be given once or for the session, but not for longer.")
         case requests.CompleteArgument(command) if command in COMMANDS:
             pass
-        case _ if not isinstance(request, (requests.Respond, *_AS_THEY_ARE)):
+        case _ if not isinstance(request, (requests.Respond, *_ACCEPTED_UNCHANGED)):
             raise UsageError(f"That is not available in a session on a worker. {_WAY_OUT}")
     return request
 

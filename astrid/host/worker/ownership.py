@@ -98,7 +98,7 @@ class Ownership:
                 return await self._leave_to_others(f"{backlog.refusal} If you trust that key, add it on the workers.")
             if backlog.steps:  # its worker may have died just before it said so
                 await self._save_ending(backlog)
-            await self._settle({task.key for task in backlog.tasks})
+            await self._mark_finished({task.key for task in backlog.tasks})
             return True
         if backlog.is_held and not overdue:  # Redis may have lost a lease that its holder is about to renew
             return False
@@ -141,7 +141,7 @@ class Ownership:
             await retry_until_reachable(lambda: self._save(state="queued", activity="", exit_code=None))
             await retry_until_reachable(self._release_and_requeue)
         else:
-            await retry_until_reachable(lambda: self._settle(keys))
+            await retry_until_reachable(lambda: self._mark_finished(keys))
         return True
 
     async def _run(self, writer: StepWriter, backlog: Backlog) -> bool:
@@ -199,8 +199,8 @@ class Ownership:
                 parked, state="closed", activity=outcome.reason, receipt=receipt, exit_code=outcome.exit_code
             )
 
-    async def _settle(self, done: Collection[str]) -> None:
-        """The marker goes before the last look for tasks, as a sender stores its task before the marker."""
+    async def _mark_finished(self, done: Collection[str]) -> None:
+        """A sender stores its task and then the marker, so delete the marker first, and then look for new tasks."""
         await self._cluster.bucket.delete([unfinished_key(self._id)])
         if any(await read_tasks(self._cluster, self._id, done)):
             await self._cluster.bucket.put(unfinished_key(self._id), b"")

@@ -12,7 +12,7 @@ from astrid.protocol.errors import UsageError
 from astrid.protocol.events import Choices
 from astrid.protocol.text import first_few
 
-_AS_THEY_ARE = ("model", "fallback_models", "effort", "system_prompt", "append_system_prompt")
+_ACCEPTED_UNCHANGED = ("model", "fallback_models", "effort", "system_prompt", "append_system_prompt")
 _NAMES_SHOWN = 8
 
 
@@ -28,7 +28,7 @@ class WorkerLimits(Struct, frozen=True):
             wanted = msgspec.convert({it: asked[it] for it in asked if it in Settings.__struct_fields__}, Settings)
         except msgspec.ValidationError as error:
             raise UsageError(f"The task's settings cannot be used: {error}.") from error
-        flags = {name: asked[name] for name in _AS_THEY_ARE if name in asked}
+        flags = {name: asked[name] for name in _ACCEPTED_UNCHANGED if name in asked}
         left_out = [name for name in asked if name not in (*flags, "mode", "budget", "permissions", "limits")]
         notes = []
 

@@ -11,7 +11,15 @@ from msgspec.structs import replace
 from astrid.host.client import LocalHost
 from astrid.host.cluster.changes import ChangeTracker, left_out, named
 from astrid.host.cluster.connection import Cluster
-from astrid.host.cluster.log import SupersededError, entries_of, files_of, pushed_denials, store_locally, without_grants
+from astrid.host.cluster.log import (
+    SupersededError,
+    entries_of,
+    files_of,
+    pushed_denials,
+    store_locally,
+    without_grants,
+    without_shell_folder,
+)
 from astrid.host.cluster.records import Task
 from astrid.host.cluster.tunnel import serve_clients
 from astrid.host.cluster.unpack import unpack
@@ -23,7 +31,7 @@ from astrid.protocol import requests
 from astrid.protocol.effects import Effect
 from astrid.protocol.errors import AstridError, ToolError, UsageError
 from astrid.protocol.events import MAIN, Choices, Entry, Outcome, Remark
-from astrid.protocol.messages import Exit, Notice, Reply, ToolResult, UserMessage
+from astrid.protocol.messages import Notice, Reply, UserMessage
 from astrid.protocol.requests import SessionSummary
 from astrid.protocol.wording import excerpt
 from astrid.runtime.context import AgentContext, SessionContext
@@ -155,7 +163,7 @@ class WorkerSession(Plugin):
         workspace = self.workspace = await retry_until_reachable(unpack_afresh)
         self._top = workspace.parents[len(Path(files.inner).parts) - 1] if files.inner else workspace
         entries = [
-            _at_the_root(entry)
+            without_shell_folder(entry)
             for step in backlog.steps
             for entry in (without_grants(step.entries, self.loosest_mode) if step.kind == "pushed" else step.entries)
         ]
@@ -271,10 +279,3 @@ class WorkerSession(Plugin):
                 continue
             if not any([await plugin.has_pending_work() for plugin in session.plugins(Plugin)]):
                 return
-
-
-def _at_the_root(entry: Entry) -> Entry:
-    """The folder that the shell was in belongs to another machine."""
-    if isinstance(event := entry.event, ToolResult) and isinstance(event.details, Exit):
-        return replace(entry, event=replace(event, details=replace(event.details, folder="")))
-    return entry
