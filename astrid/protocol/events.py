@@ -42,6 +42,7 @@ class Receipt(Struct, frozen=True):
     checks: tuple[Check, ...]
     text: str  # the same as one line
     uncertain: tuple[str, ...] = ()  # files that changed while a command ran, where astrid cannot see who wrote them
+    unsaved: tuple[str, ...] = ()  # changed files whose old content no checkpoint holds
 
 
 class Goal(Tagged, frozen=True, tag="goal"):

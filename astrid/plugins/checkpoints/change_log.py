@@ -16,6 +16,7 @@ from astrid.plugins.checkpoints.types import (
     is_folder,
     lstat_or_none,
     pack,
+    stamp,
     unpack,
     unsaved,
 )
@@ -58,6 +59,7 @@ class ChangeLog:
     def __init__(self, store: CheckpointStore, session: str, turn: int, settings: CheckpointSettings) -> None:
         self.store, self.session, self.turn, self.settings = store, session, turn, settings
         self._added_before_turn = 0
+        self.has_kept_large = False  # since unused ones were last deleted
         self._noted: set[str] = set()
         self._owner = f"astrid-{os.urandom(8).hex()}.alive"
         store.begin()  # or another recorder could find the file before it is locked, and delete it
@@ -134,6 +136,19 @@ class ChangeLog:
             limit = 0 if is_output or used >= 1 else min(limit, SMALL_BYTES)
         return self.store.save_path(path, found, limit, compress=not is_output)  # compressing would slow a build
 
+    def keep_large(self, path: str, found: os.stat_result, by_link: bool) -> bool:
+        """Keep a file that `save` would not copy. A row must hold its stamp when the transaction ends."""
+        store = self.store
+        size = found.st_size if store.large.size_of(stamp(found)) is None else 0
+        if size and store.added_bytes - self._added_before_turn + size > largest_kept(self.settings):
+            return False
+        store.begin()
+        if not ((by_link and store.large.link(path, found)) or store.large.clone(path, found)):
+            return False
+        store.added_bytes += size
+        self.has_kept_large = True
+        return True
+
     def open_steps(self) -> list[StoredStep]:
         steps = []
         query = "SELECT id, session, turn, kind, scope, time, owner FROM steps WHERE owner IS NOT NULL"
@@ -169,7 +184,8 @@ class ChangeLog:
             " WHERE session = ? AND changes.turn >= ? ORDER BY changes.id DESC"
         )
         changes: dict[int, RecordedChange] = {}
-        saved: dict[bytes, bytes] = {}  # by stamp, the digest of a version that a later change saved
+        # By stamp, the digest of a version that is kept as a link, or that a later change saved.
+        saved = {version: version for version in self.store.large.sizes()}
 
         def completed(state: FileState | None) -> FileState | None:
             return FileState(state.mode, True, saved[state.digest]) if state and state.digest in saved else state
@@ -207,6 +223,11 @@ class ChangeLog:
         self._lock.close()
 
 
+def largest_kept(settings: CheckpointSettings) -> int:
+    """What one turn may keep as links. The rest of the store is left for small files."""
+    return settings.store_bytes * 9 // 10
+
+
 def _depth(path: str, output_folder: str) -> int:
     return path.count("/") - output_folder.count("/")
 
@@ -219,10 +240,11 @@ DAY = 24 * 3600
 _DROPPED_FOR_SPACE = "the checkpoint was dropped to make room (checkpoints.store_bytes)"
 _EXPIRED = "the checkpoint has expired (checkpoints.keep_days)"
 _HAS_OLD_CONTENT = "length(old) > 3"  # a packed state is 3 bytes and then a digest
+_IS_OUTPUT = "depth IS NOT NULL AND kind != 'restore' AND NOT instr(path, CAST('/.git/' AS BLOB))"
 # What is dropped first: the saved contents of build output, then the agent's changes, and last what rewinds
 # overwrote, which may be the user's own work.
 _PRUNING_ORDER = (
-    ("build output or dependencies", f"depth IS NOT NULL AND kind != 'restore' AND {_HAS_OLD_CONTENT}"),
+    ("build output or dependencies", f"{_IS_OUTPUT} AND {_HAS_OLD_CONTENT}"),
     ("some files", "kind != 'restore'"),
     ("some files", "kind = 'restore'"),
 )
@@ -256,8 +278,7 @@ class CheckpointPruner:
         if store.size() <= wanted:
             return False
         latest = f"(SELECT session, changes.turn FROM {_JOINED} ORDER BY changes.id DESC LIMIT 1)"
-        is_output = "depth IS NOT NULL AND kind != 'restore'"
-        condition += f" AND NOT open AND ({is_output} OR (session, changes.turn) != {latest})"
+        condition += f" AND NOT open AND ({_IS_OUTPUT} OR (session, changes.turn) != {latest})"
         grouped = f"SELECT max(changes.id) FROM {_JOINED} WHERE {condition} GROUP BY session, changes.turn ORDER BY 1"
         ends = [last for (last,) in store.query(grouped)]
         batch, dropped = len(ends) // 8 + 1, 0
@@ -287,6 +308,13 @@ def sweep(store: CheckpointStore) -> None:
     unused += " EXCEPT SELECT chunk FROM chunks"
     store.write(f"DELETE FROM blobs WHERE digest IN (SELECT digest FROM blobs {unused})")
     store.write("UPDATE swept SET time = ?", (time.time(),))
+    sweep_large(store)
+
+
+def sweep_large(store: CheckpointStore) -> None:
+    store.begin()
+    if store.large.names():
+        store.large.keep_only({version for (version,) in store.query("SELECT substr(old, 4) FROM changes")})
 
 
 def forget_sessions(home: Path, workspace: Path, *session_ids: str) -> None:

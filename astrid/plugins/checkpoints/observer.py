@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from astrid.guard.sandbox.monitor import WriteCall
-from astrid.guard.sandbox.paths import within
+from astrid.guard.sandbox.paths import CONTROLS, within
 from astrid.guard.sandbox.seccomp import Syscall
 from astrid.plugins.checkpoints.change_log import ChangeLog, same_content
 from astrid.plugins.checkpoints.classifier import PathCategory, PathClassifier
@@ -84,16 +84,22 @@ class WriteObserver:
         self._log, self._classifier, self._recorder = log, classifier, recorder
         self._created = CreatedPaths(log, classifier)
         self._scratch: set[str] = set()  # temporary files that unsandboxed commands made
+        self._new_repositories: set[str] = set()  # the `.git` folders that were made in this turn
         self._links: dict[int, set[str]] = {}  # names by inode
         self._searched: OpenStep | None = None
 
     def before(self, step: OpenStep, write: WriteCall, call: Syscall | None) -> None:
         operation, path, source = write
-        if operation in ("rename", "exchange"):
+        if operation == "exchange":
             self._rename(step, source, path, call)
-            if operation == "exchange":
-                self._rename(step, path, source, call)
-            return
+            self._rename(step, path, source, call)
+        elif operation == "rename":
+            self._rename(step, source, path, call)
+        else:
+            self._change(step, write, call)
+
+    def _change(self, step: OpenStep, write: WriteCall, call: Syscall | None) -> None:
+        operation, path, source = write
         category = self._classifier.of(path)
         if category.kind == "private" or (category.kind == "outside" and path.startswith(_NOT_FILES)):
             return
@@ -109,6 +115,8 @@ class WriteObserver:
                 self._touch(step, name, self._classifier.of(name), found, call, ExpectedEvents(modifies=True))
         if found and stat.S_ISSOCK(found.st_mode) and not self._recorder.knows(path):
             return  # a server removes its stale socket, which nothing could bring back
+        if category.kind == "git" and operation == "remove" and self._destroys_repository(path, category.top, call):
+            category = PathCategory("source", category.top)  # saved like any file, and shown as one line
         self._touch(step, path, category, found, call, _EVENTS[operation])
         if operation == "remove":
             self._created.paths.discard(path)
@@ -129,6 +137,7 @@ class WriteObserver:
 
     def begin_turn(self) -> None:
         self._scratch.clear()
+        self._new_repositories.clear()
         self._links.clear()
         self._searched = None
 
@@ -144,6 +153,17 @@ class WriteObserver:
         if len(outermost) > _OUTSIDE_NAMED or len(step.outside) >= _OUTSIDE_TRACKED:
             self._log.note_unrecorded(f"more files of `{step.label}`", "they are outside the workspace")
         step.outside = {}
+
+    def _destroys_repository(self, path: str, top: str, call: Syscall | None) -> bool:
+        """Whether removing this path takes a nested repository apart, and is not git's own upkeep of it."""
+        if top in self._new_repositories or path.endswith(_GIT_SCRATCH):
+            return False
+        if any(within(root, [os.path.dirname(top)]) for root in self._classifier.roots):
+            return False
+        if path in self._created.paths and (os.path.basename(path) in CONTROLS or "/hooks/" in path[len(top) :]):
+            return False  # a rewind must not put in place what a sandboxed command wrote for git to run
+        program, *words = _command_line(call)
+        return not os.path.basename(program).startswith(b"git") or b"clean" in words
 
     def _rename(self, step: OpenStep, source: str, target: str, call: Syscall | None) -> None:
         if not (found := lstat_or_none(source)):
@@ -180,6 +200,8 @@ class WriteObserver:
         if category.kind == "source":
             self._recorder.before_write(step, path, category, call, events)
         elif category.kind == "git":
+            if path == category.top and not found and events == _EVENTS["mkdir"]:
+                self._new_repositories.add(path)
             if not (path.endswith(_GIT_SCRATCH) or (path.endswith("/index") and _only_refreshes_index(call))):
                 self._log.note_unrecorded(category.top, IN_GIT)
         elif category.kind == "outside" and step.outside is not None and len(step.outside) < _OUTSIDE_TRACKED:
@@ -203,11 +225,14 @@ class WriteObserver:
 
 def _only_refreshes_index(call: Syscall | None) -> bool:
     """These git commands rewrite the index only to note the files' times."""
+    return not {b"status", b"diff", b"describe", b"--refresh"}.isdisjoint(_command_line(call))
+
+
+def _command_line(call: Syscall | None) -> list[bytes]:
     try:
-        words = Path(f"/proc/{call.thread}/cmdline").read_bytes().split(b"\0") if call else []
+        return Path(f"/proc/{call.thread}/cmdline").read_bytes().split(b"\0") if call else [b""]
     except OSError:
-        return False
-    return not {b"status", b"diff", b"describe", b"--refresh"}.isdisjoint(words)
+        return [b""]
 
 
 WAIT_SECONDS = 1  # for another edit of the same file, which may belong to a suspended astrid

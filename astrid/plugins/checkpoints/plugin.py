@@ -15,8 +15,9 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from astrid.guard.action import Action, Output, Running
+from astrid.guard.patterns import UNKNOWN
 from astrid.guard.redaction import MASK, overwritten
-from astrid.plugins.checkpoints.session import checkpoints_of, view_change, why_unobserved
+from astrid.plugins.checkpoints.session import Checkpoints, checkpoints_of, view_change, why_unobserved
 from astrid.plugins.checkpoints.types import CHECKPOINTS, FileChange
 from astrid.plugins.interfaces import WriteJournal, Written
 from astrid.protocol.dialogs import as_text
@@ -24,7 +25,7 @@ from astrid.protocol.effects import Read, Run, Write
 from astrid.protocol.errors import AstridError
 from astrid.protocol.events import MAIN, Entry, Outcome, Receipt
 from astrid.protocol.messages import Exit, ToolResult, UserMessage
-from astrid.protocol.text import first_few
+from astrid.protocol.text import first_few, valid
 from astrid.protocol.wording import excerpt
 from astrid.runtime.context import AgentContext, SessionContext
 from astrid.runtime.main_agent import MainAgent
@@ -32,6 +33,12 @@ from astrid.runtime.plugin import Call, CallRun, Command, Finding, Plugin
 from astrid.runtime.workspace import Workspace
 from astrid.tools.tool import Arguments, Tool
 from astrid.util.files import write_atomically
+
+REFUSED = (
+    'astrid kept a command from deleting or overwriting {names}, which the program saw as "Permission denied". No '
+    "checkpoint can hold the old content, as it is too large or unreadable. If the change is meant, call again with "
+    'access "full", or ask the user to raise checkpoints.file_bytes and checkpoints.store_bytes.'
+)
 
 
 class SecretRestorer:
@@ -110,6 +117,18 @@ def _require_no_symlink(path: Path) -> Path:
     return path
 
 
+def _approved_losses(checkpoints: Checkpoints, call: Call) -> list[str]:
+    """What an allowed command destroys by name, with no checkpoint. The gate lets that pass only if the user agrees."""
+    from astrid.guard import shell
+
+    named: list[str] = []
+    for analysis in (shell.analyse(it.command, it.cwd) for it in call.action.effects if isinstance(it, Run)):
+        named += (touch.path for touch in analysis.touches if touch.truncates)
+        for command in analysis.commands:
+            named += (*command.destroys, *(command.discard.files() if command.discard else ()))
+    return [path for path in named if UNKNOWN not in path and not checkpoints.can_restore(Path(path))]
+
+
 class ListCheckpoints(Arguments, frozen=True):
     """List this session's checkpoints: each step that changed files, with its turn and those files."""
 
@@ -160,6 +179,7 @@ class CheckpointsPlugin(Plugin, WriteJournal):
         self._results: list[tuple[int, ToolResult]] = []
         self._ended_jobs: list[tuple[int, ToolResult]] = []
         self._last_call_turn = -1
+        self._has_met_unrestorable = False  # until the gate does, no user can have agreed to lose a file
 
     def commands(self) -> Iterable[Command]:
         from astrid.plugins.checkpoints.commands import COMMANDS
@@ -196,7 +216,10 @@ class CheckpointsPlugin(Plugin, WriteJournal):
         return None if found is None else [Written(path, folder) for path, folder in found.items()]
 
     def can_restore(self, workspace: Workspace, path: Path) -> bool:
-        return checkpoints_of(self.session, workspace).can_restore(path)
+        if checkpoints_of(self.session, workspace).can_restore(path):
+            return True
+        self._has_met_unrestorable = True
+        return False
 
     @contextlib.asynccontextmanager
     async def around_call(self, agent: AgentContext, call: Call, run: CallRun) -> AsyncIterator[None]:
@@ -212,7 +235,20 @@ class CheckpointsPlugin(Plugin, WriteJournal):
                 label = f"{call.tool} {call.title}"[:200]
                 step = checkpoints_of(self.session, agent.workspace).step(call.id, label, paths)
                 run.checkpoint = await stack.enter_async_context(step)
+                if any(isinstance(effect, Run) for effect in call.action.effects):
+                    await stack.enter_async_context(self._guarding_losses(agent.workspace, call, run))
             yield
+
+    @contextlib.asynccontextmanager
+    async def _guarding_losses(self, workspace: Workspace, call: Call, run: CallRun) -> AsyncIterator[None]:
+        """Tells the recorder what the user has let a command destroy, and the model what the recorder refused."""
+        checkpoints = checkpoints_of(self.session, workspace)
+        if self._has_met_unrestorable and (approved := await asyncio.to_thread(_approved_losses, checkpoints, call)):
+            await checkpoints.request("approve_loss", call.id, approved)
+        yield
+        with contextlib.suppress(AstridError):  # the command has run, so its result must not be lost
+            if checkpoints.in_use and (refused := await checkpoints.request("take_refused", call.id)):
+                run.notes.append(REFUSED.format(names=valid(first_few(refused, 10))))
 
     async def after_turn(self, agent: AgentContext, outcome: Outcome) -> Outcome:
         return replace(outcome, receipt=await self.receipt(agent))

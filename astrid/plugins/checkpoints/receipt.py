@@ -23,7 +23,8 @@ async def make_receipt(
     changed, root = await checkpoints.files(turn), checkpoints.workspace
     files = tuple(map(valid, sorted([*changed.certain, *changed.outside], key=lambda name: name.endswith("/"))))
     uncertain = tuple(map(valid, changed.uncertain))
-    if not files and not uncertain:
+    unsaved = tuple(map(valid, changed.unsaved))
+    if not (files or uncertain or unsaved):
         return None
     order = {result.call_id: position for position, result in enumerate(results)}
     # New build output makes no check stale. A job counts from when it began, and one of an earlier turn first.
@@ -43,14 +44,16 @@ async def make_receipt(
         return tuple(latest.values())
 
     checks = await asyncio.to_thread(find_checks)
-    parts = describe_changes(files, uncertain) + ([describe_check(check) for check in checks] or ["no check ran"])
-    return Receipt(files, checks, " · ".join(parts), uncertain)
+    parts = describe_changes(files, uncertain, unsaved) + (list(map(describe_check, checks)) or ["no check ran"])
+    return Receipt(files, checks, " · ".join(parts), uncertain, unsaved)
 
 
-def describe_changes(files: tuple[str, ...], uncertain: tuple[str, ...]) -> list[str]:
+def describe_changes(files: tuple[str, ...], uncertain: tuple[str, ...], unsaved: tuple[str, ...]) -> list[str]:
     parts = [f"Changed {first_few(files, NAMES_SHOWN)}"] if files else []
     if uncertain:
         parts.append(f"{'c' if files else 'C'}hanged while a command ran: {first_few(uncertain, NAMES_SHOWN)}")
+    if unsaved:
+        parts.append(f"{'n' if parts else 'N'}o rewind can bring back {first_few(unsaved, NAMES_SHOWN)}")
     return parts
 
 

@@ -63,6 +63,8 @@ class OpenChange:
 class ChangeRecorder:
     def __init__(self, log: ChangeLog, classifier: PathClassifier, open_files: OpenFiles | None) -> None:
         self.open: dict[str, OpenChange] = {}
+        # The source files that could not be saved in this turn: by device and inode, the stamp of that version.
+        self.at_risk: dict[tuple[int, int], bytes] = {}
         self._log, self._classifier, self._open_files = log, classifier, open_files
         self._new_output: dict[OpenStep, NewOutput] = {}
         self._batch_due: float | None = None  # when the rows of that new output are next written
@@ -191,6 +193,7 @@ class ChangeRecorder:
         """A file that a job keeps open gets one change for each turn, split at its present content."""
         self._record_new_output()
         self.forget_closed()
+        self.at_risk.clear()
         for change in self.open.values():
             found = change.lstat()
             state = self._log.save(change.path, found, change.category.kind == "output")
@@ -212,6 +215,8 @@ class ChangeRecorder:
             old = last.new
         else:
             old = self._log.save(path, found, category.kind == "output")
+            if found and old and not old.saved and category.kind == "source" and stat.S_ISREG(found.st_mode):
+                self.at_risk.setdefault((found.st_dev, found.st_ino), old.digest)
         if last and last.new == old and last.steps == [step] and last.source == "command":
             change = last
         else:

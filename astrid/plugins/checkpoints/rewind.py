@@ -26,6 +26,7 @@ from astrid.plugins.checkpoints.types import (
     is_saved,
     lstat_or_none,
     stamp,
+    unsaved,
 )
 from astrid.plugins.checkpoints.undo import HIDDEN, ChangeSummary, PathRestore, count_files, plan_restores, source_of
 from astrid.util.files import FileWriter, open_folder
@@ -44,7 +45,7 @@ class PendingRewind:
 
     def _plan(self, summary: ChangeSummary) -> None:
         self._summary = summary
-        self._restores = plan_restores(summary, self._recorder.open, self._log.settings.file_bytes)
+        self._restores = plan_restores(summary, self._recorder.open, self._log.settings)
         self._needed = [path for path, restore in self._restores.items() if restore.is_needed]
 
     def items(self) -> list[FileUndo]:
@@ -103,21 +104,30 @@ class PendingRewind:
         turn = max(log.turn, log.store.query(latest, (log.session,)).fetchone()[0] or 0)
         log.open_step(step)
         log.reset_turn_budget()
-        rows, failed = {}, {}
+        rows, failed, linked = {}, {}, {}
         for restore in wanted + unchanged:
             path, old, new, folder = restore.path, restore.current, restore.target, restore.changes[-1].output_folder
             if restore.is_needed and restore.found and not is_folder(old):
                 old = log.save(path, restore.found, bool(folder))
-                if not restore.is_current() or (is_file(old) and not is_saved(old)):
-                    failed[path] = NO_ROOM if restore.is_current() else CHANGED_SINCE
+                if not restore.is_current():
+                    failed[path] = CHANGED_SINCE
                     continue
+                if is_file(old) and not is_saved(old):
+                    if not log.keep_large(path, restore.found, by_link=True):
+                        failed[path] = NO_ROOM
+                        continue
+                    linked[path] = replace(restore, found=lstat_or_none(path))  # the link has changed its ctime
             old_stamp = stamp(restore.found) if restore.found else None
             rows[path] = log.add_change(step.id, path, "command", old, new, old_stamp, folder, restore.is_needed, turn)
             log.store.commit_if_long()
         log.store.commit()
-        failed |= _apply(log.store, [restore for restore in wanted if restore.path not in failed])
+        failed |= _apply(log.store, [linked.get(it.path, it) for it in wanted if it.path not in failed])
         for path in failed.keys() & rows.keys():
             log.drop_change(rows.pop(path))
+        large = log.store.large.sizes()
+        for path, row in rows.items():  # the copy of a large file is known by its own stamp from now on
+            if (target := self._restores[path].target) and target.digest in large and (found := lstat_or_none(path)):
+                log.update_change(row, "command", unsaved(found))
         undone = ((row, change.id) for path, row in rows.items() for change in self._restores[path].changes)
         log.store.write_many("UPDATE changes SET undone_by = ? WHERE id = ?", undone)
         log.store.write("UPDATE changes SET open = 0 WHERE step = ?", (step.id,))
@@ -153,7 +163,7 @@ class PendingRewind:
         if not possible:
             return FileUndo(name, "conflict", source, False, None, None, notes[0])
         skipped = [f"left alone: {note}" for note in notes if note != HOLDS_OTHER_FILES]
-        notes = [count_files((restore.current, restore.target) for restore in possible), *skipped]
+        notes = [count_files(name, ((restore.current, restore.target) for restore in possible)), *skipped]
         goes_whole = paths[0] in self._summary.output_folders and not (restores[0].conflict or restores[0].target)
         action: UndoAction = "delete" if goes_whole else "restore"
         return FileUndo(name, action, source, source != "uncertain", None, None, "; ".join(notes))

@@ -29,6 +29,7 @@ from astrid.util.files import Lock
 
 _SECOND = 1_000_000_000
 _OUTPUT = "build output and dependencies are only saved where writes can be observed"
+GIT_DELETED = "a deleted repository is only saved where writes can be observed"
 Warn = Callable[[str], None]
 Row = tuple[bytes, bytes | None]  # a signature and a packed state
 UNKNOWN: Row = (b"", None)
@@ -157,7 +158,9 @@ class TreeScanner:
             return
         # A command is likelier to have done it than a job, which began earlier and so has a lower id.
         for step in {step.session: step for step in self._steps if within(path, step.scope)}.values():
-            if unentered:
+            if unentered and not found and path.endswith("/.git"):
+                self._log.note_unrecorded(path, GIT_DELETED, step)
+            elif unentered:
                 self._log.note_unrecorded(path, IN_GIT if path.endswith("/.git") else _OUTPUT, step)
             else:
                 self._log.add_change(step.id, path, "uncertain", old, new, turn=step.turn)

@@ -134,14 +134,19 @@ class RecorderService:
             listener.answer(call)
             return
 
+        error = 0
+
         def record(tracker: SessionTracker) -> None:
+            nonlocal error
             tracker.recorder.close_finished()
             if write:
                 tracker.observer.before(step, write, call)
+                error = 0 if tracker.guard.allows(step, write, call) else errno.EACCES
 
         self._caller_is_waiting = lambda: listener.is_waiting(call)
         # If the old content cannot be saved, the write must not happen.
-        listener.answer(call, 0 if self._supervisor.try_or_warn(record, commit=False) else errno.EIO)
+        is_recorded = self._supervisor.try_or_warn(record, commit=False)
+        listener.answer(call, error if is_recorded else errno.EIO)
         self._caller_is_waiting = lambda: True
 
     def _receive_answer(self, program: ObservedProgram) -> None:

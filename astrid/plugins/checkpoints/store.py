@@ -17,6 +17,7 @@ from io import FileIO
 from pathlib import Path
 
 from astrid.config.home import workspace_folder
+from astrid.plugins.checkpoints.large_files import LargeFiles
 from astrid.plugins.checkpoints.types import FileState, unsaved
 from astrid.protocol.errors import AstridError
 from astrid.storage.damage import identity, is_damage, set_aside
@@ -101,6 +102,7 @@ class CheckpointStore:
         """With `warn`, a damaged file is set aside. `while_waiting` is called until another writer is done."""
         self.path, self._warn, self._while_waiting = path, warn, while_waiting
         self.added_bytes = 0
+        self.large = LargeFiles(path.with_name("large-files"))
         self.between_chunks: Callable[[], None] = lambda: None  # may raise, to cancel saving a large file
         self._began: float | None = None
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -171,7 +173,7 @@ class CheckpointStore:
     def put(self, data: bytes, compress: bool = True) -> bytes:
         digest = hashlib.sha256(data).digest()
         self.begin()
-        if self.size_of(digest) is None:
+        if not self.query("SELECT 1 FROM blobs WHERE digest = ?", (digest,)).fetchone():
             packed = zlib.compress(data, 1 if compress and _is_compressible(data) else 0)
             self.write("INSERT INTO blobs VALUES (?, ?, ?)", (digest, len(data), packed))
             self.added_bytes += len(packed)
@@ -180,7 +182,10 @@ class CheckpointStore:
     def read(self, digest: bytes) -> Iterator[bytes]:
         row = self.query("SELECT data FROM blobs WHERE digest = ?", (digest,)).fetchone()
         if not row:
-            raise FileNotFoundError(0, "its checkpoint was dropped")
+            if self.large.size_of(digest) is None:
+                raise FileNotFoundError(0, "its checkpoint was dropped")
+            yield from self.large.read(digest)
+            return
         if row[0]:
             yield zlib.decompress(row[0])
             return
@@ -192,7 +197,7 @@ class CheckpointStore:
 
     def size_of(self, digest: bytes) -> int | None:
         row = self.query("SELECT size FROM blobs WHERE digest = ?", (digest,)).fetchone()
-        return int(row[0]) if row else None
+        return int(row[0]) if row else self.large.size_of(digest)
 
     def save_path(self, path: str, found: os.stat_result | None, limit: int, compress: bool = True) -> FileState | None:
         """Save what was found at a path, unless it is a file over `limit` or cannot be read."""
@@ -214,7 +219,7 @@ class CheckpointStore:
     def size(self) -> int:
         names = ("page_count", "freelist_count", "page_size")
         pages, free, size = (self.query(f"PRAGMA {name}").fetchone()[0] for name in names)
-        return int((pages - free) * size)
+        return int((pages - free) * size) + sum(self.large.sizes().values())
 
     def _put_file(self, path: str, size: int, compress: bool) -> bytes:
         """It reads no more than `size` bytes, so that a file which keeps growing cannot hold it up."""

@@ -14,13 +14,14 @@ from msgspec.structs import replace
 
 from astrid.guard.sandbox.monitor import WriteCall
 from astrid.plugins.checkpoints.batch import TreeChange, write_changes
-from astrid.plugins.checkpoints.change_log import ChangeLog, CheckpointPruner
+from astrid.plugins.checkpoints.change_log import ChangeLog, CheckpointPruner, sweep_large
 from astrid.plugins.checkpoints.classifier import PathClassifier
+from astrid.plugins.checkpoints.loss_guard import LossGuard
 from astrid.plugins.checkpoints.observer import OUTSIDE, EditRecorder, WriteObserver, is_being_edited
 from astrid.plugins.checkpoints.open_files import OpenFiles
 from astrid.plugins.checkpoints.recorder import ChangeRecorder
 from astrid.plugins.checkpoints.rewind import PendingRewind
-from astrid.plugins.checkpoints.scanner import TreeScanner
+from astrid.plugins.checkpoints.scanner import GIT_DELETED, TreeScanner
 from astrid.plugins.checkpoints.store import CheckpointStore, explain
 from astrid.plugins.checkpoints.types import (
     ChangedPaths,
@@ -68,6 +69,7 @@ class SessionTracker:
         self._classifier = classifier = PathClassifier(roots, private, _repository(setup.roots[0]))
         self.recorder = ChangeRecorder(log, classifier, open_files)
         self.observer = WriteObserver(log, classifier, self.recorder)
+        self.guard = LossGuard(log, self.recorder.at_risk)
         self._scanner = TreeScanner(log, classifier, self.recorder.open, warn)
         self._pruner = CheckpointPruner(store, setup.settings)
         self._workspace, self._steps, self._observes, self._warn = setup.roots[0], steps, open_files is not None, warn
@@ -136,6 +138,16 @@ class SessionTracker:
         """A write that astrid's own process is about to make."""
         if step := self._steps.get(key):
             self.observer.before(step, write, None)
+            self.guard.allows(step, write, None)  # it keeps what it can, and refuses nothing outside the sandbox
+
+    def approve_loss(self, call_id: str, paths: list[str]) -> None:
+        self.guard.approved[call_id] = paths
+
+    def take_refused(self, call_id: str) -> list[str]:
+        """At the end of a call. It includes what jobs were refused since the last one."""
+        self.guard.approved.pop(call_id, None)
+        refused, self.guard.refused = self.guard.refused, set()
+        return sorted(map(self._name, refused))
 
     def take_created(self, key: int, paths: Iterable[str]) -> list[str]:
         return self.observer.take_created(self._steps[key], paths) if key in self._steps else []
@@ -190,8 +202,10 @@ class SessionTracker:
 
     def files(self, since_turn: int) -> ChangedPaths:
         files = self._summary(since_turn).files()
-        outside = (name for name, reason in self.log.unrecorded(since_turn).items() if reason == OUTSIDE)
-        return replace(files, outside=tuple(outside))
+        unrecorded = self.log.unrecorded(since_turn).items()
+        outside = (name for name, reason in unrecorded if reason == OUTSIDE)
+        repositories = (self._name(name) for name, reason in unrecorded if reason == GIT_DELETED)
+        return replace(files, outside=tuple(outside), unsaved=(*files.unsaved, *repositories))
 
     def written(self, cursor: WriteCursor) -> tuple[dict[str, str], WriteCursor]:
         self._flush()
@@ -203,6 +217,8 @@ class SessionTracker:
         unsettled = dict(paths) if self._steps else {}
         for number, name, source, is_open in self.store.query(query, (last, self.log.session)).fetchall():
             path, last = os.fsdecode(name), number
+            if source != "edit" and "/.git/" in path and self._classifier.of(path).kind == "git":
+                continue
             paths[path] = "" if source == "edit" else self._classifier.installed_in(path)
             if is_open:
                 unsettled[path] = paths[path]
@@ -210,8 +226,7 @@ class SessionTracker:
 
     def plan(self, since_turn: int) -> RewindPlan:
         rewind = PendingRewind(self.log, self.recorder, lambda: self._summary(since_turn))
-        prefix = os.path.join(self._classifier.roots[0], "")
-        unrecorded = {name.removeprefix(prefix): reason for name, reason in self.log.unrecorded(since_turn).items()}
+        unrecorded = {self._name(name): reason for name, reason in self.log.unrecorded(since_turn).items()}
         return self._preview(rewind, unrecorded, since_turn)
 
     def plan_undo(self, restored: int) -> RewindPlan:
@@ -230,6 +245,9 @@ class SessionTracker:
     def copy_from(self, other_session: str) -> None:
         self.recover()
         self.log.copy_from(other_session)
+
+    def _name(self, path: str) -> str:
+        return path.removeprefix(os.path.join(self._classifier.roots[0], ""))
 
     def _edit(self, key: int) -> EditRecorder:
         if key not in self._edits:
@@ -260,6 +278,9 @@ class SessionTracker:
             self._scanner.scan()
 
     def _prune(self) -> None:
+        if self.log.has_kept_large:  # the call that it was kept for may have failed, or changed nothing
+            self.log.has_kept_large = False
+            sweep_large(self.store)
         if self._pruner.is_due():
             self.recorder.forget_closed()  # pruning may delete their rows
             if self._pruner.prune():

@@ -29,7 +29,7 @@ EMPTY_STAT = os.stat_result((0,) * 10, {"st_mtime_ns": 0, "st_ctime_ns": 0})
 class CheckpointSettings(Section, frozen=True):
     store_bytes: Count = 2 * 1024**3  # The size of a workspace's store, past which the oldest changes go.
     keep_days: Count = 30  # How long a change can be rewound.
-    file_bytes: Count = 512 * 1024**2  # The largest file that is saved.
+    file_bytes: Count = 512 * 1024**2  # The largest file that is copied. A larger one is kept as a link.
     # These two only limit the scan that is made where writes cannot be observed.
     files: Count = 200_000  # The most files that a scan of the workspace covers.
     ignored_file_bytes: Count = 16 * 1024**2  # The largest ignored file that a scan saves.
@@ -88,6 +88,7 @@ class ChangedPaths(Struct, frozen=True):
     certain: tuple[str, ...] = ()
     uncertain: tuple[str, ...] = ()
     outside: tuple[str, ...] = ()  # changed outside the workspace, beyond the reach of a rewind
+    unsaved: tuple[str, ...] = ()  # changed in the workspace, with no checkpoint of the old content
 
 
 class WriteCursor(Struct, frozen=True):

@@ -10,13 +10,14 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from astrid.plugins.checkpoints.change_log import RecordedChange
+from astrid.plugins.checkpoints.change_log import RecordedChange, largest_kept
 from astrid.plugins.checkpoints.store import CheckpointStore
 from astrid.plugins.checkpoints.types import (
     HOLDS_OTHER_FILES,
     SHOWN_BYTES,
     ChangedPaths,
     ChangeSource,
+    CheckpointSettings,
     FileChange,
     FileState,
     FileVersion,
@@ -134,11 +135,14 @@ class ChangeSummary:
         """Reads no contents."""
         certain: list[str] = []
         uncertain: list[str] = []
+        lost: list[str] = []
         for name, paths in self._net_paths().items():
+            if any(is_file(old := self.by_path[path][0].old) and not is_saved(old) for path in paths):
+                lost.append(name)
             changes = [change for path in paths for change in self.by_path[path]]
             if any(state and not is_folder(state) for change in changes for state in (change.old, change.new)):
                 (uncertain if all(change.source == "uncertain" for change in changes) else certain).append(name)
-        return ChangedPaths(tuple(certain), tuple(uncertain))
+        return ChangedPaths(tuple(certain), tuple(uncertain), unsaved=tuple(lost))
 
     def changes(self) -> list[FileChange]:
         net = (self._net(name, paths) for name, paths in self._net_paths().items())
@@ -180,6 +184,8 @@ class ChangeSummary:
             return FileState(mode, digest=old.digest)
         if old.digest in (base.digest, current.digest):
             return FileState(mode, digest=current.digest)
+        if any(self.store.large.size_of(state.digest) for state in (current, base, old)):
+            raise UndoConflictError("someone else has changed it since")
         texts = (self.store.get(base.digest), self.store.get(current.digest), self.store.get(old.digest))
         try:
             merged = merge_contents(*texts, self._workspace, self.store.path.parent)
@@ -204,7 +210,7 @@ class ChangeSummary:
         if name.endswith("/"):
             ends = [(self.by_path[path][0].old, self.by_path[path][-1].new) for path in paths]
             old, new = (next(filter(None, states), None) for states in zip(*ends, strict=True))
-            before, after, notes = None, None, [count_files(ends)]
+            before, after, notes = None, None, [count_files(name, ends)]
         else:
             if (old := self._net_old(paths[0])) == new:
                 return None
@@ -244,9 +250,10 @@ def source_of(changes: Iterable[RecordedChange]) -> ChangeSource:
     return "uncertain" if "uncertain" in sources else "edit" if sources == {"edit"} else "command"
 
 
-def count_files(ends: Iterable[tuple[FileState | None, FileState | None]]) -> str:
+def count_files(name: str, ends: Iterable[tuple[FileState | None, FileState | None]]) -> str:
     count = sum(not is_folder(old or new) for old, new in ends)
-    return f"{count:,} file{'' if count == 1 else 's'} of build output or dependencies" if count else "only folders"
+    kind = "git's own data" if f"/{name}".endswith("/.git/") else "build output or dependencies"
+    return f"{count:,} file{'' if count == 1 else 's'} of {kind}" if count else "only folders"
 
 
 class PathRestore(Struct, frozen=True):
@@ -272,18 +279,25 @@ class PathRestore(Struct, frozen=True):
         return signature(found) == signature(self.found)
 
 
-def plan_restores(summary: ChangeSummary, being_written: Collection[str], file_bytes: int) -> dict[str, PathRestore]:
+def plan_restores(
+    summary: ChangeSummary, being_written: Collection[str], settings: CheckpointSettings
+) -> dict[str, PathRestore]:
     """Sorted by path. A restore whose target is its current state has nothing to write."""
     is_real = functools.cache(lambda folder: os.path.realpath(folder) == folder)
+    device = summary.store.path.parent.stat().st_dev
+
+    def can_keep(found: os.stat_result) -> bool:
+        return found.st_size <= max(settings.file_bytes, largest_kept(settings) if found.st_dev == device else 0)
+
     restores = {}
     for path, changes in summary.by_path.items():
         found = lstat_or_none(path) if is_real(os.path.dirname(path)) else None  # behind a symlink is another path
         current = changes[-1].new
         if not (path in being_written or (found and current == unsaved(found))):
-            current = summary.store.save_path(path, found, file_bytes, not changes[-1].output_folder)
+            current = summary.store.save_path(path, found, settings.file_bytes, not changes[-1].output_folder)
         try:
             target = summary.undo(path, current)
-            conflict = TOO_LARGE if target != current and found and found.st_size > file_bytes else ""
+            conflict = TOO_LARGE if target != current and found and not can_keep(found) else ""
         except UndoConflictError as error:
             target, conflict = changes[0].old, str(error)
         restores[path] = PathRestore(path, changes, current, target, found, conflict)

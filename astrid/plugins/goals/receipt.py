@@ -17,7 +17,7 @@ def with_goal(receipt: Receipt | None, goal: GoalResult, by_checks: set[str]) ->
     files, uncertain = (
         tuple(it for it in names if it not in by_checks) for names in (receipt.files, receipt.uncertain)
     )
-    parts = [*describe_changes(files, uncertain), *map(describe_check, others), *describe_goal(goal)]
+    parts = [*describe_changes(files, uncertain, receipt.unsaved), *map(describe_check, others), *describe_goal(goal)]
     if written := [it for it in (*receipt.files, *receipt.uncertain) if it in by_checks and not it.endswith("/")]:
         parts.append(f"the checks wrote {first_few(written, NAMES_SHOWN)}")
     text = " · ".join(parts)
