@@ -40,12 +40,15 @@ class LossGuard:
         query = self._log.store.query
         if not query("SELECT 1 FROM changes WHERE new = ? AND source = 'command'", (pack(unsaved(found)),)).fetchone():
             return False
-        # A packed state is 3 bytes and then the stamp, which starts with the inode.
+        # A packed state is 3 bytes and then the stamp, which starts with the inode. Build output is left out, as its
+        # inodes are soon used again.
         first_change = (
             "SELECT old IS NULL AND kind != 'restore' FROM changes JOIN steps ON step = steps.id"
-            " WHERE ?1 IN (substr(old, 4, length(?1)), substr(new, 4, length(?1))) ORDER BY changes.id"
+            " WHERE ?1 IN (substr(old, 4, length(?1)), substr(new, 4, length(?1))) AND depth IS NULL"
+            " ORDER BY changes.id"
         )
-        return bool(query(first_change, (b"%d " % found.st_ino,)).fetchone()[0])
+        first = query(first_change, (b"%d " % found.st_ino,)).fetchone()
+        return bool(first and first[0])
 
 
 def _may_overwrite(write: WriteCall, call: Syscall | None) -> bool:
