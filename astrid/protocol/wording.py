@@ -24,6 +24,12 @@ SCOPE_SUMMARIES: dict[Scope, str] = {
 STOP_ASKING = "stop asking about edits and sandboxed commands here"
 WHY_STOP_ASKING = "The sandbox confines commands, and /rewind undoes changes to files."
 UNITS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
+MERGE_JOB = "worktrees apply"  # starts a session that holds only a merge, which `--continue` must pass over
+
+
+def job_mark(job: str) -> str:
+    """How a list marks a session that a job started."""
+    return "merge" if job == MERGE_JOB else f"schedule {job}"
 
 
 def dollars(cost: float | None, estimated: bool = False) -> str:

@@ -25,7 +25,7 @@ from astrid.protocol.messages import Reply, UserMessage
 from astrid.protocol.requests import Client, SessionSummary
 from astrid.protocol.text import printable, readable
 from astrid.protocol.updates import Disconnected, SessionClosed, Snapshot, Update
-from astrid.protocol.wording import age, dollars
+from astrid.protocol.wording import age, dollars, job_mark
 from astrid.util.console import complain, say, synchronous, table, workspace, write
 
 app = typer.Typer(name="sessions", help="List, steer, show, export and delete sessions.")
@@ -66,7 +66,7 @@ async def list_command(
 def _row(summary: SessionSummary, everywhere: bool) -> tuple[str, ...]:
     marks = [summary.state.replace("_", " ")] * (summary.state != "closed")
     marks += [place_in_cluster(summary)] * summary.remote
-    marks += [f"schedule {summary.schedule}"] * bool(summary.schedule)
+    marks += [job_mark(summary.schedule)] * bool(summary.schedule)
     marks += [f"worktree {summary.worktree}"] * bool(summary.worktree)
     title = "".join(f"[{mark}] " for mark in marks) + summary.title
     place = summary.workspace if everywhere else summary.branch

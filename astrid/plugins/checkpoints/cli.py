@@ -11,10 +11,9 @@ from typer.core import TyperCommand
 from astrid import plugins
 from astrid.config.home import astrid_home
 from astrid.plugins.checkpoints.commands import SessionRewind, past_rewinds, plan_rewind, plan_undo, turn_starts
-from astrid.plugins.checkpoints.types import MERGE_JOB
 from astrid.protocol.dialogs import as_text
 from astrid.protocol.errors import SessionBusyError, UsageError
-from astrid.protocol.wording import age, counted, excerpt
+from astrid.protocol.wording import MERGE_JOB, age, counted, excerpt
 from astrid.runtime.options import Options
 from astrid.runtime.session import Session
 from astrid.storage.database import Database

@@ -21,7 +21,6 @@ UndoAction = Literal["restore", "delete", "merge", "conflict"]
 StepKind = Literal["edit", "restore", "command", "scan"]
 StepOutcome = Literal["done", "failed", "cancelled", "killed"]
 SHOWN_BYTES = 1_000_000
-MERGE_JOB = "worktrees apply"  # starts a session that holds only a merge, which `--continue` must pass over
 HOLDS_OTHER_FILES = "it holds files that stay"
 EMPTY_STAT = os.stat_result((0,) * 10, {"st_mtime_ns": 0, "st_ctime_ns": 0})
 

@@ -18,7 +18,7 @@ from astrid.plugins.sessions.store import as_markdown, clean_up_files, delete_se
 from astrid.protocol.errors import SessionBusyError, UsageError
 from astrid.protocol.events import as_json
 from astrid.protocol.text import valid_throughout
-from astrid.protocol.wording import age, dollars
+from astrid.protocol.wording import age, dollars, job_mark
 from astrid.storage.database import Database
 from astrid.storage.schema import SessionInfo, session_folder
 from astrid.storage.sessions import SqliteEventStore, find_session, list_sessions
@@ -69,7 +69,7 @@ def _enable_redaction(database: Database) -> None:
 
 
 def _row(info: SessionInfo, place: str) -> tuple[str, ...]:
-    mark = f"[schedule {info.schedule}] " if info.schedule else ""
+    mark = f"[{job_mark(info.schedule)}] " if info.schedule else ""
     return info.id, age(info.updated), dollars(info.cost_usd, info.estimated), place, mark + info.title
 
 

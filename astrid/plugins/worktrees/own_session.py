@@ -6,8 +6,8 @@ from pathlib import Path
 from astrid import plugins
 from astrid.plugins.checkpoints.batch import TreeChange
 from astrid.plugins.checkpoints.session import checkpoints_of
-from astrid.plugins.checkpoints.types import MERGE_JOB
 from astrid.protocol.messages import UserMessage
+from astrid.protocol.wording import MERGE_JOB
 from astrid.runtime.options import Options
 from astrid.runtime.session import Session
 

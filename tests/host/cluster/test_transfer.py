@@ -124,6 +124,19 @@ async def test_a_task_s_changes_are_merged_with_later_work(machine, project, in_
     assert (project / "notes").read_text() == "mine\n2\n3\n4\ntheirs\n"
 
 
+@pytest.mark.parametrize("in_git", [True, False])
+async def test_a_rewind_takes_back_what_a_pull_applied(machine, project, astrid, configure, tmp_path, in_git):
+    sh(project, "seq 5 > notes" + ("" if in_git else "; rm -rf .git"))
+    await remote_session(machine(project).cluster, project)
+    configure(f'cluster.storage = "file://{tmp_path}/bucket"')
+    sh(project, "echo mine > notes; seq 2 5 >> notes")
+    assert "Applied 1 file" in astrid("sessions", "pull", "abc", "--apply", "--yes").stdout
+    if in_git:
+        assert "[merge] astrid sessions pull --apply" in astrid("sessions", "list").stdout
+    rewound = astrid("rewind", "--yes")
+    assert (rewound.returncode, (project / "notes").read_text()) == (0, "mine\n2\n3\n4\n5\n"), rewound
+
+
 async def test_a_pulled_session_brings_no_powers(machine, project, start):
     laptop, powers = machine(project), (Granted(("bash(*)",)), Goal(("touch ran",)))
     await remote_session(laptop.cluster, project, Choices("anthropic/claude-sonnet-5", "autonomous", 999), *powers)
