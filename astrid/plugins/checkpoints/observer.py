@@ -2,6 +2,7 @@
 
 import os
 import stat
+import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -252,14 +253,24 @@ class EditRecorder:
         self.is_written = False  # by the recorder itself, so it is done whatever has become of astrid
         self._rows: dict[str, tuple[int, FileState | None]] = {}  # each path's change and its old state
         self._intended: dict[str, FileState | None] | None = None
+        self._file_bytes = log.settings.file_bytes  # or a huge file would be copied only for the tool to refuse it
         for path in sorted(_with_missing_folders(step.scope)):
             if path.endswith("/.git"):
                 log.note_unrecorded(path, IN_GIT)
             else:
                 self._begin(path)
 
+    def save_whatever_the_size(self) -> None:
+        """The files are about to be written, so they are within the tool's own limit."""
+        self._file_bytes = sys.maxsize
+        for path, (change, old) in list(self._rows.items()):
+            if old and not old.saved:
+                self._log.drop_change(change)
+                self._begin(path)
+
     def intend(self, contents: Mapping[str, bytes | None]) -> None:
         """What is about to be written. It is recorded as the result even if someone saves over it a moment later."""
+        self.save_whatever_the_size()
         self._intended = {}
         for path, (change, old) in list(self._rows.items()):
             if path in contents:
@@ -304,8 +315,7 @@ class EditRecorder:
         return change, old
 
     def _save(self, path: str, found: os.stat_result | None) -> FileState | None:
-        """Without a size limit, as file tools have their own."""
-        return self._log.store.save_path(path, found, found.st_size if found else 0)
+        return self._log.store.save_path(path, found, self._file_bytes)
 
 
 def _with_missing_folders(paths: Iterable[str]) -> set[str]:

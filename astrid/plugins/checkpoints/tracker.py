@@ -131,6 +131,7 @@ class SessionTracker:
 
     def write_changes(self, key: int, changes: list[TreeChange], top: Path) -> None:
         edit = self._edit(key)
+        edit.save_whatever_the_size()
         write_changes(changes, top)
         edit.is_written = True
 

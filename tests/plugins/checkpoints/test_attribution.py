@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from astrid.plugins.checkpoints.types import ChangedPaths
-from astrid.protocol.errors import AstridError
+from astrid.protocol.errors import AstridError, ToolError
 from tests.support.sandboxed import appears
 from tests.support.trees import accept, actions, command, edit, picture, rewind, running, sh
 
@@ -237,6 +237,19 @@ async def test_a_save_right_after_an_edit_is_not_taken_for_the_edit(open_checkpo
         file.write_text(text.replace("8", "user"))
     await rewind(checkpoints)
     assert file.read_text() == LINES.replace("8", "user")
+
+
+async def test_a_file_over_the_limit_is_saved_only_once_a_tool_has_accepted_it(open_checkpoints, work, tmp_path):
+    file, checkpoints = work / "file", open_checkpoints(file_bytes=1000)
+    file.write_bytes(data := os.urandom(2_000_000))
+    with pytest.raises(ToolError):
+        async with checkpoints.step("call", "edit", (file,)):
+            raise ToolError("It is too large.")
+    assert await checkpoints.steps() == []
+    assert sum(it.stat().st_size for it in (tmp_path / "home").rglob("*")) < len(data)
+    await edit(checkpoints, file, "edited")
+    await rewind(checkpoints)
+    assert file.read_bytes() == data
 
 
 async def test_edits_of_one_file_by_two_astrids_take_turns(open_checkpoints, work):
