@@ -16,6 +16,7 @@ from tests.tools.test_pdf import pdf, words
 
 KIB, MIB, GIB = 1024, 1024**2, 1024**3
 JSON, STREAM = {"content-type": "application/json"}, {"content-type": "text/event-stream"}
+NO_BUDGET = "budget.session_usd = 1e6"  # the usual one would stop a huge reply before its size does
 INPUTS = {}
 
 
@@ -191,12 +192,19 @@ def pdf_page(run, size):
     run.turn(Call("read_file", file_path="big.pdf"))
 
 
-@limit(99_000, 3_000_000, "too long")
+@limit(99_000, 3_000_000, None, "it ran")
 def command_text(run, size):
-    run.turn(Call("bash", command="true " + "x" * size))
+    """Under the full sandbox, a command that is too large to analyse runs as one whose effects are unknown."""
+    run.turn(Call("bash", command=f"true {'x' * size}; echo it ran"))
 
 
-@limit(20, 30_000, "deep")
+@limit(99_000, 3_000_000, "too long")
+def unconfined_command(run, size):
+    run.configure("sandbox.enabled = false")
+    run.turn(Call("bash", command=f"true {'x' * size}"))
+
+
+@limit(20, 30_000, None)
 def command_nesting(run, depth):
     run.turn(Call("bash", command="( " * depth + "true" + " )" * depth))
 
@@ -254,12 +262,14 @@ def model_reply(run, size):
         yield {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": {"output_tokens": 1}}
         yield {"type": "message_stop"}
 
+    run.configure(NO_BUDGET)
     run.server.respond = lambda _: Raw(frames())
     run.astrid("-p", "go")
 
 
 @limit(32 * MIB - KIB, 120 * MIB, "too large")
 def call_arguments(run, size):
+    run.configure(NO_BUDGET)
     run.server.context_window = GIB
     run.server.script(Say("", Call("write_file", file_path="big.txt", content="some words" * (size // 10)), chunk=MIB))
     run.turn()
@@ -280,6 +290,11 @@ def model_event(run, size):
 @limit(128 * MIB - KIB, 4 * GIB, "too large", "rejected the request")
 def model_error(run, size):
     answered_with(run, 400, JSON, {"error": {"message": "no"}, "padding": "FILL"}, size)
+
+
+@limit(MIB - 10 * KIB, 256 * MIB, "too large", "rejected the request")
+def model_header(run, size):
+    answered_with(run, 400, JSON | {"padding": "x" * size}, {"error": {"message": "no"}}, 0)
 
 
 @limit(200, 1_000_000, "not in the anthropic format", "ended before")
