@@ -13,15 +13,16 @@ import socket
 from typing import TYPE_CHECKING
 
 from astrid.host.socket_client import SocketClient
-from astrid.protocol.errors import AstridError
+from astrid.protocol.errors import AstridError, as_astrid_error
 from astrid.protocol.requests import Client, ClientInfo
 
 if TYPE_CHECKING:
     from astrid.host.host import Host
 
 # The front end sends `_CONNECT` with a socket for each host that it wants, and `_DONE` before it exits. The answer to
-# that is `_STAYING`, or the end of the process.
+# that is `_STAYING`, or the end of the process. A process that fails sends the error's text before it ends.
 _CONNECT, _DONE, _STAYING = b"c", b"d", b"s"
+_ERROR_BYTES = 4096
 
 
 class HostProcess:
@@ -35,6 +36,8 @@ class HostProcess:
             try:
                 self._control.close()
                 asyncio.run(_Child(theirs, client).run())
+            except Exception as error:  # it has no terminal to print on
+                theirs.sendall(str(as_astrid_error(error)).encode(errors="replace"))
             finally:
                 os._exit(0)
         theirs.close()
@@ -55,16 +58,18 @@ class HostProcess:
         loop = asyncio.get_running_loop()
         with self._control, contextlib.suppress(ConnectionError):
             self._control.setblocking(False)
-            await loop.sock_sendall(self._control, _DONE)
-            if await loop.sock_recv(self._control, 1) != _STAYING:
+            with contextlib.suppress(ConnectionError):  # it has ended already, and may have said why
+                await loop.sock_sendall(self._control, _DONE)
+            if (answer := await loop.sock_recv(self._control, _ERROR_BYTES)) != _STAYING:
                 os.waitpid(self._pid, 0)  # it is exiting, so this is quick
+                if answer:
+                    raise AstridError(answer.decode(errors="replace"))
 
 
 class _Child:
     def __init__(self, control: socket.socket, client: ClientInfo) -> None:
         self._control, self._client, self._parent = control, client, os.getppid()
         self._hosts: dict[Host, asyncio.Task[None]] = {}  # each with the task that serves the front end
-        self._done = asyncio.Event()
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
@@ -74,23 +79,23 @@ class _Child:
         for number in (signal.SIGHUP, signal.SIGINT):  # the terminal sends these to both, and the front end acts
             loop.add_signal_handler(number, lambda: None)
         loop.add_signal_handler(signal.SIGTERM, os.kill, self._parent, signal.SIGTERM)
-        loop.add_reader(self._control, self._receive)
-        await self._done.wait()
+        while descriptor := await self._next_connection():
+            self._add_host(socket.socket(fileno=descriptor))
         await asyncio.gather(*self._hosts.values(), return_exceptions=True)
         if any(host.in_use for host in self._hosts):
             await self._go_on_alone()
         for host in self._hosts:  # one that was left for another session still has its worktrees to tidy
             await host.close()
 
-    def _receive(self) -> None:
+    async def _next_connection(self) -> int | None:
+        """Its descriptor, or None once the front end is done."""
+        from astrid.util.tasks import any_readable
+
+        await any_readable([self._control.fileno()])
         message, descriptors, _, _ = socket.recv_fds(self._control, 1, 1)
-        if message == _CONNECT:
-            self._add_host(socket.socket(fileno=descriptors[0]))
-        elif message == _DONE:
-            asyncio.get_running_loop().remove_reader(self._control)
-            self._done.set()
-        else:  # whoever kills the command means to kill astrid
+        if not message:  # whoever kills the command means to kill astrid
             os.kill(os.getpid(), signal.SIGKILL)
+        return descriptors[0] if message == _CONNECT else None
 
     def _add_host(self, connection: socket.socket) -> None:
         from astrid.host.host import Host

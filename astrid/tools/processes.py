@@ -21,6 +21,7 @@ from astrid.protocol.errors import AstridError, ToolError
 from astrid.tools import reaper
 from astrid.tools.terminal import Terminal, in_foreground
 from astrid.util.files import scratch_file
+from astrid.util.tasks import any_readable
 
 _PIPE_BYTES = 1024 * 1024  # the most that a pipe holds, so one read empties it
 _TERMINAL_READS = 64  # enough to empty a terminal, which gives 4 kB at a time
@@ -99,7 +100,7 @@ class Process:
         watched = [self.child.exited, self.pipe.fileno()]
         running = True
         while running:
-            await _any_readable(watched)
+            await any_readable(watched)
             running = self.code is None
             if chunk := self.pipe.read(_PIPE_BYTES):  # None if nothing is waiting
                 yield chunk
@@ -261,17 +262,6 @@ def _exit_descriptor(child: subprocess.Popen[bytes]) -> int:
 
     threading.Thread(target=wait, daemon=True).start()
     return exited
-
-
-async def _any_readable(descriptors: Sequence[int]) -> None:
-    loop, ready = asyncio.get_running_loop(), asyncio.Event()
-    for descriptor in descriptors:
-        loop.add_reader(descriptor, ready.set)
-    try:
-        await ready.wait()
-    finally:
-        for descriptor in descriptors:
-            loop.remove_reader(descriptor)
 
 
 class Shell(Struct):

@@ -1,9 +1,9 @@
-"""Helpers for asyncio: running blocking work, and a timeout that allows for Ctrl+Z."""
+"""Helpers for asyncio: running blocking work, waiting on descriptors, and a timeout that allows for Ctrl+Z."""
 
 import asyncio
 import contextlib
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -69,3 +69,14 @@ async def call_function(function: Callable[..., Any], /, *arguments: object, **k
         return await function(*arguments, **keywords)
     value = await asyncio.to_thread(function, *arguments, **keywords)
     return await value if inspect.isawaitable(value) else value
+
+
+async def any_readable(descriptors: Sequence[int]) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    for descriptor in descriptors:
+        loop.add_reader(descriptor, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        for descriptor in descriptors:
+            loop.remove_reader(descriptor)

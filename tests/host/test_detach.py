@@ -162,6 +162,12 @@ def test_a_session_detaches_though_standard_error_is_closed(server, project):
     assert printed.strip().isalnum()
 
 
+def test_a_host_that_cannot_load_says_why(project):
+    broken = "import sys; sys.modules['astrid.host.host'] = None; from astrid.frontends.cli.main import main; main()"
+    done = subprocess.run([sys.executable, "-c", broken, "-d", "go"], cwd=project, capture_output=True, text=True)
+    assert done.returncode == 1 and "import of astrid.host.host halted" in done.stderr
+
+
 @pytest.fixture
 async def hosted(project, server):
     client = LocalHost().connect("test")
