@@ -101,7 +101,7 @@ async def test_new_sessions_use_the_last_good_files(project, home, configure, se
 
 
 async def test_a_service_that_fails_starts_again(project, configure, lent, monkeypatch):
-    monkeypatch.setattr("astrid.host.serve_supervisor.FIRST_RESTART_SECONDS", 0.01)
+    monkeypatch.setattr("astrid.host.serve.supervisor.FIRST_RESTART_SECONDS", 0.01)
     configure('keys.one = "crash"')
     async with serving(project) as served:
         assert await served.until("It fell over.", 2) == "echo one: It fell over. It starts again in 0.02 s."

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from astrid.host.serve_supervisor import Supervisor
+from astrid.host.serve.supervisor import Supervisor
 
 
 class Serving:

@@ -9,7 +9,7 @@ import typer
 
 from astrid import plugins
 from astrid.config.home import astrid_home
-from astrid.host.serve import log
+from astrid.host.serve.command import log
 from astrid.protocol.effects import Mode
 from astrid.protocol.errors import UsageError
 from astrid.util.console import synchronous

@@ -155,7 +155,7 @@ async def test_a_running_session_is_detached_to_a_worker_between_two_steps(start
 
 
 async def test_serve_hands_a_new_session_to_the_workers(worker, configure, project, server):
-    from astrid.host.serve_sessions import ServedSessions
+    from astrid.host.serve.sessions import ServedSessions
 
     configure("cluster.serve = true")
     server.script(Say("Hello."))

@@ -1,4 +1,4 @@
-"""`astrid serve`: one process that runs the schedules of several workspaces and the plugins' services."""
+"""The `astrid serve` command."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ app = typer.Typer()
 @synchronous
 async def serve() -> None:
     """Host resident agents, schedules and chat channels until stopped."""
-    from astrid.host.serve_supervisor import Supervisor  # not for `astrid --help`, as it loads the runtime
+    from astrid.host.serve.supervisor import Supervisor  # not for `astrid --help`, as it loads the runtime
 
     with _only_one(astrid_home()):
         await _until_signal(Supervisor(workspace(), log).run)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from astrid import plugins
 from astrid.host.file_watch import FileWatch
-from astrid.host.serve_sessions import ServedSessions
-from astrid.host.serve_state import ServedState, read_state, state_files
+from astrid.host.serve.sessions import ServedSessions
+from astrid.host.serve.state import ServedState, read_state, state_files
 from astrid.plugins.interfaces import Server
 from astrid.protocol.errors import AstridError
 from astrid.protocol.events import Entry, Remark
