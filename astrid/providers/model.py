@@ -136,7 +136,7 @@ class Model:
                         continue
                     if failure.is_outage:
                         admitted.failed(failure.summary(self._key))
-                    self._has_answered |= failure.is_long_rate_limit
+                    self._has_answered |= failure.is_long_rate_limit or failure.had_output
                     attempt += 1
                     allowed = self._retries(failure, retries)
                     if attempt > allowed or (retries is not None and breaker.seconds_left):

@@ -6,8 +6,9 @@ import socket
 import pytest
 
 from astrid.protocol.errors import ContextOverflowError, ProviderError, ProviderSetupError
+from astrid.protocol.messages import UserMessage
 from astrid.providers.failures import RequestFailure
-from tests.support.model import Fail, Raw, Say
+from tests.support.model import Fail, ModelServer, Raw, Say
 
 
 @pytest.fixture
@@ -111,6 +112,19 @@ async def test_an_unreachable_server_fails_soon(talk_to):
         with pytest.raises(ProviderError, match=f"Cannot reach ollama at {address}: .*is running"):
             await talk.ask("Hi")
     assert len(talk.retries) == 2
+
+
+async def test_a_server_that_goes_away_during_its_first_reply_gets_every_retry(talk_to, no_backoff):
+    with ModelServer() as server:
+        server.script(Say("Half", stall=True))
+        talk = await talk_to("local/m", {"base_url": f"{server.url}/v1"}, limits={"retries": 4})
+        began = asyncio.Event()
+        talk.history.messages.append(UserMessage("Hi"))
+        reply = asyncio.create_task(talk.model.reply(talk.history, lambda it: (talk.shown.append(it), began.set())))
+        await began.wait()
+    with pytest.raises(ProviderError, match="Cannot reach") as error:
+        await reply
+    assert (len(talk.retries), error.value.temporary) == (4, True)
 
 
 async def test_a_web_page_is_not_a_model(server, talk_to):
