@@ -101,14 +101,19 @@ def _refuse_misspelling(word: str) -> None:
         raise UsageError(f"Did you mean `astrid {close}`? To send `{word}` to the model, put `--` before it.")
 
 
+def _is_subcommand(words: list[str]) -> bool:
+    # Listing the subcommands loads every plugin, which would delay the first paint of a chat.
+    return bool(words) and words[0].isalpha() and words[0] in subcommands()
+
+
 def _run(words: list[str]) -> int:
     from astrid.frontends.cli import chat
 
     if words[:1] == ["attach"] and len(words) == 2 and words[1].isalnum():  # as quick as a chat, so without typer
         return chat.attach(words[1], plain=False)
-    # Listing the subcommands loads every plugin, which would delay the first paint of a chat.
-    is_subcommand = words and words[0].isalpha() and words[0] in subcommands()
-    if not is_subcommand and not os.environ.get(COMPLETION_VARIABLE):
+    if words[:1] == ["--plain"] and _is_subcommand(words[1:]):  # as with an alias. The others only ever print lines
+        words = [*words[1:], "--plain"] if words[1] in ("attach", "demo") else words[1:]
+    if not _is_subcommand(words) and not os.environ.get(COMPLETION_VARIABLE):
         if words and words[0].isalpha():
             _refuse_misspelling(words[0])
         given = chat.parse(words)

@@ -53,6 +53,8 @@ def test_a_hook_and_a_server_by_flag(astrid, server):
         (["--input-format", "stream-json"], "Add --print"),
         (["resume", "-p", "--settings", '{"disableAllHooks": true}'], "no effect here: disableAllHooks"),
         (["resume", "-p"], "--resume needs an id"),
+        (["--plain", "attach", "nonesuch"], "no terminal"),
+        (["--plain", "rewind"], "no session"),
         (["sesions", "list"], "Did you mean `astrid sessions`?"),
     ],
 )
