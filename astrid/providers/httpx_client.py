@@ -71,9 +71,11 @@ def open_client(endpoint: Endpoint, stall_seconds: float) -> httpx2.AsyncClient:
             limits=httpx2.Limits(keepalive_expiry=IDLE_SECONDS),
             event_hooks={"response": [_limit]},
         )
-    except (OSError, ValueError, ImportError, httpx2.InvalidURL) as error:
+    except OSError as error:
+        raise ProviderSetupError(f"Cannot load the certificates ({error}). Check SSL_CERT_FILE.") from error
+    except (ValueError, ImportError, httpx2.InvalidURL) as error:  # its text could hold the proxy's password
         raise ProviderSetupError(
-            f"Cannot set up a connection ({type(error).__name__}). Check HTTPS_PROXY, ALL_PROXY and SSL_CERT_FILE."
+            f"Cannot set up a connection ({type(error).__name__}). Check HTTPS_PROXY and ALL_PROXY."
         ) from error
 
 

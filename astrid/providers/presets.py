@@ -132,7 +132,8 @@ def find_endpoint(name: str, settings: Settings) -> Endpoint:
     url = (from_environment or chosen.base_url or preset.base_url).rstrip("/")
     if (url or not preset.sdk) and not _is_web_address(url):
         source = preset.url_variable if from_environment else f"providers.{name}.base_url"
-        raise UsageError(f"Set {source} to the server's address, such as http://127.0.0.1:8080/v1.")
+        path = "" if (chosen.api or preset.api) == "anthropic" else "/v1"
+        raise UsageError(f"Set {source} to the server's address, such as http://127.0.0.1:8080{path}.")
     return replace(
         preset,
         api=chosen.api or preset.api,

@@ -63,6 +63,18 @@ def test_a_certificate_error_names_the_variable():
     assert "SSL_CERT_FILE" in str(failure.explain(PRESETS["openai"], ""))
 
 
+async def test_a_missing_certificate_file_is_named_as_the_cause(server, talk_to, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", "missing.pem")
+    with pytest.raises(ProviderSetupError, match=r"certificates .*No such file.* Check SSL_CERT_FILE"):
+        await (await talk_to(CLAUDE, {"base_url": server.url.replace("http", "https")})).ask("Hi")
+
+
+@pytest.mark.parametrize(("model", "example"), [(CLAUDE, r"8080\.$"), ("local/m", r"8080/v1\.$")])
+async def test_the_example_of_an_address_suits_the_api(talk_to, model, example):
+    with pytest.raises(UsageError, match=example):
+        await talk_to(model, {"base_url": "localhost:8080"})
+
+
 @pytest.mark.parametrize("scheme", ["socks", "socks5", "socks5h"])
 async def test_a_socks_proxy(server, talk_to, monkeypatch, scheme):
     asked = []
