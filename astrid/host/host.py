@@ -246,7 +246,7 @@ class Host:
             await self._close_session()
             return hosted.session.take_back()
         session_id = hosted.session.id
-        way_back = f"To come back: astrid attach {session_id}. To end it: astrid sessions stop {session_id}"
+        way_back = f"To come back: astrid attach {session_id}\nTo end it: astrid sessions stop {session_id}"
         client.send(Detached(f"The session goes on. {way_back}"))
         return []
 

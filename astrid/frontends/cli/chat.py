@@ -208,7 +208,7 @@ def play_demo(plain: bool) -> int:
             code = ending if isinstance(ending, int) else 0
         else:
             asyncio.run(narrate(client, options))
-    say("That was a scripted demo, and its files are gone. To work with a real model, run `astrid` in a project.")
+    say("That was a scripted demo, and its files are gone.\nTo work with a real model, run `astrid` in a project.")
     return code
 
 

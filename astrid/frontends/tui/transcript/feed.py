@@ -137,7 +137,8 @@ class AgentFeed:
                 self.note(event.text)
             case Retrying(reason, delay_seconds=delay):
                 self._replace_drafts([])
-                self.note(f"{reason.rstrip('.')} · retrying in {delay:.0f} s ({event.progress})", "warning")
+                wait = f" in {delay:.0f} s" if round(delay) else ""
+                self.note(f"{reason.rstrip('.')} · retrying{wait} ({event.progress})", "warning")
             case Prefix():
                 if self._model not in (None, event.model):
                     self.note(f"Model changed to {event.model}")

@@ -102,6 +102,8 @@ async def test_a_retry_voids_the_draft_and_cancelling_keeps_it():
         await screen.send(Delta("text", "void"), Remark("aside"), Retrying("Busy", 1, 5, 2), Delta("text", "half"))
         await screen.send(Delta("tool_name", "bash"), outcome("cancelled"))
         assert screen.rows == ["· aside", "! Busy · retrying in 2 s (1 of 5)", "half", "· Interrupted"]
+        await screen.send(Retrying("Busy", 2, 5, 0.3))
+        assert screen.rows[-1] == "! Busy · retrying (2 of 5)"
 
 
 async def test_notes():
