@@ -16,7 +16,7 @@ _APP = {
     "toggle_details": "ctrl+o",
     "background": "ctrl+b",
     "find": "ctrl+s",
-    "suspend": "ctrl+z",  # suspend astrid and its agents
+    "suspend": "ctrl+z",  # suspend astrid, but not its commands
     "page_up": "pageup",  # scroll up
     "page_down": "pagedown",  # scroll down
 }
