@@ -305,6 +305,7 @@ class Status(Tagged, frozen=True, tag="status"):
     queued: tuple[str, ...] = ()  # messages that wait for the turn to end
     effort: Effort | None = None  # None leaves it to the provider
     title: str = ""  # the session's: its first message, unless it was renamed
+    busy_since: float = 0  # the Unix time at which the running turn began, for a client that attaches later
 
     @property
     def shown_mode(self) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Awaitable, Callable, Iterator
 
 from msgspec.structs import replace
@@ -27,6 +28,7 @@ class MainAgent(Agent):
         self.mode = mode
         super().__init__(MAIN, session, session.workspace, model, config, None)
         self.busy = False
+        self.busy_since = 0.0
         self.follow_ups: list[UserMessage] = []  # each gets a turn of its own once the work before it is done
         self.steps = 0  # since the user last spoke, so that being woken does not renew the step limit
         self.first_turn = 0  # of the work that the user last asked for, however many turns that takes
@@ -147,6 +149,7 @@ class MainAgent(Agent):
     def _start(self, only_queued: bool = False) -> None:
         if not (self.busy or self._closed or self._suspended):
             self.busy, self._cancelled, self._only_queued = True, False, only_queued
+            self.busy_since = time.time()
             self._turn = asyncio.create_task(self._run())
             self._turn.add_done_callback(self._turn_done)
 

@@ -150,6 +150,7 @@ class Session(SessionContext):
             callsign="",
             role=main.config.name if main.config else "",
             busy=main.busy or bool(self._user_commands),
+            busy_since=main.busy_since if main.busy else 0,
             usage=self.spending.usage,
             context_tokens=main.conversation.context_tokens,
             context_window=self._warm_up.context_window,

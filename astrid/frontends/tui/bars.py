@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import PurePath
-from time import monotonic
+from time import monotonic, time
 
 from textual.events import Key
 from textual.strip import Strip
@@ -84,6 +84,8 @@ class ActivityBar(InfoBar):
 
     def show(self, status: Status) -> None:
         self._started = (self._started or monotonic()) if status.busy else None
+        if status.busy_since:
+            self._started = monotonic() - max(time() - status.busy_since, 0)
         super().show(status)
 
     def wait(self, waiting: bool) -> None:

@@ -1,4 +1,6 @@
 import threading
+import time
+from types import SimpleNamespace
 
 from astrid.protocol.wording import dollars
 from tests.support.model import Call, Say
@@ -36,6 +38,14 @@ async def test_a_message_typed_during_a_turn_is_pending_until_it_is_read(server,
         await user.until(lambda: "↳" not in user.text and "Working" not in user.text)
         await user.until(lambda: not widget_timers())
     assert "and the docs" in server.requests[1].user_text
+
+
+async def test_the_clock_counts_from_the_start_of_the_turn_and_not_of_the_screen(server, project, monkeypatch):
+    monkeypatch.setattr("astrid.runtime.main_agent.time", SimpleNamespace(time=lambda: time.time() - 600))
+    server.script(Say("Thinking it over", stall=True))
+    async with using(project) as user:
+        user.send("go")
+        await user.sees("Working · 10m")
 
 
 async def test_escape_interrupts_and_gives_unread_messages_back(server, project):
