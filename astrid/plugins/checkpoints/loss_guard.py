@@ -27,6 +27,8 @@ class LossGuard:
         if self._at_risk[inode] == stamp(found) and self._log.keep_large(write.path, found, by_link=unlinks):
             if unlinks:  # it stays at risk, as the link shares its content with any other name
                 return True
+        elif not (unlinks or _truncates(call)):  # such as a database's update, which is ordinary work
+            return True
         elif step.sandboxed and not (
             within(write.path, self.approved.get(step.call_id, ())) or self._is_the_agents(found)
         ):
@@ -49,6 +51,14 @@ class LossGuard:
         )
         first = query(first_change, (b"%d " % found.st_ino,)).fetchone()
         return bool(first and first[0])
+
+
+def _truncates(call: Syscall | None) -> bool:
+    try:
+        opened = call and opening(call)
+    except OSError:  # the program has been killed
+        return False
+    return not opened or bool(opened.flags & os.O_TRUNC)
 
 
 def _may_overwrite(write: WriteCall, call: Syscall | None) -> bool:

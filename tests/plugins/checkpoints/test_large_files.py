@@ -47,12 +47,21 @@ async def test_a_large_file_that_loses_its_name_comes_back(open_checkpoints, wor
 async def test_a_large_file_is_never_overwritten_without_a_checkpoint(open_checkpoints, work):
     (work / "big").write_bytes(DATA)
     checkpoints = open_checkpoints(**TOO_LARGE_TO_LINK)
-    await command(checkpoints, work, "! rm -f big; ! truncate -s 1 big; touch -c big; mv big moved; ! tee moved <&-")
+    await command(checkpoints, work, "! rm -f big; ! cp /dev/null big; touch -c big; mv big moved; ! tee moved <&-")
     await command(checkpoints, work, "echo more >> moved; ! cp /dev/null moved", turn=2)
     assert (work / "moved").read_bytes() == DATA + b"more\n"
     await command(checkpoints, work, "echo > moved", turn=3, sandboxed=False)
     assert (await checkpoints.files(3)).unsaved == ("moved",)
     assert await actions(checkpoints, 3) == {"moved": "conflict"}
+
+
+@observed
+async def test_a_large_database_can_be_updated_and_that_is_named(open_checkpoints, work):
+    (work / "big").write_bytes(DATA)
+    checkpoints = open_checkpoints(**TOO_LARGE_TO_LINK)
+    await command(checkpoints, work, "printf new | dd of=big conv=notrunc status=none")
+    assert (work / "big").read_bytes() == b"new" + DATA[3:]
+    assert (await checkpoints.files(0)).unsaved == ("big",)
 
 
 @observed
