@@ -12,6 +12,7 @@ import signal
 import socket
 from typing import TYPE_CHECKING
 
+from astrid import plugins
 from astrid.host.socket_client import SocketClient
 from astrid.protocol.errors import AstridError, as_astrid_error
 from astrid.protocol.requests import Client, ClientInfo
@@ -101,6 +102,9 @@ class _Child:
         from astrid.host.host import Host
         from astrid.host.socket_server import serve_own_client
 
+        if not self._hosts:
+            plugins.load()
+            gc.freeze()  # what is loaded stays, so the collection after each turn can skip it
         connection.set_inheritable(False)  # a received descriptor would otherwise pass to every command
         host = Host((), None, outlives_clients=True)
         self._hosts[host] = asyncio.create_task(serve_own_client(host, connection, self._client))

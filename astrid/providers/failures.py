@@ -205,7 +205,9 @@ class UnreachableServer(RequestFailure):
     def explain(self, endpoint: Endpoint, key: str, has_answered: bool = False) -> ProviderError:
         reason = f"Cannot reach {endpoint.name} at {endpoint.address}: {self.summary(key)}"
         advice = "Check that the server is running, and the base URL, network and proxy."
-        if self.matches("certificate"):
+        if self.matches("mismatch"):
+            advice = "Its certificate is for another name. Use that name in the base URL."
+        elif self.matches("certificate"):
             advice = "If your network has its own certificate authority, set SSL_CERT_FILE to a PEM file that holds it."
         return UnavailableError(f"{reason}. {advice}", reason, has_answered)
 

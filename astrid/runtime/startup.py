@@ -65,9 +65,10 @@ def configure(options: Options, plugins: PluginList, warn: Warn | None = None) -
     if not project.trusted:
         names = first_few([os.path.relpath(path, project.root) for path in project.unseen], NAMES_SHOWN)
         otherwise = f", or pass {options.trust_with}" if options.trust_with else ""
+        review = "Review it with /trust" if options.interactive else "Review it when astrid starts in a terminal"
         config.warnings.append(
             f"This project's configuration is not trusted ({names}), so of those files only deny and ask rules apply. "
-            f"Review it when astrid starts in a terminal{otherwise}."
+            f"{review}{otherwise}."
         )
     return project, config
 

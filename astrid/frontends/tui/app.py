@@ -93,7 +93,7 @@ class AstridApp(TerminalApp):
         try:
             await self._controller(self)
         except Exception as error:
-            self.failure = error
+            self.failure = self.failure or error  # a lost connection also fails the request that was under way
             self.exit()
 
     async def on_unmount(self) -> None:
