@@ -57,7 +57,7 @@ class DirectClient:
             raise ProviderSetupError("A key or a header holds a character that cannot be sent. Copy it again.")
         connection = self._reusable() or await self._connect(min(stall_seconds, CONNECT_SECONDS))
         try:
-            reply = await connection.request("\r\n".join([*lines, "", ""]).encode() + body, stall_seconds)
+            reply = await connection.request("\r\n".join([*lines, "", ""]).encode(), body, stall_seconds)
             async with aclosing(connection.body(reply, stall_seconds)) as chunks:
                 yield Response(reply.status, reply.headers, chunks)
         finally:
@@ -167,9 +167,10 @@ class _Connection(asyncio.Protocol):
         self._failure = self._failure or RequestFailure(f"the connection broke: {reason}")
         self._changed.set()
 
-    async def request(self, message: bytes, stall_seconds: float) -> _Reply:
+    async def request(self, head: bytes, body: bytes, stall_seconds: float) -> _Reply:
         reply = self._reply = _Reply()
-        self._transport.write(message)
+        self._transport.write(head)
+        self._transport.write(memoryview(body))
         while not reply.status:
             await self._receive(stall_seconds)
         if (encoding := reply.headers.get("content-encoding", "identity")).lower() != "identity":

@@ -1,6 +1,5 @@
 """What went wrong with one attempt, whether another is worthwhile, and what to tell the user."""
 
-import random
 import re
 from collections.abc import Mapping
 from typing import Self
@@ -226,6 +225,8 @@ def _key_advice(endpoint: Endpoint) -> str:
 
 def backoff(attempt: int) -> float:
     """Half a second, doubling to 30. The jitter keeps agents that failed together from coming back together."""
+    import random
+
     return min(0.5 * 2.0 ** min(attempt - 1, 6), 30) * random.uniform(0.75, 1)
 
 

@@ -272,8 +272,7 @@ class ResponsesSearchWire(ResponsesWire, SearchWire):
 class PlanWire(ResponsesWire):
     """A ChatGPT plan takes no output limit, and takes tools only inside a namespace."""
 
-    def __post_init__(self) -> None:
-        self.rejected = {"max_output_tokens"}
+    never_sent = frozenset({"max_output_tokens"})
 
     def fixed_fields(self, prefix: Prefix) -> Item:
         fields: Json = {**super().fixed_fields(prefix)}

@@ -5,7 +5,6 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import msgspec
@@ -126,21 +125,18 @@ class ReplyReader(ABC):
         return ToolCall(valid(call_id), valid(name or ""), valid(arguments))
 
 
-@dataclass
 class Wire(ABC):
     """One API's request format. It remembers which optional fields this model has rejected."""
-
-    endpoint: Endpoint
-    model_id: str
-    output_tokens: int
-    context_window: int | None = None
 
     path: ClassVar[str]
     reader: ClassVar[type[ReplyReader]]
     rejections: ClassVar[Mapping[str, str]]  # for each optional field, a pattern for the error that rejects it
+    never_sent: ClassVar[frozenset[str]] = frozenset()  # optional fields that are known to be rejected
 
-    def __post_init__(self) -> None:
-        self.rejected: set[str] = set()
+    def __init__(self, endpoint: Endpoint, model_id: str, output_tokens: int) -> None:
+        self.endpoint, self.model_id, self.output_tokens = endpoint, model_id, output_tokens
+        self.context_window: int | None = None
+        self.rejected = set(self.never_sent)
 
     @abstractmethod
     def fixed_fields(self, prefix: Prefix) -> Item:
@@ -179,11 +175,12 @@ class Wire(ABC):
         return False
 
 
-@dataclass
 class SearchWire(Wire):
     """The format of a request whose only tool is the provider's own web search."""
 
-    max_searches: int = 1
+    def __init__(self, endpoint: Endpoint, model_id: str, output_tokens: int, max_searches: int) -> None:
+        super().__init__(endpoint, model_id, output_tokens)
+        self.max_searches = max_searches
 
     @abstractmethod
     def findings(self, items: list[Json]) -> tuple[int, list[Json]]:
@@ -230,11 +227,10 @@ class EncodedHistory:
         for place, message in enumerate(history.messages[self._history_length :], self._history_length):
             self._add(replace(message, native="") if place < self._unsigned and isinstance(message, Reply) else message)
         self._history_length = len(history.messages)
-        items = self._encoded + self._turn()
-        items[:1] = b"["  # in place of the first item's comma
-        items += b"]"
-        request = encode(self._wire.request(msgspec.Raw(items), effort))
-        return b"".join((self._fixed[:-1], b",", memoryview(request)[1:]))
+        # The items can be megabytes, so they are copied only once. No JSON holds a NUL, which marks their place.
+        before, after = encode(self._wire.request(msgspec.Raw(b"\0"), effort)).split(b"\0")
+        first, *rest = [memoryview(part) for part in (self._encoded, self._turn()) if part] or [memoryview(b"")]
+        return b"".join((self._fixed[:-1], b",", before[1:], b"[", first[1:], *rest, b"]", after))  # less one comma
 
     def adapt(self, error: str) -> bool:
         """Leave out the reasoning or the images that a 400 error names. True if there were any, so a retry may work."""

@@ -3,7 +3,6 @@
 import asyncio
 import json
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -122,8 +121,7 @@ class Spending:
         return next((f"{agent.name}'s budget" for agent in agents if agent and agent.budget_usd), "")
 
 
-@dataclass(eq=False)
-class RequestMeter:
+class RequestMeter(Struct, eq=False):
     """Counts one model request against the budgets, while it runs and however it ends.
 
     Use it in a `with` around the request. Give the usage of the finished reply to `finish` or `record`.

@@ -41,9 +41,14 @@ def correction(reply: Reply, prefix: Prefix) -> Notice | None:
         return None
     if not reply.text.strip():
         return Notice("unusable reply", _NO_ANSWER, authority=True)
-    if _WRITTEN_CALL.search(_QUOTED.sub(_unquoted_opening, reply.text)) or _is_json_call(reply.text, prefix):
+    if _has_written_call(reply.text) or _is_json_call(reply.text, prefix):
         return Notice("unusable reply", _AS_TEXT, authority=True)
     return None
+
+
+def _has_written_call(text: str) -> bool:
+    has_mark = "<" in text or "[TOOL_" in text  # most replies have neither, and need no search
+    return has_mark and bool(_WRITTEN_CALL.search(_QUOTED.sub(_unquoted_opening, text)))
 
 
 def _unquoted_opening(quote: re.Match[str]) -> str:

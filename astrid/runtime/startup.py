@@ -38,9 +38,10 @@ PluginList = Sequence[type[Plugin]]
 
 def load_project(options: Options, plugins: PluginList, warn: Warn | None = None) -> Project:
     """Blocks."""
+    home = astrid_home()
     for plugin in plugins:
-        plugin.before_open(astrid_home(), options.workspace, warn)
-    return Project(options.workspace, astrid_home(), trust=options.trust)
+        plugin.before_open(home, options.workspace, warn)
+    return Project(options.workspace, home, trust=options.trust)
 
 
 def settings_type(plugins: PluginList) -> type[Settings]:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Any
@@ -85,7 +86,6 @@ _SELECT = "SELECT body, agent, id, parent, time FROM events WHERE session = ?"  
 SELECT_EVENTS = f"{_SELECT} ORDER BY id"
 SELECT_EVENTS_AMONG = f"{_SELECT} AND id IN (SELECT value FROM json_each(?)) ORDER BY id"
 SELECT_EVENTS_AFTER = f"{_SELECT} AND id > ? ORDER BY id"
-_EVENTS: msgspec.json.Decoder[Stored] = msgspec.json.Decoder(Stored)
 _OLD_ADVICE = "\n\nFind the cause before you try again."
 _OLD_NOTICE_KINDS = {
     "plan approval": "plan_approval",
@@ -95,9 +95,15 @@ _OLD_NOTICE_KINDS = {
 }
 
 
+@cache
+def _decoder() -> msgspec.json.Decoder[Stored]:
+    """Made on first use, as a new session's launch has no need of it."""
+    return msgspec.json.Decoder(Stored)
+
+
 def decode_event(body: bytes) -> Stored:
     """An event from before `kind`, `user_reason` and `advice_length` were stored gets them from its wording."""
-    event = _EVENTS.decode(body)
+    event = _decoder().decode(body)
     if isinstance(event, ToolResult):
         text = event.content
         if event.status == "denied" and event.user_reason is None and text.startswith("The user denied this call. "):

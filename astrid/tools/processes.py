@@ -338,7 +338,7 @@ class ShellPool:
         if (starting := self._starting.get(observed)) and not starting.done():
             await asyncio.wait([starting])
         waiting = self._waiting.get(observed)
-        fits = waiting and waiting.launch == launch and waiting.process.code is None
+        fits = waiting and waiting.launch.matches(launch) and waiting.process.code is None
         return self._waiting.pop(observed) if fits else await Shell.start(self._processes, launch, checkpoint)
 
     def prepare(self, launch: Launch, checkpoint: Checkpoint) -> None:

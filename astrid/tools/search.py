@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import stat
-import sysconfig
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -256,6 +255,8 @@ def find_ripgrep(workspace: Path) -> str | None:
 
     If that one is inside the workspace, a command could have replaced it, so the system's comes first.
     """
+    import sysconfig
+
     own = shutil.which("rg", path=sysconfig.get_path("scripts"))
     if own and not Path(own).resolve().is_relative_to(workspace):
         return own

@@ -253,12 +253,18 @@ def distrust_programs_in(folder: Path) -> None:
 
 def trusted_path(*workspaces: Path) -> list[str]:
     """The folders on PATH in which no sandboxed command could have put a program."""
-    writable = tuple(os.path.join(folder, "") for folder in (*workspaces, *_distrusted))
-    on_path = filter(os.path.isabs, os.get_exec_path())
-    return [folder for folder in on_path if not f"{os.path.realpath(folder)}/".startswith(writable)]
+    return [folder for folder in os.get_exec_path() if _is_trusted(folder, workspaces)]
+
+
+def _is_trusted(folder: str, workspaces: tuple[Path, ...]) -> bool:
+    writable = tuple(os.path.join(it, "") for it in (*workspaces, *_distrusted))
+    return os.path.isabs(folder) and not f"{os.path.realpath(folder)}/".startswith(writable)
 
 
 def find_program(name: str, workspace: Path) -> str | None:
     """For running outside the sandbox."""
-    folders = trusted_path(workspace)
-    return shutil.which(name, path=os.pathsep.join([*(f for f in SYSTEM_FOLDERS if f in folders), *folders]))
+    on_path = os.get_exec_path()
+    for folder in (*(it for it in SYSTEM_FOLDERS if it in on_path), *on_path):
+        if (program := shutil.which(name, path=folder)) and _is_trusted(folder, (workspace,)):
+            return program
+    return None

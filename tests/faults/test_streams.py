@@ -10,7 +10,7 @@ from tests.support.storm import KINDS, SETTINGS, Storm
 
 @pytest.fixture(autouse=True)
 def no_backoff(monkeypatch):
-    monkeypatch.setattr("astrid.providers.failures.random.uniform", lambda low, high: 0)
+    monkeypatch.setattr("random.uniform", lambda low, high: 0)
 
 
 async def test_no_turn_hangs_runs_a_command_twice_or_keeps_a_partial_answer(server, project, start, model):

@@ -13,7 +13,7 @@ from tests.support.model import Fail, ModelServer, Raw, Say
 
 @pytest.fixture
 def no_backoff(monkeypatch):
-    monkeypatch.setattr("astrid.providers.failures.random.uniform", lambda low, high: 0)
+    monkeypatch.setattr("random.uniform", lambda low, high: 0)
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -129,19 +129,23 @@ class SandboxPlan(Struct, dict=True):
         return pins
 
 
-@dataclass(frozen=True)
-class Launch:
-    """How to start a program. Two equal launches give the very same sandbox."""
+class Launch(Struct, frozen=True, eq=False):
+    """How to start a program."""
 
     argv: tuple[str, ...]
     environment: Mapping[str, str]
     masked: tuple[str, ...] = ()
     inodes: tuple[object, ...] = ()
-    guarded: Mapping[str, str] | None = field(default=None, compare=False)  # the protected paths before it ran
-    request: SandboxRequest = field(default=SandboxRequest(), compare=False)
-    plan: SandboxPlan | None = field(default=None, compare=False)  # None outside the sandbox
+    guarded: Mapping[str, str] | None = None  # the protected paths before it ran
+    request: SandboxRequest = SandboxRequest()
+    plan: SandboxPlan | None = None  # None outside the sandbox
     syscalls: frozenset[str] = frozenset()  # the calls that its monitors inspect
-    secrets: frozenset[str] | None = field(default=None, compare=False)  # the user's secret files before it ran
+    secrets: frozenset[str] | None = None  # the user's secret files before it ran
+
+    def matches(self, other: "Launch") -> bool:
+        """Whether the two give the very same sandbox."""
+        deciding = attrgetter("argv", "environment", "masked", "inodes", "syscalls")
+        return bool(deciding(self) == deciding(other))
 
     @property
     def access(self) -> Access:

@@ -6,7 +6,6 @@ import os
 import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -97,18 +96,20 @@ class SharedTemp(Struct, frozen=True):
         raise ToolError(f"{self.name_for_commands(place)} is a link out of the temporary folder. Name its target.")
 
 
-@dataclass(eq=False)
 class Sandbox:
-    _workspace: Path
-    _boundary: Boundary
-    _home: Path  # astrid's
-    _folder: Path  # the session's
-    _settings: SandboxSettings
-    environment: Mapping[str, str] = field(repr=False)  # for programs that run outside the sandbox
-    _rules: Callable[[], Rulebook]
-    _plugin_parts: Callable[[], Iterable[type[Part]]]  # called in a thread when the sandbox starts, so it may import
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        workspace: Path,
+        boundary: Boundary,
+        home: Path,  # astrid's
+        folder: Path,  # the session's
+        settings: SandboxSettings,
+        environment: Mapping[str, str],  # for programs that run outside the sandbox
+        rules: Callable[[], Rulebook],
+        plugin_parts: Callable[[], Iterable[type[Part]]],  # called in a thread at the start, so it may import
+    ) -> None:
+        self._workspace, self._boundary, self._home, self._folder = workspace, boundary, home, folder
+        self._settings, self.environment, self._rules, self._plugin_parts = settings, environment, rules, plugin_parts
         self.name = "none" if self._settings.enabled else "off"
         self.advice = ""
         self._view: SandboxView  # set when the sandbox starts

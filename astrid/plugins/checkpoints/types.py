@@ -8,11 +8,10 @@ be shown: a folder, a link, or a binary, huge or secret file. Then `note` says w
 import os
 import stat
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from astrid.config.settings import Count, PluginSetting, Section
 
@@ -45,8 +44,7 @@ class RecorderSetup(Struct, frozen=True):
     settings: CheckpointSettings
 
 
-@dataclass(eq=False)
-class OpenStep:
+class OpenStep(Struct, eq=False):
     """A call, a hook or an MCP server, for as long as it can change files."""
 
     call_id: str

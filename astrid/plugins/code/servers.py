@@ -200,7 +200,7 @@ class LanguageServer:
         """Start the server, or restart it if its sandbox has changed, as when there is a new secret to mask."""
         context = self._context
         launch = await context.sandbox.wrap(self._argv, context.root, SandboxRequest(read_only=True))
-        if launch != self.launch:
+        if not (self.launch and self.launch.matches(launch)):
             await self.close()
             module = await asyncio.to_thread(importlib.import_module, "astrid.plugins.code.client")
             self._client, self.launch, self._initialized = module.LanguageClient(), launch, False

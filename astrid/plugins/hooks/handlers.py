@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import importlib
 import os
 import re
@@ -12,6 +11,8 @@ import tempfile
 from collections.abc import AsyncIterator, Iterator, Mapping
 from pathlib import Path
 from typing import IO
+
+from msgspec.structs import replace
 
 from astrid.config.home import claude_home
 from astrid.guard.action import NO_CHECKPOINT, Checkpoint, Running
@@ -155,7 +156,7 @@ class HookRun:
         inside = {**launch.environment, **self._hook_variables}
         if withheld := set(re.findall(_VARIABLE, hook.handler.text)) & (environment.keys() - inside.keys()):
             raise SandboxedError(f"did not run, as the sandbox withholds ${min(withheld)} (see `sandbox.pass_env`)")
-        return dataclasses.replace(launch, environment=inside)
+        return replace(launch, environment=inside)
 
     async def _authorize(self, title: str, effect: Effect) -> None:
         """A hook may do what a command may do without approval, such as reach an allowed host. Nobody is asked."""
