@@ -55,7 +55,7 @@ class DirectClient:
         lines = [f"{method} {target} HTTP/1.1", *(f"{name}: {value}" for name, value in fields.items())]
         if not all(line.isascii() and line.replace("\t", " ").isprintable() for line in lines):
             raise ProviderSetupError("A key or a header holds a character that cannot be sent. Copy it again.")
-        connection = self._reusable() or await self._connect(min(stall_seconds, CONNECT_SECONDS))
+        connection = self._reusable() or await self._connect()
         try:
             reply = await connection.request("\r\n".join([*lines, "", ""]).encode(), body, stall_seconds)
             async with aclosing(connection.body(reply, stall_seconds)) as chunks:
@@ -75,9 +75,9 @@ class DirectClient:
             connection.close()
         return None
 
-    async def _connect(self, seconds: float) -> "_Connection":
+    async def _connect(self) -> "_Connection":
         try:
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(CONNECT_SECONDS):
                 _, connection = await asyncio.get_running_loop().create_connection(
                     _Connection, self._host, self._port, ssl=self._tls, happy_eyeballs_delay=_NEXT_ADDRESS_SECONDS
                 )

@@ -116,7 +116,7 @@ class HttpxClient:
     async def send(
         self, method: str, url: str, headers: Mapping[str, str], body: bytes, stall_seconds: float
     ) -> AsyncIterator[Response]:
-        timeout = httpx2.Timeout(stall_seconds, connect=min(stall_seconds, CONNECT_SECONDS))
+        timeout = httpx2.Timeout(stall_seconds, connect=CONNECT_SECONDS)
         try:
             async with (
                 self._client.stream(method, url, content=body, headers=headers, timeout=timeout) as response,

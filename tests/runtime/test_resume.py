@@ -122,7 +122,7 @@ async def state_of(driver, keys):
         session.send("a repeat, which is dropped", key=key, queue=True)
     conversation = main.conversation
     return {
-        "status": replace(session.status, sandbox="", confinement=None, context_window=None, callsign=""),
+        "status": replace(session.status, sandbox="", confinement=None, context_window=None, callsign="", busy_since=0),
         "history": (conversation.history.prefix, conversation.history.messages, conversation.choices),
         "files": (main.tool_context.seen, main.tool_context.cwd),
         "turn": (session.turn, session.events.head(MAIN)),

@@ -323,10 +323,8 @@ def test_an_isolated_agent_stays_isolated_as_the_main_one_and_in_a_fork(astrid, 
 
 async def test_agent_status_shows_progress_and_then_the_answer(start, server, plays):
     release = threading.Event()
-    plays(
-        main=[Say("", task("a", background=True)), Say("started")],
-        a=[Say("Reading first.", Call("read_file", file_path="README.md")), Say("the answer", hold=release)],
-    )
+    script = [Say("Reading first.", Call("read_file", file_path="README.md")), Say("the answer", hold=release)]
+    plays(main=[Say("", task("a", background=True)), Say("started")], a=script)
     agent = await start()
 
     async def status(*ids):
@@ -339,7 +337,7 @@ async def test_agent_status_shows_progress_and_then_the_answer(start, server, pl
 
     agent.session.send("go")
     await agent.until(Outcome)
-    while len(requests_of(server, "a")) < 2:
+    while script:
         await asyncio.sleep(0.01)
     working, own, unknown = await status("#1", "main", "7")
     assert working.startswith("1 agent: do a (running, ")
