@@ -1,6 +1,7 @@
 """The host: it opens, switches and closes a session, runs its schedules, and serves any number of clients."""
 
 import asyncio
+import ctypes
 import gc
 import socket
 from collections.abc import Awaitable, Callable, Sequence
@@ -176,8 +177,7 @@ class Host:
             client.send(update)
         ends_turn = isinstance(update, Entry) and isinstance(update.event, Outcome) and update.agent == MAIN
         if ends_turn and self._outlives_clients:
-            # Finished sub-agents and jobs are in cycles, and the command makes the collector run only rarely.
-            asyncio.get_running_loop().call_later(_COLLECT_AFTER_SECONDS, gc.collect)
+            asyncio.get_running_loop().call_later(_COLLECT_AFTER_SECONDS, _release_memory)
 
     async def _send_history(self, as_update: Callable[[list[Entry], int], Update]) -> None:
         """Start every client afresh, with as much of the history as it asked for."""
@@ -354,6 +354,12 @@ class Host:
         if editor or await ask_key(client, session.options):
             await session.models.close()  # they connect again with whatever key is stored then
         return ShowText("Run `astrid login` in a terminal. Your next message uses the new key.") if editor else None
+
+
+def _release_memory() -> None:
+    gc.collect()  # finished sub-agents and jobs are in cycles, and the command makes the collector run only rarely
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps what each thread has freed
+        trim(0)
 
 
 def _is_live(session_id: str) -> bool:
