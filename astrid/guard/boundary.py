@@ -65,11 +65,12 @@ class Boundary:
         return os.path.join(path, "").startswith(self.folders)
 
     def classify(self, path: Path | str, *, write: bool = False) -> Zone:
-        text = os.path.join(path, "")
+        """It runs for every file of a workspace, so it uses plain string methods, which beat `os.path` twice over."""
+        text = f"{str(path).rstrip('/')}/"
         lower = text.lower()
         if not write and text.startswith(self._readable):
             return "inside"
-        folder = next((folder for folder in self.folders if text.startswith(folder)), "")
+        folder = self._folder_of(text)
         # A workspace may itself lie below astrid's home or a protected name, as a worktree does.
         below_home = len(folder) > len(self._home)
         readable = not write and text.startswith(self.read_only_folders)
@@ -79,10 +80,17 @@ class Boundary:
             return "secret"
         if is_local_secret(text[:-1]):
             return "secret"
-        names = lower[len(folder) :].split("/") + ([".git"] if "/.git/" in lower else [])
-        if write and (PROTECTED_NAMES.intersection(names) or lower.startswith(self._protected + self._git_files)):
-            return "protected"
+        if write:
+            names = lower[len(folder) :].split("/") + ([".git"] if "/.git/" in lower else [])
+            if PROTECTED_NAMES.intersection(names) or lower.startswith(self._protected + self._git_files):
+                return "protected"
         return "inside" if folder or readable else "outside"
+
+    def _folder_of(self, text: str) -> str:
+        for folder in self.folders:
+            if text.startswith(folder):
+                return folder
+        return ""
 
 
 def _real(path: Path) -> str:
@@ -106,7 +114,7 @@ _TEMPLATE = rb"\{\{-? *(?:\.\w|include |if |range )|(?m:^kind: *(?:SealedSecret|
 
 def has_secret_name(path: str) -> bool:
     """Whether a file of this name is always treated as secret. `path` must be in lower case."""
-    name = os.path.basename(path)
+    name = path.rpartition("/")[2]
     if name.startswith((".env", ".dev.vars")):
         return not _is_sample(name)
     if name.endswith(".pem"):
@@ -120,7 +128,7 @@ def has_secret_name(path: str) -> bool:
 
 def is_local_secret(path: str) -> bool:
     """Whether it is a file such as `prod.env` or `secrets.yaml` that git does not track and that is no template."""
-    name = os.path.basename(path).lower()
+    name = path.rpartition("/")[2].lower()
     if not _has_suspect_name(name) or _is_sample(name) or ".schema." in name or not os.path.isfile(path):
         return False
     if "/node_modules/" in path or "/site-packages/" in path:

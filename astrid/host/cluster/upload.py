@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import hashlib
 import os
 import shutil
@@ -100,7 +101,8 @@ class _Source:
 
     def __init__(self, home: Path, workspace: Path, may_read: Callable[[Path], bool]) -> None:
         repository = top_to_send(workspace)
-        self._workspace, self._top, self._may_read = workspace, repository or workspace, may_read
+        self._workspace, self._top = workspace, repository or workspace
+        self._may_read = functools.cache(lambda name: may_read(self._top / name))  # the history repeats most names
         self.store = store_of(home, self._top)
         self.withheld: set[str] = set()
         self._notes: list[str] = []
@@ -164,7 +166,7 @@ class _Source:
         nested = {name for facts, name in rows if facts.startswith(_SUBMODULE)}
         nested |= {name for name in changed if name.endswith("/")}
         names = (changed | {name for _, name in rows}) - nested
-        secret = {name for name in names if not self._may_read(self._top / name)}
+        secret = {name for name in names if not self._may_read(name)}
         present = {name for name in changed - nested - secret if _is_file(self._top / name)}
         sizes = dict.fromkeys(names - changed - secret, 0)
         check_sizes(sizes | {name: os.lstat(self._top / name).st_size for name in present})
@@ -181,7 +183,7 @@ class _Source:
 
     def _why_no_history(self, head: str) -> str:
         try:
-            if secret := [name for name in self._paths_in_history(head) if not self._may_read(self._top / name)]:
+            if secret := [name for name in self._paths_in_history(head) if not self._may_read(name)]:
                 self.withheld.update(secret)
                 return f"it holds secret or denied files ({first_few(secret, _NAMES_SHOWN)})"
         except UsageError as error:
