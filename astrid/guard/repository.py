@@ -17,6 +17,7 @@ SAFE_SETTINGS = {
     "core.quotePath": "false",
     "log.showSignature": "false",
     "protocol.allow": "never",
+    "checkout.workers": "0",  # not for safety: a large checkout then uses every core
 }
 GIT_TIMEOUT_SECONDS = 2
 CONFIG_FORMAT = ("--null", "--show-scope", "--show-origin")  # what `config_entries` reads

@@ -17,7 +17,6 @@ _SETTINGS = {
     "core.protectNTFS": "true",
     "core.splitIndex": "false",  # or else a copy of the index would write a file into the repository
     "core.safecrlf": "false",
-    "checkout.workers": "0",
 }
 # For repositories that astrid makes. With no configuration, a `.gitattributes` file can name no filter.
 UNCONFIGURED = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import tempfile
-from pathlib import Path
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
 
 from msgspec import Struct
 
@@ -71,12 +73,14 @@ class PulledFiles:
         """`sent` is the workspace that the session's task began with. Without a commit here, it merges at once."""
         if not (self._head or apply):
             raise UsageError(f"A worktree needs a git commit, and {self._top} has none. Add --apply to merge there.")
+        is_affected = _affected_by(changes)
         with tempfile.TemporaryDirectory(dir=self._cluster.home) as scratch:
             if sent and not set(sent.packs) <= set(files.packs):
-                await unpack(self._cluster, sent, (), Path(scratch, "sent"))
-            await unpack(self._cluster, files, changes, Path(scratch, "last"))
+                await unpack(self._cluster, sent, (), Path(scratch, "sent"), only=lambda _: False)
+            await unpack(self._cluster, files, changes, Path(scratch, "last"), only=is_affected)
             others = [Path(scratch, "sent", sent.name, ".git/objects")] if sent else []
             copy = Git(Path(scratch, "last", files.name), UNCONFIGURED)
+            await asyncio.to_thread(_stage_changes, copy, files.tree, is_affected)
             return await asyncio.to_thread(self._take, copy, others, files, sent, last)
 
     def apply(self) -> str:
@@ -93,7 +97,7 @@ class PulledFiles:
         return notes
 
     def _take(self, copy: Git, others: list[Path], files: Files, sent: Files | None, last: Shared | None) -> Shared:
-        """`copy` is a scratch checkout of the session's files. It borrows this machine's objects, to compare."""
+        """`copy` is a scratch repository, with the session's files staged. It borrows our objects, to compare."""
         others = [*others, store_of(self._cluster.home, self._top) / "objects"]
         if self._head:
             others.append(self._top / self._git("rev-parse", "--git-path", "objects"))
@@ -101,10 +105,7 @@ class PulledFiles:
             others.append(store_of(self._cluster.home, self._worktree) / "objects")
         alternates = b"".join(bytes(folder) + b"\n" for folder in others if folder.is_dir())
         (copy.folder / ".git/objects/info/alternates").write_bytes(alternates)
-        tip = copy.head()
-        copy("read-tree", "--reset", files.tree)
-        copy("add", "--all")
-        tree = copy("write-tree")
+        tip, tree = copy.head(), copy("write-tree")
         ancestor = self._ancestor(copy, files)
         base = self._base(copy, files, sent, last, ancestor)
         aside = _unmerged_work(copy, tip)
@@ -211,6 +212,27 @@ class PulledFiles:
             f"The files in {git.folder} have changed since the last push or pull, so nothing was pulled. Take them "
             f"with `astrid worktrees apply {name}` or drop them with `astrid worktrees discard {name}`, and pull again."
         )
+
+
+def _affected_by(changes: list[ChangedFile]) -> Callable[[str], bool]:
+    """Which files must be on the disk for git to stage these changes. To check out the rest could take many seconds."""
+    changed = {os.fsdecode(change.path).casefold() for change in changes}
+    exact = changed | {str(folder) for path in changed for folder in PurePosixPath(path).parents}
+
+    def is_affected(name: str) -> bool:
+        path = name.casefold()
+        if path in exact or path.endswith((".gitignore", ".gitattributes")):
+            return True
+        return not changed.isdisjoint(itertools.accumulate(path.split("/"), "{}/{}".format))
+
+    return is_affected
+
+
+def _stage_changes(copy: Git, tree: str, is_checked_out: Callable[[str], bool]) -> None:
+    copy("read-tree", "--reset", tree)
+    absent = "".join(f"{name}\0" for name in copy.names("ls-files") if not is_checked_out(name))
+    copy("update-index", "--skip-worktree", "-z", "--stdin", feed=absent)  # or they would count as deleted
+    copy("add", "--all")
 
 
 def _unmerged_work(copy: Git, tip: str) -> list[tuple[str, str, str]]:

@@ -9,7 +9,7 @@ import stat
 import tempfile
 import time
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import msgspec
@@ -32,8 +32,17 @@ def is_safe_path(path: str) -> bool:
     return "\0" not in path and not any(part in ("", ".", "..") or _GIT_FOLDER.fullmatch(part) for part in parts)
 
 
-async def unpack(cluster: Cluster, files: Files, changes: Iterable[ChangedFile], folder: Path) -> Path:
-    """Returns the workspace. The top of its checkout is `folder / files.name`, which must not exist yet."""
+async def unpack(
+    cluster: Cluster,
+    files: Files,
+    changes: Iterable[ChangedFile],
+    folder: Path,
+    only: Callable[[str], bool] | None = None,
+) -> Path:
+    """Returns the workspace. The top of its checkout is `folder / files.name`, which must not exist yet.
+
+    With `only`, the other files that were sent are in the repository, but not checked out.
+    """
     _check_names(files.name, *filter(None, [files.inner]))
     if "/" in files.name:
         raise UsageError(f"{files.name!r} is not a folder's name, so nothing was unpacked.")
@@ -41,7 +50,7 @@ async def unpack(cluster: Cluster, files: Files, changes: Iterable[ChangedFile],
     packs = [*files.packs, *(it.blob for it in changes if it.path == GIT_STATE and it.blob)]
     try:
         cached = [await _fetch(cluster, digest, files) for digest in dict.fromkeys(packs)]
-        await asyncio.to_thread(_check_out, files, cached, top)
+        await asyncio.to_thread(_check_out, files, cached, top, only)
         await apply_changes(cluster, changes, top)
         await asyncio.to_thread(_make_folder, top / files.inner)
     except OSError as error:
@@ -103,7 +112,7 @@ async def _fetch(cluster: Cluster, digest: str, files: Files) -> Path:
     return cached
 
 
-def _check_out(files: Files, packs: list[Path], top: Path) -> None:
+def _check_out(files: Files, packs: list[Path], top: Path, only: Callable[[str], bool] | None) -> None:
     check_objects(files.tree, files.head, files.unsent_head, *files.shallow)
     top.mkdir(parents=True)
     git = Git(top, UNCONFIGURED)
@@ -113,8 +122,11 @@ def _check_out(files: Files, packs: list[Path], top: Path) -> None:
         shutil.copyfile(file, top / ".git/objects/pack" / file.name)
     if files.shallow:
         (top / ".git/shallow").write_text("".join(f"{commit}\n" for commit in files.shallow))
-    check_sizes(tree_sizes(git, files.tree))
-    git("read-tree", "--reset", "-u", files.tree)  # git refuses a path that leaves the folder or enters .git
+    check_sizes(sizes := tree_sizes(git, files.tree))
+    # Git refuses a path that leaves the folder or enters .git.
+    git("read-tree", "--reset", *([] if only else ["-u"]), files.tree)
+    if only:
+        git("checkout-index", "-z", "--stdin", feed="".join(f"{name}\0" for name in filter(only, sizes)))
     head = first_commit(git, files)
     git("update-ref", *(["--no-deref"] if files.head and not files.branch else []), "HEAD", head)
     (top / ".git" / git_state.UNPACKED_HEAD).write_text(head)

@@ -103,12 +103,39 @@ async def test_a_shallow_clone_with_a_secret_deletes_nothing_at_home(machine, pr
     assert sh(project, "git status -s") == " M README.md\n"
 
 
-async def remote_session(cluster, workspace, *events):
+NOTES_CHANGED = (ChangedFile(b"notes", 0o100644, b"1\n2\n3\n4\ntheirs\n"),)
+
+
+async def remote_session(cluster, workspace, *events, changes=NOTES_CHANGED):
     files = await upload(cluster, workspace, lambda _: True)
     await cluster.bucket.put(task_key("abc", "k"), sign(Task("abc", "k", 1, "go", files), cluster.key))
     entries = [Entry(it, MAIN, n + 1, n or None, 1.0) for n, it in enumerate([*events, UserMessage("go")])]
-    change = ChangedFile(b"notes", 0o100644, b"1\n2\n3\n4\ntheirs\n")
-    await log.append_step(cluster, replace(log.next_step("abc", None), entries=tuple(entries), changes=(change,)))
+    await log.append_step(cluster, replace(log.next_step("abc", None), entries=tuple(entries), changes=changes))
+
+
+async def test_a_pull_brings_each_kind_of_change_and_leaves_the_rest(machine, project):
+    sh(project, "mkdir -p gone/deep kept to_file; touch gone/deep/a gone.txt kept/a kept/b to_file/a to_folder old.log")
+    sh(project, "git add .; echo '*.log' > .gitignore; git add .; git -c user.name=a -c user.email=a@b.c commit -qm m")
+    file, laptop = 0o100644, machine(project)
+    changes = (
+        ChangedFile(b"gone"),
+        ChangedFile(b"kept", 0o40755),
+        ChangedFile(b"kept/b"),
+        *(ChangedFile(name, file, b"new") for name in (b"to_file", b"to_folder/a", b"old.log", b"new.log")),
+    )
+    await remote_session(laptop.cluster, project, changes=changes)
+    await laptop.pull("abc")
+    (tree,) = laptop.cluster.home.glob("workspaces/*/worktrees/abc/abc")
+    assert sh(tree, "git status --short --untracked-files --ignored").splitlines() == [
+        " D gone/deep/a",
+        " D kept/b",
+        " M old.log",
+        " D to_file/a",
+        " D to_folder",
+        "?? to_file",
+        "?? to_folder/a",
+        "!! new.log",
+    ]
 
 
 @pytest.mark.parametrize("in_git", [True, False])
