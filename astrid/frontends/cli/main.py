@@ -101,6 +101,14 @@ def _refuse_misspelling(word: str) -> None:
         raise UsageError(f"Did you mean `astrid {close}`? To send `{word}` to the model, put `--` before it.")
 
 
+def _refuse_late_subcommand(words: list[str], prompt: str) -> None:
+    """`astrid --model opus doctor` would otherwise pay a model to answer the word "doctor"."""
+    from astrid.protocol.errors import UsageError
+
+    if "--" not in words and _is_subcommand([prompt]):
+        raise UsageError(f"Put `{prompt}` first: `astrid {prompt}`. To send it to the model, put `--` before it.")
+
+
 def _is_subcommand(words: list[str]) -> bool:
     # Listing the subcommands loads every plugin, which would delay the first paint of a chat.
     return bool(words) and words[0].isalpha() and words[0] in subcommands()
@@ -117,6 +125,8 @@ def _run(words: list[str]) -> int:
         if words and words[0].isalpha():
             _refuse_misspelling(words[0])
         given = chat.parse(words)
+        if given.prompt and not given.print:  # a script's one-word prompt is meant as one
+            _refuse_late_subcommand(words, given.prompt)
         if not given.help:
             return chat.run(given)
         words = ["--help"]

@@ -55,6 +55,7 @@ def test_a_hook_and_a_server_by_flag(astrid, server):
         (["resume", "-p"], "--resume needs an id"),
         (["--plain", "attach", "nonesuch"], "no terminal"),
         (["--plain", "rewind"], "no session"),
+        (["--mode", "guided", "doctor"], "Put `doctor` first"),
         (["sesions", "list"], "Did you mean `astrid sessions`?"),
     ],
 )
