@@ -132,6 +132,11 @@ class ConfirmView(ScrollingDialogView[bool]):
         super().__init__(dialog.title, {"y": (dialog.yes, True), "n": (dialog.no, False)})
         self._dialog = dialog
 
+    def press(self, key: Key) -> bool:
+        if key.key == "escape":
+            self.finish(False)
+        return super().press(key)
+
     def subject(self, width: int, palette: Palette) -> list[Strip]:
         rows = []
         for name, text in self._dialog.texts.items():

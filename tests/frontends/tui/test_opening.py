@@ -68,7 +68,7 @@ async def test_backing_out_of_the_login_ends_with_its_error(project, keyless):
     assert isinstance(user.app.failure, MissingKeyError)
 
 
-@pytest.mark.parametrize("key", ["y", "n"])
+@pytest.mark.parametrize("key", ["y", "n", "escape"])
 async def test_project_files_apply_only_once_shown_and_trusted(server, project, key):
     (project / ".astrid").mkdir()
     (project / ".astrid/config.toml").write_text('system_prompt = "Speak [like] a pirate."\n')
