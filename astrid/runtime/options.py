@@ -10,7 +10,7 @@ from msgspec import Struct
 from astrid.config.settings import ClusterSettings
 from astrid.guard.mcp_names import means
 from astrid.guard.tool_names import equivalent_tools
-from astrid.protocol.effects import Mode
+from astrid.protocol.effects import Mode, stricter
 from astrid.protocol.requests import SessionOptions
 from astrid.providers.model import Model
 from astrid.providers.presets import OwnKey
@@ -97,6 +97,14 @@ class AgentConfig(Struct, frozen=True):
     def is_resident(self) -> bool:
         """Whether `astrid serve` hosts it."""
         return bool(self.heartbeat or self.peers)
+
+    def mode_as_main(self, usual: Mode) -> Mode:
+        """The mode in which it starts as a session's main agent."""
+        if self.discards:  # only a sub-agent gets a copy to throw away
+            return "plan"
+        if self.mode and self.from_project:  # a project may only tighten it
+            return stricter(usual, self.mode)
+        return self.mode or usual
 
     def allows(self, tool_name: str) -> bool:
         return (self.tools is None or _matches(tool_name, self.tools)) and not _matches(tool_name, self.disallowed)

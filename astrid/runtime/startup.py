@@ -112,11 +112,7 @@ async def make_main_agent(session: SessionContext, last: Choices | None) -> Main
         raise UsageError("This astrid has no plugin for worktrees, so it cannot work apart from your files.")
     if (options.until or options.attempts) and not session.has_goal:
         raise UsageError("This astrid has no plugin for goals, so it cannot take --until or --attempts.")
-    mode = settings.mode
-    if config and config.mode:  # a project may only tighten it
-        mode = stricter(mode, config.mode) if config.from_project else config.mode
-    if config and config.discards:  # only a sub-agent gets a copy to throw away
-        mode = "plan"
+    mode = config.mode_as_main(settings.mode) if config else settings.mode
     wanted = options.flags.get("model") or (last and last.model) or (config and config.model) or ""
     if options.offline:  # it only carries the name
         provider, _, model_id = wanted.partition("/")

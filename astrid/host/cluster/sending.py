@@ -12,7 +12,7 @@ from astrid.host.cluster import queue
 from astrid.host.cluster.connection import Cluster, open_cluster
 from astrid.host.cluster.records import Task
 from astrid.host.cluster.upload import Progress, upload
-from astrid.protocol.effects import Mode, stricter
+from astrid.protocol.effects import Mode
 from astrid.protocol.errors import UsageError
 from astrid.protocol.requests import SessionOptions, checked_prompt
 from astrid.protocol.text import valid
@@ -67,11 +67,7 @@ async def with_workspace(cluster: Cluster, local: Session, progress: Progress) -
 def _mode_without_flag(local: Session) -> Mode:
     """The mode that a session would start in here. It travels as a flag, which would otherwise beat the agent's own."""
     mode, agent = local.settings.mode, _named_agent(local)
-    if agent and agent.discards:
-        return "plan"
-    if agent and agent.mode:
-        return stricter(mode, agent.mode) if agent.from_project else agent.mode
-    return mode
+    return agent.mode_as_main(mode) if agent else mode
 
 
 def task_like(local: Session) -> Task:
