@@ -52,6 +52,7 @@ def test_its_checkpoints_rewind_and_the_rewind_is_undone(astrid, project):
     # That release could not tell a job's changes from the user's, so job.txt has to be asked for.
     done = astrid("rewind", "--turn", "1", "--yes", "--include", "job.txt")
     assert done.returncode == 0 and snapshot(project) == START != before
+    assert "changed during a command" in done.stdout and "saw which program" not in done.stdout
     assert astrid("rewind", "--undo", "--yes").returncode == 0 and snapshot(project) == before
 
 

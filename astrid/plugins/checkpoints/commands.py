@@ -64,7 +64,9 @@ class SessionRewind(Struct, frozen=True):
             sentences.append("Files stay as they are.")
         elif not (self.plan.items or _caveats(self.plan)):
             sentences.append("No file changes.")
-        if self.plan.items or self.attribution != _OBSERVED:
+        if any(item.source == "compared" for item in self.plan.items):
+            sentences.append("An earlier astrid did not see who changed a file during a command, so check those files.")
+        elif self.plan.items or self.attribution != _OBSERVED:
             sentences.append(self.attribution)
         if self.attribution == _OBSERVED and any(item.source == "uncertain" for item in self.plan.items):
             sentences.append("Where another program may have written a file too, it starts unticked.")

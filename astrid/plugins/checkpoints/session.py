@@ -368,7 +368,7 @@ def view_change(change: FileChange, redact: Redact) -> FileView:
 def view_undo(undo: FileUndo, redact: Redact) -> FileView:
     if undo.action == "conflict":
         return FileView(undo.path, undo.action, _joined("left alone", undo.note), _diff(undo, redact))
-    origin = "may not be the agent's change" if undo.source == "uncertain" else ""
+    origin = {"uncertain": "may not be the agent's change", "compared": "changed during a command"}.get(undo.source, "")
     return FileView(undo.path, undo.action, _joined(origin, undo.note), _diff(undo, redact), undo.chosen)
 
 

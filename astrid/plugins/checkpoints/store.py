@@ -58,7 +58,8 @@ _SECOND = """
     ALTER TABLE changes RENAME COLUMN intended TO old_stamp;  -- links `old` to an earlier `new` that was not saved
     ALTER TABLE changes ADD COLUMN open INTEGER NOT NULL DEFAULT 0;  -- the file may still be changing
     ALTER TABLE changes ADD COLUMN depth INTEGER;  -- how far below a folder of build output it lies, if in one
-    UPDATE changes SET old_stamp = NULL, source = CASE source WHEN 'moved' THEN 'uncertain' ELSE source END;
+    UPDATE changes SET old_stamp = NULL,
+        source = CASE source WHEN 'moved' THEN 'uncertain' WHEN 'command' THEN 'compared' ELSE source END;
     INSERT OR IGNORE INTO unrecorded SELECT session, changes.turn, path, 'ignored folders were not saved at the time'
         FROM changes JOIN steps ON step = steps.id WHERE source = 'ignored';
     DELETE FROM changes WHERE source = 'ignored';

@@ -15,7 +15,9 @@ from msgspec import Struct, field
 
 from astrid.config.settings import Count, PluginSetting, Section
 
-ChangeSource = Literal["edit", "command", "uncertain"]
+# From the most certain to the least.
+# "compared" is a change that the store's first format put down to a command, only because it happened meanwhile.
+ChangeSource = Literal["edit", "command", "compared", "uncertain"]
 UndoAction = Literal["restore", "delete", "merge", "conflict"]
 StepKind = Literal["edit", "restore", "command", "scan"]
 StepOutcome = Literal["done", "failed", "cancelled", "killed"]

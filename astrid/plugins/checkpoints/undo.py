@@ -6,6 +6,7 @@ import stat
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
+from typing import get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -247,7 +248,7 @@ class ChangeSummary:
 def source_of(changes: Iterable[RecordedChange]) -> ChangeSource:
     """The least certain of their sources."""
     sources = {change.source for change in changes}
-    return "uncertain" if "uncertain" in sources else "edit" if sources == {"edit"} else "command"
+    return max(sources, key=get_args(ChangeSource).index, default="command")
 
 
 def count_files(name: str, ends: Iterable[tuple[FileState | None, FileState | None]]) -> str:
