@@ -82,7 +82,7 @@ class ToolContext:
         is_users_file = (
             not os.path.lexists(place) and os.path.exists(real) and (not creates or valid(str(real)) in self.seen)
         )
-        return real if is_users_file else temp.follow(place)
+        return real if is_users_file or temp.is_granted(real) else temp.follow(place)
 
     def resolve_attachment(self, path_text: str) -> Path:
         """Resolve a path that the user typed. /tmp is the real one here, and later tool calls get the same file."""

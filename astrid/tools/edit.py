@@ -14,7 +14,7 @@ from astrid.guard.redaction import unmasked
 from astrid.protocol.errors import ToolError
 from astrid.protocol.text import valid
 from astrid.tools.change import EditStep, change
-from astrid.tools.context import ToolContext
+from astrid.tools.context import ToolContext, shown_name
 from astrid.tools.diff import SHOWN_COLUMNS, excerpt, line_changes, split_lines
 from astrid.tools.tool import Arguments, Tool
 from astrid.util.patterns import lazy_pattern
@@ -66,7 +66,10 @@ def write_step(context: ToolContext, path: Path, content: str) -> EditStep:
     def rewrite(text: str | None) -> tuple[str, str]:
         real = unmasked(content, text or "")
         if text is None:
-            return real, f"Created {context.label(path)}."
+            label = context.label(path)
+            is_elsewhere = context.is_temporary(path) and label != shown_name(path)
+            where = f" Outside the sandbox, the user finds it at {shown_name(path)}." if is_elsewhere else ""
+            return real, f"Created {label}.{where}"
         return overwrite(text, real), f"Replaced all of {context.label(path)}."
 
     return EditStep(path, rewrite, needs_fresh_read=True, echo=False)

@@ -64,6 +64,10 @@ class SharedTemp(Struct, frozen=True):
         """Whether a deny or ask rule covers it under its usual name."""
         return bool(self.rules().path_permission(str(self.usual_name(path)), write).forced)
 
+    def is_granted(self, real: Path) -> bool:
+        """Whether an allow rule lets the agent write this file of the real /tmp."""
+        return self.rules().path_permission(str(real), True).allowed_by is not None
+
     def name_for_commands(self, path: Path) -> Path:
         return self.usual_name(path) if self.mounted else path
 

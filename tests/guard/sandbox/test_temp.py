@@ -11,6 +11,7 @@ from astrid.protocol.errors import ToolError
 from astrid.tools.edit import EditFile, WriteFile, edit_file, write_file
 from astrid.tools.read import ReadFile, read_file
 from astrid.tools.search import Glob, Grep, ListDirectory, glob, grep, list_directory
+from tests.support.model import Call, Say
 
 
 @pytest.fixture
@@ -27,7 +28,8 @@ async def unasked(action):
 
 async def test_every_tool_sees_what_another_wrote(box, name):
     context, file = box.context, f"{name}/repro.c"
-    assert await unasked(write_file(context, WriteFile(file, "one\n"))) == f"Created {file}."
+    created = await unasked(write_file(context, WriteFile(file, "one\n")))
+    assert created.startswith(f"Created {file}.") and Path(created.split()[-1][:-1]).read_text() == "one\n"
     await box.ok(f"echo two >>{file}")
     assert await unasked(read_file(context, ReadFile(file))) == "1\tone\n2\ttwo"
     await unasked(edit_file(context, EditFile(file, "one", "three")))
@@ -54,6 +56,13 @@ async def test_the_users_own_file_is_still_read_by_way_of_the_gate(box, name):
     await unasked(write_file(box.context, WriteFile(str(name), "the model's")))
     assert name.read_text() == "the user's" and await box.ok(f"cat {name}") == "the model's"
     assert box.context.resolve_attachment(str(name)) == name == box.context.resolve(str(name))
+
+
+async def test_an_allow_rule_means_the_real_file(start, server, name):
+    agent = await start(permissions={"allow": [f"write({name})", f"read({name})"]})
+    server.script(Say("", Call("write_file", file_path=str(name), content="for the script")), Say("Done."))
+    await agent.turn()
+    assert name.read_text() == "for the script"
 
 
 async def test_deny_rules_still_hold(box, name):
