@@ -73,7 +73,8 @@ class PulledFiles:
         """`sent` is the workspace that the session's task began with. Without a commit here, it merges at once."""
         if not (self._head or apply):
             raise UsageError(f"A worktree needs a git commit, and {self._top} has none. Add --apply to merge there.")
-        is_affected = _affected_by(changes)
+        # With no commit here, new files are merged from the scratch checkout, where they have their own line ends.
+        is_affected = _affected_by(changes) if self._head else lambda _: True
         with tempfile.TemporaryDirectory(dir=self._cluster.home) as scratch:
             if sent and not set(sent.packs) <= set(files.packs):
                 await unpack(self._cluster, sent, (), Path(scratch, "sent"), only=lambda _: False)

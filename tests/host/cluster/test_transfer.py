@@ -212,3 +212,12 @@ async def test_a_pull_makes_no_folder_in_git_s_own(machine, project):
     with pytest.raises(UsageError, match=r"into \.git"):
         await laptop.pull("abc")
     assert not (project / ".git/index.lock").exists()
+
+
+async def test_a_folder_without_git_gets_files_with_their_own_line_ends(machine, project, tmp_path):
+    sh(project, r"rm -rf .git; echo '*.bat text eol=crlf' > .gitattributes; printf 'rem\r\n' > run.bat")
+    (other := tmp_path / "other").mkdir()
+    one, two = machine(project), machine(other)
+    await one.push(session := await one.work())
+    await two.pull(session, apply=True)
+    assert (other / "run.bat").read_bytes() == b"rem\r\n"
