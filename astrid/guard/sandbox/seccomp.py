@@ -30,13 +30,14 @@ _MACHINES = {
         {"open": 2, "openat": 257, "creat": 85, "truncate": 76, "rename": 82, "renameat": 264, "renameat2": 316}
         | {"mkdir": 83, "mkdirat": 258, "rmdir": 84, "unlink": 87, "unlinkat": 263, "link": 86, "linkat": 265}
         | {"symlink": 88, "symlinkat": 266, "chmod": 90, "fchmod": 91, "fchmodat": 268, "mknod": 133}
-        | {"mknodat": 259, "utimensat": 280, "bind": 49, **_SHARED},
+        | {"mknodat": 259, "utimensat": 280, "bind": 49, "ftruncate": 77, **_SHARED},
     ),
     "aarch64": (
         0xC00000B7,
         277,
         {"openat": 56, "truncate": 45, "renameat": 38, "renameat2": 276, "mkdirat": 34, "unlinkat": 35, "linkat": 37}
-        | {"symlinkat": 36, "fchmod": 52, "fchmodat": 53, "mknodat": 33, "utimensat": 88, "bind": 200, **_SHARED},
+        | {"symlinkat": 36, "fchmod": 52, "fchmodat": 53, "mknodat": 33, "utimensat": 88, "bind": 200}
+        | {"ftruncate": 46, **_SHARED},
     ),
 }
 _AUDIT_ARCH, _SECCOMP, _NUMBERS = _MACHINES.get(os.uname().machine, (0, 0, {}))
@@ -255,6 +256,9 @@ def _program(optional: frozenset[str]) -> ctypes.Array[ctypes.c_char]:
         elif name in only_if:
             argument, bits = only_if[name]
             steps += when(number, (_LOAD, 0, 0, 16 + 8 * argument), (_IF_ANY_BIT, 0, 1, bits), notify, allow)
+        elif name == "ftruncate":  # only to length 0, as databases often set another
+            is_zero = [(_LOAD, 0, 0, 24), (_IF_EQUAL, 0, 3, 0), (_LOAD, 0, 0, 28), (_IF_EQUAL, 0, 1, 0)]
+            steps += when(number, *is_zero, notify, allow)
         else:
             steps += when(number, notify)
     # io_uring opens files without a system call. Programs do without it, as they must under Docker.

@@ -71,4 +71,4 @@ def _may_overwrite(write: WriteCall, call: Syscall | None) -> bool:
         return False
     if opened:
         return not opened.flags & os.O_EXCL and opened.flags & (os.O_APPEND | os.O_TRUNC) != os.O_APPEND
-    return NAMES[call.number] in ("creat", "truncate")
+    return NAMES[call.number] in ("creat", "truncate", "ftruncate")

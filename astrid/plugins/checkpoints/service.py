@@ -106,6 +106,9 @@ class RecorderService:
         elif len(program.last_calls) > _THREADS_REMEMBERED:
             program.last_calls.clear()
         program.last_calls[call.thread] = call
+        if seccomp.NAMES[call.number] == "ftruncate":
+            listener.answer(call, 0 if self._may_empty(program, call) else errno.EACCES)
+            return
         if not (program.steps and (step := self._steps.get(program.steps[-1]))):
             self._continue_call(program, call, None, 0)
             return
@@ -123,6 +126,18 @@ class RecorderService:
         except OSError:  # the call is going to fail in the same way
             write = None
         self._continue_call(program, call, write, 0)
+
+    def _may_empty(self, program: ObservedProgram, call: Syscall) -> bool:
+        """The file was checked and recorded when it was opened, but nothing then showed that it would be emptied."""
+        if not (program.steps and (step := self._steps.get(program.steps[-1]))):
+            return True
+        try:
+            write = WriteCall("modify", os.readlink(call.descriptor_path()))
+        except OSError:  # the call is going to fail, or the program cannot be observed
+            return True
+        verdicts: list[bool] = []
+        self._supervisor.try_or_warn(lambda it: verdicts.append(it.guard.allows(step, write, call)), commit=False)
+        return all(verdicts)
 
     def _continue_call(self, program: ObservedProgram, call: Syscall, write: WriteCall | None, monitor: int) -> None:
         """Check the call with the monitors from that index on, record its write, and let it continue."""

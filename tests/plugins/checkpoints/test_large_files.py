@@ -65,6 +65,17 @@ async def test_a_large_database_can_be_updated_and_that_is_named(open_checkpoint
 
 
 @observed
+async def test_a_large_file_cannot_be_emptied_once_it_is_open(open_checkpoints, work):
+    (work / "big").write_bytes(DATA)
+    checkpoints = open_checkpoints(**TOO_LARGE_TO_LINK)
+    await command(checkpoints, work, "! truncate -s 0 big && truncate -s 299999 big")
+    assert (work / "big").read_bytes() == DATA[:-1]
+    await command(checkpoints, work, "truncate -s 4G big && truncate -s 1 big", turn=2)
+    await command(checkpoints, work, "echo a > small; truncate -s 0 small", turn=3)
+    assert (work / "small").read_bytes() == b""
+
+
+@observed
 async def test_a_file_that_a_rewind_brought_back_is_still_the_users(open_checkpoints, work):
     (work / "big").write_bytes(DATA)
     checkpoints = open_checkpoints(file_bytes=1000)
