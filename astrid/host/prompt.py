@@ -17,18 +17,13 @@ from astrid.protocol.text import valid, valid_throughout
 from astrid.runtime.commands import available
 from astrid.runtime.plugin import Plugin
 from astrid.runtime.session import Session
-from astrid.util.files import Lock, write_atomically
+from astrid.storage.prompt_history import StoredPrompt, add_prompt, lock_beside, read_prompts
+from astrid.util.files import write_atomically
 
 if TYPE_CHECKING:
     from astrid.host.file_index import FileIndex
 
-ENTRIES = 1000
 MENTIONS = 24  # the most files, and the most MCP resources, that one completion offers
-
-
-def _lock_beside(path: Path, wait: bool = True) -> Lock:
-    path.parent.mkdir(0o700, parents=True, exist_ok=True)
-    return Lock(path.with_suffix(".lock"), wait=wait)
 
 
 class DraftFile:
@@ -39,7 +34,7 @@ class DraftFile:
         left, numbered = sorted(folder.glob("*.draft")), (folder / f"{number}.draft" for number in count())
         for path in chain(left if restore else (), (path for path in numbered if path not in left)):
             with contextlib.suppress(BlockingIOError):
-                self._path, self._lock = path, _lock_beside(path, wait=False)
+                self._path, self._lock = path, lock_beside(path, wait=False)
                 return
 
     def read(self) -> SavedDraft:
@@ -64,7 +59,6 @@ class PromptService:
 
     def __init__(self, session: Session) -> None:
         self._session, self._workspace = session, session.options.workspace
-        self._path = prompts_folder(session.home, self._workspace) / "history.json"
         self._redact = lru_cache(maxsize=16)(self._masked)  # a large paste is searched once, not at every save
         self._files: FileIndex | None = None
 
@@ -86,7 +80,7 @@ class PromptService:
                 await session.workspace.learn_secrets()
                 return await asyncio.to_thread(session.clean, text)
             case requests.GetHistory():
-                return await asyncio.to_thread(self._read)
+                return await asyncio.to_thread(self._history)
             case requests.AddToHistory(entry) if entry.text.strip() and len(entry.text) <= HISTORY_ENTRY_CHARACTERS:
                 await session.workspace.learn_secrets()
                 await asyncio.to_thread(self._add, entry)
@@ -127,16 +121,10 @@ class PromptService:
         """The known secrets are part of the cache's key."""
         return self._session.redactor.redact(text)
 
-    def _read(self) -> list[HistoryEntry]:
-        try:
-            stored = msgspec.json.decode(self._path.read_bytes(), type=list[str | tuple[str]])
-        except (OSError, ValueError, msgspec.DecodeError):
-            return []
-        return [HistoryEntry(one) if isinstance(one, str) else HistoryEntry(one[0], literal=True) for one in stored]
+    def _history(self) -> list[HistoryEntry]:
+        return [HistoryEntry(one.text, one.literal) for one in read_prompts(self._session.home, self._workspace)]
 
     def _add(self, entry: HistoryEntry) -> None:
-        entry = HistoryEntry(self._session.redactor.redact(entry.text), entry.literal)
-        with contextlib.suppress(OSError), _lock_beside(self._path):
-            entries = [*(one for one in self._read() if one.text != entry.text), entry]
-            stored = [(one.text,) if one.literal else one.text for one in entries[-ENTRIES:]]
-            write_atomically(self._path, msgspec.json.encode(stored), 0o600)
+        session = self._session
+        prompt = StoredPrompt(session.redactor.redact(entry.text), entry.literal, session.id)
+        add_prompt(session.home, self._workspace, prompt)

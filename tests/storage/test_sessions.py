@@ -3,6 +3,9 @@ import os
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
+from astrid.config.home import prompts_folder
+from astrid.host.client import LocalHost
+from astrid.protocol import requests
 from tests.support.model import Call, Say
 
 
@@ -23,6 +26,28 @@ def test_list_show_export_delete(astrid, server, home):
     assert astrid("sessions", "delete", session).returncode == 0
     assert (ids(astrid), list((home / ".astrid/sessions").iterdir())) == ([], [])
     assert astrid("sessions", "show", session).returncode == 2
+
+
+async def test_deleting_a_session_takes_its_prompts_out_of_the_history(astrid, server, project, home):
+    async def typed(*texts):
+        client = LocalHost().connect("test")
+        await client.request(requests.OpenSession(requests.SessionOptions(project)))
+        for text in texts:
+            await client.request(requests.AddToHistory(requests.HistoryEntry(text)))
+            await client.request(requests.SendMessage(text))
+            await client.request(requests.WaitForTurn())
+        history = await client.request(requests.GetHistory())
+        await client.close()
+        return [(entry.text, entry.literal) for entry in history]
+
+    server.respond = lambda _: Say("done")
+    (folder := prompts_folder(home / ".astrid", project)).mkdir(parents=True)
+    (folder / "history.json").write_text('["old", ["!older"]]')  # as earlier versions stored them
+    await typed("private", "in both")
+    (first,) = ids(astrid)
+    await typed("in both", "later")
+    assert astrid("sessions", "delete", first).returncode == 0
+    assert await typed() == [("old", False), ("!older", True), ("in both", False), ("later", False)]
 
 
 async def test_a_list_marks_a_cost_that_is_estimated(astrid, server, start):

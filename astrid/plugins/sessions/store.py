@@ -16,6 +16,7 @@ from astrid.protocol.events import MAIN, Entry, Event, Outcome, Remark, Rewound
 from astrid.protocol.messages import Diff, Notice, Prefix, Reasoning, Reply, Text, ToolCall, ToolResult, UserMessage
 from astrid.protocol.text import fenced, literal, valid
 from astrid.storage.database import Database
+from astrid.storage.prompt_history import forget_prompts
 from astrid.storage.schema import (
     QUERY_LENGTH,
     SESSION_COLUMNS,
@@ -142,6 +143,7 @@ async def delete_sessions(database: Database, sessions: Sequence[SessionInfo], a
             db.execute("PRAGMA secure_delete = ON")
             db.executemany("DELETE FROM sessions WHERE id = ?", zip(ids))
             also(database.home, Path(workspace), *ids)
+            forget_prompts(database.home, ids)
             for session_id in ids:
                 remove_folder(session_folder(database.home, session_id))
 

@@ -1,5 +1,6 @@
 """What is entered is neither lost, nor run by mistake, nor kept with its secrets."""
 
+import json
 import threading
 
 import pytest
@@ -112,7 +113,7 @@ async def test_history_and_draft_follow_to_another_project(server, project, home
         user.press(*"unsent")
         await user.sees("unsent")
     (draft,) = home.rglob("*.draft")
-    assert draft.with_name("history.json").read_text() == '["for other"]'
+    assert [one["text"] for one in json.loads(draft.with_name("history.json").read_text())] == ["for other"]
 
 
 async def test_a_backslash_adds_a_line_and_a_question_mark_shows_the_keys(project):
