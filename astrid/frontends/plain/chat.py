@@ -11,7 +11,7 @@ from prompt_toolkit.history import InMemoryHistory
 
 from astrid.frontends.common import Asked, Prose, add_to_history, follow, load_history, submit, ticked
 from astrid.frontends.completion import Completer
-from astrid.frontends.plain.console import InterruptedLineError, LineConsole, editable
+from astrid.frontends.plain.console import InterruptedLineError, LineConsole, editable, unescaped
 from astrid.frontends.plain.transcript import PlainTranscript
 from astrid.frontends.recap import recap
 from astrid.frontends.rendering import diff_lines, indented, numbered, render
@@ -136,7 +136,7 @@ class PlainChat:
         elif not working or console.typed_ahead:
             history = InMemoryHistory([editable(entry) for entry in await load_history(self._client)])
             label = "Steer: " if self._status.busy else "You: "
-            if (text := await console.read_message(label, history, self._completer.once)).strip():
+            if (text := unescaped(await console.read_message(label, history, self._completer.once))).strip():
                 await add_to_history(self._client, text)
                 await self._enter(text)
 

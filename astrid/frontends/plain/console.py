@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import re
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from os.path import commonprefix
@@ -28,6 +29,7 @@ Complete = Callable[[str], Awaitable[tuple[str, Sequence[str]]]]
 
 ESCAPE_SECONDS = 0.05  # with no more input by then, it is the Esc key and not an escape sequence
 QUIET_SECONDS = 0.3
+_ESCAPED = r"\\+\s*[!/]"
 
 
 class InterruptedLineError(Exception):
@@ -36,7 +38,13 @@ class InterruptedLineError(Exception):
 
 def editable(text: str) -> str:
     """A backslash keeps a message that starts with `!` or `/` from running as a command when it is sent again."""
-    return f"\\{text}" if isinstance(text, Prose) and is_command(str(text)) else text
+    would_change = (isinstance(text, Prose) and is_command(str(text))) or re.match(_ESCAPED, text)
+    return f"\\{text}" if would_change else text
+
+
+def unescaped(line: str) -> str:
+    """The reverse of `editable`."""
+    return Prose(line[1:]) if re.match(_ESCAPED, line) else line
 
 
 def _terminal() -> Output:
