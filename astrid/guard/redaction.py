@@ -21,7 +21,8 @@ from astrid.protocol.errors import ToolError
 from astrid.protocol.text import readable, valid
 
 _SHORTEST_KNOWN = 8
-_LARGEST_SECRET_FILE = 256 * 1024
+_LARGEST_SECRET_FILE = 8 * 1024**2
+_LEARNED_IN_FULL = 256 * 1024  # characters
 
 
 def secret_values(environment: Mapping[str, str]) -> list[str]:
@@ -53,11 +54,22 @@ class Redactor:
                 text = readable(file.read(_LARGEST_SECRET_FILE))
         except OSError:
             return
+        # A binary file, such as a Keynote presentation, has no settings to find further down.
+        text = (text[:_LEARNED_IN_FULL] if "\0" in text else text) + "\n"
+        known: list[str] = []
+        lines: dict[str, Span] = {}
         for name, (start, end) in _values_in(text, from_tool=False):
-            self.add_known(_distinctive_parts(name, text[start:end], in_file=True))
-            if name and (first := text.rfind(name, text.rfind("\n", 0, start) + 1, start)) >= 0:
-                line = text[first:].partition("\n")[0].rstrip()
-                self._lines = self._lines | {line: (start - first, end - first)}
+            # Each thing learned is searched for in every result. So the rest of a large file, such as Terraform's
+            # state, gives only its credentials, and not its thousands of ids, nor the `key` of each tag and object.
+            in_full = start < _LEARNED_IN_FULL
+            if in_full or name.lower() != "key":
+                known += _distinctive_parts(name, text[start:end], in_file=in_full)
+            if in_full and name and (first := text.rfind(name, text.rfind("\n", 0, start) + 1, start)) >= 0:
+                line = text[first : text.index("\n", first)].rstrip()
+                lines[line] = start - first, end - first
+        self.add_known(known)
+        with self._lock:
+            self._lines = self._lines | lines
         self._learned[path] = version
 
     def redact(self, text: str) -> str:

@@ -131,6 +131,14 @@ def test_a_secret_files_values_are_learned_again_when_it_changes(tmp_path, line_
     assert plain(redactor.redact("later-value, blue moon 7")) == "#, #"
 
 
+def test_the_passwords_at_the_end_of_a_large_secret_file_are_learned(tmp_path):
+    redactor, path = Redactor(), tmp_path / "terraform.tfstate"
+    last = {"id": noise(24), "key": "img/a.png", "password": "blue-moon-7", "url": "pg://app:red-sun-88@db/shop"}
+    path.write_text(json.dumps([*({"name": f"server {n}"} for n in range(10_000)), last], indent=2))
+    redactor.learn_file(path)
+    assert plain(redactor.redact(f"blue-moon-7 red-sun-88 img/a.png {last['id']}")) == f"# # img/a.png {last['id']}"
+
+
 def test_every_value_in_a_secret_files_own_text_is_masked():
     lines = {
         "1\tPORT=3000": "1\tPORT=#",
