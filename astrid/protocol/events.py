@@ -18,6 +18,7 @@ from astrid.protocol.messages import (
     Usage,
     UserMessage,
 )
+from astrid.protocol.text import fenced, literal
 
 MAIN = "main"
 
@@ -257,6 +258,13 @@ class Question(Tagged, frozen=True, tag="question"):
     several: bool = False  # more than one option may be picked
     asker: str = ""
     labels: Labels = Labels()
+    verbatim: bool = False  # the document is plain text, such as a commit message, and every character is shown
+    notes: tuple[str, ...] = ()  # plain text above the document, which the user does not edit
+
+    def markdown(self, edited: str = "") -> str:
+        """All that is to be read first."""
+        document = edited or self.document
+        return "\n\n".join([*map(literal, self.notes), fenced(document) if self.verbatim else document])
 
 
 class Picked(Tagged, frozen=True, tag="picked"):

@@ -196,10 +196,20 @@ class AgentContext(HasState, ABC):
         document: str = "",
         several: bool = False,
         labels: Labels | None = None,
+        verbatim: bool = False,
+        notes: Sequence[str] = (),
     ) -> Picked:
         """Put a multiple-choice question to the user, who may also edit `document`."""
         question = Question(
-            os.urandom(8).hex(), title, tuple(options), document, bool(document), several, labels=labels or Labels()
+            os.urandom(8).hex(),
+            title,
+            tuple(options),
+            document,
+            bool(document),
+            several,
+            labels=labels or Labels(),
+            verbatim=verbatim,
+            notes=tuple(notes),
         )
         with self.asking():
             async with self.session.approvals.queue:

@@ -81,7 +81,7 @@ class EditorDialogs:
         labels = {str(at): ": ".join(filter(None, (one.label, one.detail))) for at, one in enumerate(question.options)}
         if self._forms:
             return await self._fill_in(question, title, labels)
-        fields = {"title": title, "content": [text_content(question.document)] if question.document else None}
+        fields = {"title": title, "content": [text_content(question.markdown())] if question.document else None}
         offers = [_offer(key, label, "allow_once") for key, label in labels.items()]
         picked = await self._choose(fields, offers, question.labels.dismiss.capitalize())
         return Picked((int(picked),) if picked else ())
@@ -98,7 +98,7 @@ class EditorDialogs:
         mode = schema.ElicitationFormSessionMode(
             session_id=self._updates.session_id, requested_schema=schema.ElicitationSchema(properties=fields)
         )
-        message = f"{question.document}\n\n{title}".lstrip()
+        message = f"{question.markdown()}\n\n{title}".lstrip()
         await self._updates.flush()
         reply = await self._await(self._updates.client.create_elicitation(message, mode))
         if not isinstance(reply, schema.AcceptElicitationResponse) or not reply.content:

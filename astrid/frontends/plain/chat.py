@@ -338,7 +338,7 @@ class PlainDialogs:
         return answer.for_all(approval)
 
     async def _question(self, question: Question) -> Picked:
-        self._show(*indented(question.document))
+        self._show(*question.notes, *indented(question.document))
         asker = f" from {question.asker}" if question.asker else ""
         options = [(one.label, one.detail) for one in question.options]
         self._show(numbered(f"Question{asker}: {question.title}", options))

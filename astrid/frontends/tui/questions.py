@@ -67,7 +67,7 @@ class DocumentView(_QuestionView):
 
     def subject(self, width: int, palette: Palette) -> list[Strip]:
         markdown = MarkdownStream()
-        markdown.write(self._document)
+        markdown.write(self._question.markdown(self._document))
         return [Strip(line) for block in markdown.blocks() for line in block.lines(width, palette)]
 
     def notes(self, width: int, palette: Palette) -> list[Strip]:

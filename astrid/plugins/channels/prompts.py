@@ -50,7 +50,7 @@ def show(asked: Asked, mode: Mode | None, has_buttons: bool) -> tuple[str, tuple
     else:
         options = list(enumerate(asked.options, 1))
         listed = (f"{n}. {literal(': '.join(filter(None, (it.label, it.detail))))}" for n, it in options)
-        parts = [f"**Question**{asker}: {literal(asked.title)}", asked.document, "\n".join(listed)]
+        parts = [f"**Question**{asker}: {literal(asked.title)}", asked.markdown(), "\n".join(listed)]
         buttons = [Button(shortened(it.label, 40) or str(n), f"/answer {code} {n}") for n, it in options]
         buttons.append(Button(asked.labels.dismiss.capitalize(), f"/deny {code}"))
         hint = f"Or reply to this message with {'numbers' if asked.several else 'a number'}, or in your own words."

@@ -1,5 +1,6 @@
 """Works out what a commit or a pull request would hold, and the commands that make it. Everything here blocks."""
 
+import contextlib
 import os
 import re
 import shlex
@@ -7,7 +8,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from astrid.guard.repository import current_branch, git, repository_root, run_git
+from astrid.guard.repository import GitError, current_branch, git, repository_root, run_git
 from astrid.protocol.errors import UsageError
 from astrid.protocol.text import first_few, readable
 from astrid.runtime.workspace import Workspace
@@ -85,6 +86,14 @@ class Repository:
         diff = self._diff("--", *_pathspecs(files)) + "".join(new) if files else ""
         left_out = tuple(path for path in rows if path not in files)
         return Commit(files, False, left_out, diff, {path: self._version(path) for path in files})
+
+    def untrack_new_files(self, failed: Commit) -> None:
+        """Undo its `git add --intent-to-add`. Otherwise `git restore .` would empty those files."""
+        with contextlib.suppress(GitError):  # the error of the commit matters more
+            intended = self._git(*_DIFF, "--name-only", "-z", "--diff-filter=A").split("\0")
+            if feed := "".join(f"{path}\0" for path in intended if failed.files.get(path) == "?"):
+                options = ("--force-remove", "-z", "--stdin")
+                run_git(self._top, "update-index", *options, feed=os.fsencode(feed), reads_files=True)
 
     def pull_request(self) -> PullRequest:
         if not (remotes := self._git("remote").split()):

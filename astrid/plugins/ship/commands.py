@@ -1,7 +1,6 @@
 """The steps of `/commit` and `/pr`: look, draft, confirm, act."""
 
 import asyncio
-import re
 import shlex
 from functools import partial
 
@@ -15,11 +14,12 @@ from astrid.protocol.errors import AstridError, ToolError, UsageError
 from astrid.protocol.events import Labels, Option, Remark
 from astrid.protocol.text import fenced, first_few, literal
 from astrid.protocol.wording import counted
+from astrid.runtime.context import SessionContext
 from astrid.runtime.session import Session
 from astrid.runtime.user_commands import run_confirmed_command, tell_model
 from astrid.tools.shell import Bash
+from astrid.util.tasks import run_to_completion
 
-_BLOCK = re.compile(r"(?ms)^(`{3,})\n(.*)^\1$")
 _LABELS = Labels("draft again", "What should be different?", "The model writes a new draft.", "cancel")
 
 
@@ -47,6 +47,11 @@ class Shipment(Struct, frozen=True):
         if self.commit:
             return [f"{change.replace('?', 'A')} {path}" for path, change in self.commit.files.items()]
         return list(self.request.commits if self.request else ())
+
+
+def _unshipped(_: SessionContext) -> dict[str, str]:
+    """By kind, a text that the user confirmed and that was not committed or sent, as when a hook refused it."""
+    return {}
 
 
 async def start(kind: str, session: Session, hint: str) -> View | None:
@@ -90,15 +95,22 @@ async def _ship(session: Session, shipment: Shipment, hint: str) -> None:
         agent.emit(Remark("Nothing was pushed." if request else "Nothing was committed."))
         return
     text, branch = confirmed
+    session.state(_unshipped)[shipment.kind] = text
     local = [shlex.join(["git", "switch", "--create", branch])] if request and not request.branch else []
     local += [commit.command(text)] if commit else []
-    if local:
-        await _run(session, "git commit" if commit else local[0], " && ".join(local), shipment)
+    try:
+        if local:
+            await _run(session, "git commit" if commit else local[0], " && ".join(local), shipment)
+    except BaseException:
+        if commit:
+            await run_to_completion(lambda: Repository(session.workspace).untrack_new_files(commit))
+        raise
     if local and request:  # the push takes the commit that was just made
         shipment = await asyncio.to_thread(_look, shipment.kind, session)
     if request:
         title = f"git push {request.remote} {branch} && gh pr create"
         await _run(session, title, request.command(branch, text), shipment)
+    del session.state(_unshipped)[shipment.kind]
 
 
 async def _confirm(session: Session, shipment: Shipment, wishes: str) -> tuple[str, str] | None:
@@ -106,8 +118,10 @@ async def _confirm(session: Session, shipment: Shipment, wishes: str) -> tuple[s
     agent, request, material, contents = session.main, shipment.request, shipment.material, shipment.contents
     amount = counted(len(contents), "file" if shipment.commit else "commit")
     agent.emit(Remark(session.clean("\n".join([f"{amount}:", *contents]))))
+    if (kept := session.state(_unshipped).pop(shipment.kind, "")) and wishes:
+        material, kept = material | {"The last draft": kept}, ""
     while True:
-        text = await draft(session, shipment.kind, material, wishes)
+        text = kept or await draft(session, shipment.kind, material, wishes)
         title, verb, branch = f"Commit {amount}?", "Commit", ""
         if request:
             branch = request.branch or await asyncio.to_thread(Repository(session.workspace).new_branch, text)
@@ -115,13 +129,10 @@ async def _confirm(session: Session, shipment: Shipment, wishes: str) -> tuple[s
                 f"Open a pull request from {'' if request.branch else 'the new branch '}{branch} into {request.base}?"
             )
             verb = f"{'Commit and push' if shipment.commit else 'Push'} {amount} to {request.remote}, and open it"
-        # The fence shows every character of the text, and sets it apart from the notes when the user edits it.
         notes = [*shipment.notes, session.clean(first_few(contents, NAMES_SHOWN))]
-        document = "\n\n".join([*map(literal, notes), fenced(text)])
-        picked = await agent.ask(title, (Option(verb),), document, labels=_LABELS)
-        if picked.document:
-            block = _BLOCK.search(picked.document)
-            text = (block[2] if block else picked.document).strip()
+        notes += ["This is the text that you confirmed last time."] if kept else []
+        picked = await agent.ask(title, (Option(verb),), text, labels=_LABELS, verbatim=True, notes=notes)
+        text, kept = picked.document or text, ""
         if not picked.words:
             return (text, branch) if picked.options and text else None
         material, wishes = material | {"The last draft": text}, f"{wishes}\n{picked.words}".strip()
@@ -138,4 +149,4 @@ async def _run(session: Session, title: str, command: str, shown: Shipment) -> N
     ran, failed = await run_confirmed_command(agent, call, title, "the user's confirmation", limits, check=check)
     tell_model(agent, ran)
     if failed:
-        raise AstridError(f"`{title}` failed. Its output is above.")
+        raise AstridError(f"`{title}` failed. Its output is above. The next /{shown.kind} offers the same text.")

@@ -8,7 +8,7 @@ from astrid.protocol.events import Answer, Approval, Picked, Question, Ran, Rema
 from tests.support.model import Say
 from tests.support.sandboxed import git, put
 
-TEXT = "Fix $(touch pwned) `id` 'it'\n\n# Why\nrm -rf / is \"text\" here"
+TEXT = "Fix $(touch pwned) `id` 'it'\n\n# Why\n```\nrm -rf / is \"text\" here\n```"
 YES = Picked((0,))
 
 
@@ -30,13 +30,12 @@ async def test_only_the_shown_files_are_committed_and_text_stays_text(start, ser
     (project / ".git/hooks/commit-msg").chmod(0o755)
     server.script(Say("First try"), Say("Second try"), Say("ok"))
     driver = await start()
-    outcome = await ship(
-        driver, "/commit mention #12", Picked(words="shorter"), Picked((0,), document=f"A note\n\n```\n{TEXT}\n```")
-    )
+    outcome = await ship(driver, "/commit mention #12", Picked(words="shorter"), Picked((0,), document=TEXT))
     assert (outcome.stop, driver.events(Approval)) == ("done", [])
     assert git(project, "log", "-1", "--format=%B").strip() == f"{TEXT}\nChecked-by: hook"
     assert git(project, "status", "--porcelain") == "?? .env\n"
-    assert "Left out" in driver.events(Question)[0].document
+    first = driver.events(Question)[0]
+    assert first.document == "First try" and "Left out" in first.markdown()
     assert any("A -n $(x).py" in remark.text for remark in driver.events(Remark))
     sent = server.requests[1].user_text
     assert all(part in sent for part in ("+new words", "mention #12", "shorter", "First try")) and "horse" not in sent
@@ -73,6 +72,21 @@ async def test_an_edit_made_while_an_approval_waits_is_not_committed(start, serv
     driver.session.answer(approval.id, Answer("once"))
     assert "no longer those that were shown" in (await shipping).reason
     assert git(project, "log", "--format=%s") == "start\n"
+
+
+async def test_a_refused_commit_leaves_the_index_alone_and_keeps_the_message(start, server, project):
+    for name in ("new.py", "intended.py"):
+        put(project / name, "x = 1\n")
+    git(project, "add", "--intent-to-add", "intended.py")
+    put(hook := project / ".git/hooks/pre-commit", "#!/bin/sh\nexit 1\n")
+    hook.chmod(0o755)
+    server.script(Say("Add two"))
+    driver = await start()
+    assert (await ship(driver, "/commit", Picked((0,), document="My own words"))).stop == "error"
+    assert git(project, "status", "--porcelain") == " A intended.py\n?? new.py\n"
+    hook.unlink()
+    await ship(driver, "/commit", YES)
+    assert (git(project, "log", "-1", "--format=%s"), len(server.requests)) == ("My own words\n", 1)
 
 
 async def test_a_deny_rule_holds(start, server, project):
