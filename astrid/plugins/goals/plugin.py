@@ -1,5 +1,6 @@
 """Holds the session's goal, checks it whenever the model would stop, and starts attempts."""
 
+import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated
 
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
     from astrid.plugins.goals.rounds import GoalRounds
 
 GOAL_USAGE = "[TEXT | --until COMMAND | clear]"
+# As on the command line. Without the quotes, the flag may be a word of the task.
+_TASK_AND_CHECK = r"""(?s)(?P<task>.*\S)\s--until[ =](['"`])(?P<check>.+)\2"""
 IN_PLAN_MODE = "Plan mode changes nothing, so it cannot reach a goal. Choose another --mode."
 CONFIRMING = Labels("change them", "What should change?", dismiss="leave it to a reviewer")
 
@@ -139,7 +142,9 @@ class GoalsPlugin(Plugin):
         if not (self._goal.is_set and is_the_end) or no_winner:
             return outcome
         if agent.mode == "plan":
-            unmet = outcome.stop == "done" and not self.session.options.attended
+            options = self.session.options
+            for_script = not options.attended or (options.until and not options.interactive)  # as with --detach
+            unmet = outcome.stop == "done" and for_script
             return replace(outcome, stop="stuck", reason=IN_PLAN_MODE, exit_code=EXIT_AT_A_LIMIT) if unmet else outcome
         from astrid.plugins.goals.receipt import with_goal
 
@@ -226,6 +231,9 @@ class GoalsPlugin(Plugin):
         if first == "--until":
             message = UserMessage(f"Go on until this passes: {_commands([_unquoted(rest)])[0]}")
             await self._set(Goal(_commands([*goal.checks, _unquoted(rest)]), goal.judged))
+        elif both := re.fullmatch(_TASK_AND_CHECK, argument.strip()):
+            message = session.message(both["task"])
+            await self._set(Goal(_commands([*goal.checks, both["check"]]), goal.judged))
         else:
             message = session.message(argument)
             attended = session.options.attended  # or else nobody could confirm a proposal

@@ -144,6 +144,19 @@ async def test_the_command_adds_shows_and_meets_a_check(start, server):
     assert (await agent.session.wait()).goal.met and not agent.session.status.goal
 
 
+async def test_the_command_takes_a_task_and_a_quoted_check(start, server):
+    server.script(Say("Done."))
+    agent = await start()
+    await agent.command("/goal write the readme --until 'test -f README.md'")
+    assert (await agent.session.wait()).goal.met and "--until" not in server.requests[0].user_text
+
+
+def test_a_background_goal_in_plan_mode_is_not_reported_as_met(astrid, server):
+    server.script(Say("A plan."))
+    session = astrid("-d", "go on", "--mode", "plan", "--until", "false").stdout.strip()
+    assert astrid("sessions", "wait", session).returncode == 3
+
+
 async def test_plan_mode_with_nobody_there_is_refused(start, server):
     server.script(Say("A plan."))
     agent = await start(mode="plan", attended=False)
