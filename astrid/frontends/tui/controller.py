@@ -101,7 +101,8 @@ class ScreenController:
                 unread = [Prose(text) for text in await self._client.request(Leave(how))]
             finally:
                 if assistant := app.dock.assistant:
-                    await assistant.close([*unread, *self._unsent()])
+                    comments = [Prose(app.review.comments)] if app.review and app.review.comments else []
+                    await assistant.close([*unread, *self._unsent(), *comments])
                 await self._client.close()
 
     def _unsent(self) -> list[str]:

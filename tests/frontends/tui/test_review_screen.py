@@ -44,6 +44,16 @@ async def test_a_hunk_is_taken_back_once_confirmed_and_unsent_comments_are_kept(
         await user.until(lambda: "Later" in user.app.dock.draft.expanded)
 
 
+async def test_comments_are_in_the_draft_after_the_terminal_closed(changed):
+    async with using(changed) as user:
+        user.send("/diff uncommitted")
+        await user.sees("hunk 1/2")
+        user.press(*"cLater", "enter")
+        await user.sees("1 comment")
+    async with using(changed) as user:
+        await user.until(lambda: "Later" in user.app.dock.draft.expanded)
+
+
 async def test_a_finding_opens_at_its_line(server, changed):
     server.script(Say("- a.txt:15: This is never read."))
     async with using(changed) as user:

@@ -92,6 +92,11 @@ class ReviewScreen(Screen[Feedback]):
             self._pane.move(step)
             self._woken.set()
 
+    @property
+    def comments(self) -> str:
+        """As one message, or empty."""
+        return as_message(self._comments) if self._comments else ""
+
     def receive(self, event: events.Key | events.Paste) -> None:
         self._inputs.append(event)
         self._woken.set()
@@ -141,7 +146,7 @@ class ReviewScreen(Screen[Feedback]):
         elif key == "escape" and self._pane and self._pane.anchor is not None:
             self._pane.anchor = None
         elif key in ("q", "escape", "ctrl+c") or (key == "s" and self._comments):
-            return Feedback(as_message(self._comments) if self._comments else "", key == "s")
+            return Feedback(self.comments, key == "s")
         else:
             await self._press(key or "")
         return None
