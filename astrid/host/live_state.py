@@ -2,9 +2,12 @@
 
 from collections import deque
 
+from msgspec.structs import replace
+
 from astrid.protocol import events
 from astrid.protocol.events import Entry
 from astrid.protocol.messages import Notice, Reply, ToolResult
+from astrid.protocol.wording import excerpt
 
 DETACHED_FILE = "detached.json"  # in the folder of a session that was detached. It holds the flags that go on with it
 ACTIVITY_LENGTH = 200
@@ -55,4 +58,11 @@ class LiveState:
             case events.Settled():
                 self.asked.pop(event.id, None)
             case events.Remark(level="warning") if not entry.id:
-                self.warnings[event.text] = entry
+                self.warnings[event.text] = self._with_its_call(entry, event)
+
+    def _with_its_call(self, entry: Entry, warning: events.Remark) -> Entry:
+        """A late client shows it after the whole transcript, where it would seem to be about the latest call."""
+        running = [start.event for (agent, _), (start, _) in self._calls.items() if agent == entry.agent]
+        if len(running) != 1 or not isinstance(call := running[0], events.CallStarted):
+            return entry
+        return replace(entry, event=replace(warning, text=f"During `{excerpt(call.title, 60)}`: {warning.text}"))
