@@ -92,8 +92,10 @@ class Spending:
         """Why there must be no further model call, if that is so. Warns once of each cap that is near."""
         for gauge in await self.gauges(paid):
             if gauge.spent >= gauge.cap:
-                setting_name = "--max-budget-usd" if gauge.setting == "session_usd" else f"budget.{gauge.setting}"
-                return f"Stopped: the {gauge.name} is used up, at {gauge}. Raise {setting_name} and resume to go on."
+                way = f"Raise budget.{gauge.setting} and resume to go on."
+                if gauge.setting == "session_usd":
+                    way = f"To go on, resume with a higher cap, as in `astrid -c --max-budget-usd {2 * gauge.cap:g}`."
+                return f"Stopped: the {gauge.name} is used up, at {gauge}. {way}"
             if 100 * gauge.spent >= self._caps.warn_percent * gauge.cap and gauge.setting not in self._warned:
                 self._warned.add(gauge.setting)
                 self.events.warn_once(f"The {gauge.name} is {gauge.spent / gauge.cap:.0%} used: {gauge}.")

@@ -94,6 +94,8 @@ def parse(words: list[str]) -> Namespace:
         if isinstance(flag.value, tuple):
             kind["choices"] = flag.value
         parser.add_argument(*flag.names.split(), **{**kind, **flag.parsing})
+    if "--json" in words[: words.index("--") if "--" in words else None]:  # argparse would take it for --json-schema
+        parser.error("for JSON, use --output-format json")
     given = parser.parse_args(words)
     if given.latest and given.resume is not None:
         parser.error("argument -r/--resume: not allowed with argument -c/--continue")

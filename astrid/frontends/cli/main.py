@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import os
 import sys
+from itertools import pairwise
 
 from astrid.frontends.tui.first_frame import FirstFrame
 
@@ -48,6 +49,7 @@ def main() -> NoReturn:
             FirstFrame()
         code = _run_and_report(words)
     except KeyboardInterrupt:
+        FirstFrame.close()  # Ctrl+C may come while it is still being set up
         code = INTERRUPTED
     os._exit(code)  # all is saved and closed by now, and taking the interpreter apart is slow
 
@@ -101,12 +103,17 @@ def _refuse_misspelling(word: str) -> None:
         raise UsageError(f"Did you mean `astrid {close}`? To send `{word}` to the model, put `--` before it.")
 
 
-def _refuse_late_subcommand(words: list[str], prompt: str) -> None:
+def _refuse_stray_word(words: list[str], prompt: str) -> None:
     """`astrid --model opus doctor` would otherwise pay a model to answer the word "doctor"."""
     from astrid.protocol.errors import UsageError
 
-    if "--" not in words and _is_subcommand([prompt]):
-        raise UsageError(f"Put `{prompt}` first: `astrid {prompt}`. To send it to the model, put `--` before it.")
+    if "--" in words or len(prompt.split()) != 1:
+        return
+    way_out = "To send it to the model, put `--` before it."
+    if _is_subcommand([prompt]):
+        raise UsageError(f"Put `{prompt}` first: `astrid {prompt}`. {way_out}")
+    if ("--worktree", prompt) in pairwise(words) and not prompt.startswith(("/", "!")):
+        raise UsageError(f"If `{prompt}` is the worktree's name, use `--worktree-name {prompt}`. {way_out}")
 
 
 def _is_subcommand(words: list[str]) -> bool:
@@ -126,7 +133,7 @@ def _run(words: list[str]) -> int:
             _refuse_misspelling(words[0])
         given = chat.parse(words)
         if given.prompt and not given.print:  # a script's one-word prompt is meant as one
-            _refuse_late_subcommand(words, given.prompt)
+            _refuse_stray_word(words, given.prompt)
         if not given.help:
             return chat.run(given)
         words = ["--help"]

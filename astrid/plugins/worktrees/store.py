@@ -264,7 +264,7 @@ class WorktreeStore:
         return next((tree for tree in self.trees() if tree.name == name), None)
 
     def find(self, name: str) -> Worktree:
-        if tree := self.get(name):
+        if tree := self.get(name.replace("/", "-")):  # it may be given by the name of its branch
             return tree
         names = [tree.name for tree in self.trees()]
         hint = did_you_mean(name, names) or f" There are: {', '.join(names) or 'none'}."

@@ -56,6 +56,8 @@ def test_a_hook_and_a_server_by_flag(astrid, server):
         (["--plain", "attach", "nonesuch"], "no terminal"),
         (["--plain", "rewind"], "no session"),
         (["--mode", "guided", "doctor"], "Put `doctor` first"),
+        (["--worktree", "fix-login"], "--worktree-name fix-login"),
+        (["-p", "go", "--json"], "--output-format json"),
         (["sesions", "list"], "Did you mean `astrid sessions`?"),
     ],
 )
