@@ -37,6 +37,8 @@ class WarmUp:
         self.context_window = facts.context_window
         session.warn(*filter(None, [facts.note]))
         session.changed()
+        # In a large repository the first prompt takes a while to put together, and the sandbox would slow that down.
+        await session.until(lambda: not main.busy or bool(main.conversation.history.messages))
         await _when_needed_or_idle(self.called_a_tool.wait())
         self.confinement = await session.workspace.sandbox.start()
         session.warn(*filter(None, [session.workspace.sandbox.advice]))
