@@ -132,9 +132,9 @@ def _run(words: list[str]) -> int:
         if words and words[0].isalpha():
             _refuse_misspelling(words[0])
         given = chat.parse(words)
-        if given.prompt and not given.print:  # a script's one-word prompt is meant as one
-            _refuse_stray_word(words, given.prompt)
         if not given.help:
+            if given.prompt and not given.print:  # a script's one-word prompt is meant as one
+                _refuse_stray_word(words, given.prompt)
             return chat.run(given)
         words = ["--help"]
     from astrid.frontends.cli.subcommands import run  # typer is slow to import, and a chat does not need it

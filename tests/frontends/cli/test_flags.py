@@ -67,6 +67,11 @@ def test_mistakes_reach_no_model(astrid, server, words, said):
     assert said in done.stderr
 
 
+def test_help_is_shown_whatever_word_follows(astrid):
+    done = astrid("--help", "sessions")
+    assert done.returncode == 0 and "--continue" in done.stdout
+
+
 def test_each_streamed_message_gets_a_result_until_a_bad_line(astrid, server):
     server.script(Say("a"), Say("b"))
     claude = {"type": "user", "message": {"role": "user", "content": [{"type": "text", "text": "two"}]}, "uuid": "x"}
