@@ -137,7 +137,7 @@ class RecorderService:
             return True
         verdicts: list[bool] = []
         self._supervisor.try_or_warn(lambda it: verdicts.append(it.guard.allows(step, write, call)), commit=False)
-        return all(verdicts)
+        return any(verdicts)  # there is none if the store failed, and then the write must not happen
 
     def _continue_call(self, program: ObservedProgram, call: Syscall, write: WriteCall | None, monitor: int) -> None:
         """Check the call with the monitors from that index on, record its write, and let it continue."""
