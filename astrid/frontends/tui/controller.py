@@ -101,17 +101,17 @@ class ScreenController:
                 unread = [Prose(text) for text in await self._client.request(Leave(how))]
             finally:
                 if assistant := app.dock.assistant:
-                    comments = [Prose(app.review.comments)] if app.review and app.review.comments else []
-                    await assistant.close([*unread, *self._unsent(), *comments])
+                    await assistant.close([*unread, *self._unsent()])
                 await self._client.close()
 
     def _unsent(self) -> list[str]:
-        """The messages that are still queued here, or that a sub-agent has not read."""
+        """The messages that are still queued here or that a sub-agent has not read, and an open review's comments."""
         app = self._app
         waiting = (app.entered.get_nowait() for _ in range(app.entered.qsize()))
         queued = [one.text if isinstance(one, AgentCommand) else one for one in waiting]
         unread = [text for panel in app.transcript.agents.panels.values() for text in panel.unread]
-        return [*unread, *(text for text in queued if not is_command(text))]
+        comments = [Prose(app.review.comments)] if app.review and app.review.comments else []
+        return [*unread, *(text for text in queued if not is_command(text)), *comments]
 
     async def _steer_agent(self, action: AgentCommand) -> None:
         try:

@@ -2,16 +2,16 @@
 
 import asyncio
 import contextlib
-import itertools
 import os
 import tempfile
 from collections.abc import Callable
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from msgspec import Struct
 
 from astrid import plugins
 from astrid.guard.repository import GitError
+from astrid.guard.sandbox.paths import parents
 from astrid.host.cluster import git_state
 from astrid.host.cluster.connection import Cluster
 from astrid.host.cluster.git import UNCONFIGURED, Git, revisions
@@ -217,14 +217,12 @@ class PulledFiles:
 
 def _affected_by(changes: list[ChangedFile]) -> Callable[[str], bool]:
     """Which files must be on the disk for git to stage these changes. To check out the rest could take many seconds."""
-    changed = {os.fsdecode(change.path).casefold() for change in changes}
-    exact = changed | {str(folder) for path in changed for folder in PurePosixPath(path).parents}
+    changed = {f"/{os.fsdecode(change.path).casefold()}" for change in changes}
+    exact = changed.union(*map(parents, changed))
 
     def is_affected(name: str) -> bool:
-        path = name.casefold()
-        if path in exact or path.endswith((".gitignore", ".gitattributes")):
-            return True
-        return not changed.isdisjoint(itertools.accumulate(path.split("/"), "{}/{}".format))
+        path = f"/{name.casefold()}"
+        return path in exact or path.endswith((".gitignore", ".gitattributes")) or not changed.isdisjoint(parents(path))
 
     return is_affected
 
