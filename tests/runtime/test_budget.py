@@ -49,4 +49,6 @@ async def test_cost_shows_the_cache_hit_rate_and_the_budget(start, server):
 def test_a_cap_from_the_flag_holds_until_it_is_raised(astrid, server):
     server.respond = lambda _: Say("done", input_tokens=100_000)
     runs = [["--max-budget-usd", "0.01"], ["-c"], ["-c", "--max-budget-usd", "50"]]
-    assert [astrid("-p", "go", *flags).returncode for flags in runs] == [0, 3, 0]
+    done = [astrid("-p", "go", *flags) for flags in runs]
+    assert [it.returncode for it in done] == [0, 3, 0]
+    assert "`astrid -c --max-budget-usd 0.02`" in done[1].stderr

@@ -14,6 +14,7 @@ def test_a_named_worktree_has_its_own_branch_and_the_lists_name_each_other(astri
     assert git(project, "log", "--format=%s", "--name-only", "main..fix/login").split() == ["Work", "a.py"]
     assert f"branch fix/login · session {session}: mend the login" in astrid("worktrees", "list").stdout
     assert "[worktree fix-login] mend the login" in astrid("sessions", "list").stdout
+    assert "a.py" in astrid("worktrees", "diff", "fix/login").stdout
     assert astrid("worktrees", "discard", "fix-login", "-y").returncode == 0
     astrid("-p", "look", *NAMED)  # the commit outlived its worktree
     assert server.requests[-1].results[0].strip() == "1"
